@@ -1,0 +1,27 @@
+"""What a PyTorch training step keeps in memory, and which line keeps it."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from inspector.errors import InspectorError
+
+if TYPE_CHECKING:
+    from inspector.inspection import inspect
+    from inspector.profile import Profile, load
+
+__all__ = ["InspectorError", "Profile", "inspect", "load"]
+
+# Imported on first use, so that `--help` and reading a profile do not pay for torch.
+_HOMES = {"inspect": "inspection", "Profile": "profile", "load": "profile"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'inspector' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"inspector.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,290 @@
+"""Every private torch API that Inspector uses. Tested on torch 2.11 to 2.14."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+GradFn = Any  # an autograd node; torch's stubs leave most of its surface untyped
+Edge = tuple[GradFn, int]  # where a gradient goes: a node, and which of its inputs
+
+_C: Any = torch._C
+
+# Tensors and storages
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    """Identifies a storage while it lives. Its data pointer does not: that can be null or move."""
+    return storage._cdata
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return _C._has_storage(tensor)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass implements the tensor's operators, and so decides where its bytes are."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake(tensor)
+
+
+def coo_parts(tensor: Tensor) -> list[Tensor]:
+    return [tensor._indices(), tensor._values()]
+
+
+def outside_transforms(tensor: Tensor) -> Tensor:
+    """The ordinary tensor inside the wrappers that `torch.func` puts around it."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The live dictionaries that hold a leaf's gradient hooks."""
+    return [h for h in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if h]
+
+
+def overrides_off() -> contextlib.AbstractContextManager[None]:
+    """Hide calls from function modes and from subclasses' `__torch_function__`."""
+    return _C.DisableTorchFunction()
+
+
+# Fake tensors
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def fake_tensor_maker(device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A function that gives a meta tensor a valueless twin, which claims to be on `device`."""
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    return lambda meta: torch._subclasses.FakeTensor(
+        mode, meta.detach(), device, requires_grad=meta.requires_grad
+    )
+
+
+def is_missing_values_error(error: BaseException) -> bool:
+    fake = torch._subclasses.fake_tensor
+    return isinstance(error, fake.DataDependentOutputException | fake.DynamicOutputShapeException)
+
+
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+
+# The autograd graph
+
+
+def next_sequence_number() -> int:
+    """Autograd numbers its nodes as it makes them, and runs the highest first."""
+    return _C._autograd._get_sequence_nr()
+
+
+def leaf_of(grad_fn: GradFn) -> Tensor | None:
+    return grad_fn.variable if isinstance(grad_fn, _C._functions.AccumulateGrad) else None
+
+
+def made_since(grad_fn: GradFn, sequence_number: int) -> bool:
+    return grad_fn._sequence_nr() >= sequence_number and leaf_of(grad_fn) is None
+
+
+@functools.cache
+def _saved_fields(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def saved_by(grad_fn: GradFn) -> Iterator[Any]:
+    """What a node saved: tensors, or whatever a pack hook made of them. Runs no unpack hook."""
+    grad_fn = getattr(grad_fn, "_wrapped_node", grad_fn)  # in-place on a view: CopySlices
+    for field in _saved_fields(type(grad_fn)):
+        try:
+            saved = getattr(grad_fn, field)
+        except RuntimeError:  # a backward has freed it
+            continue
+        for item in saved if isinstance(saved, tuple) else (saved,):
+            if item is not None and (data := item.data) is not None:
+                yield data
+
+
+def run_backward(root: Tensor, gradient: Tensor) -> None:
+    """`root.backward(gradient)`, except that function modes stay on inside the engine."""
+    torch.autograd.graph._engine_run_backward(
+        (root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def drain_engine() -> None:
+    """Discard the tasks that an aborted backward left in this thread's queue.
+
+    They would keep their nodes alive until some later backward.
+    """
+    with torch.enable_grad():
+        root: Any = torch.empty(0, device="cpu", requires_grad=True).clone()
+    root.grad_fn._set_sequence_nr(0)  # so that every leftover task is taken before this one
+    run_backward(root, torch.empty(0, device="cpu"))
+
+
+def current_pack_hook() -> Callable[[Tensor], Any] | None:
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+# Calls that no function mode sees
+
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_NATIVE_APPLY = vars(_C._FunctionBase)["apply"]
+# From torch 2.14.1 `Function.apply` is the native method itself. Before, it led to it in Python.
+_APPLY_IS_NATIVE = vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY
+FUNCTION_BASE: Any = (
+    torch.autograd.Function if _APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction
+)
+SCRIPT_CALLABLES = (_C.ScriptFunction, _C.ScriptMethod)
+
+
+def apply_function(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """The `apply` that every custom `Function` reaches through `FUNCTION_BASE`."""
+    return _NATIVE_APPLY.__get__(None, cls)(*args, **kwargs)
+
+
+def is_inside_function_forward() -> bool:
+    """A custom `Function` turns forward-mode AD off around its forward, and little else does."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_custom_function_node(grad_fn: GradFn) -> bool:
+    return isinstance(grad_fn, torch.autograd.function.BackwardCFunction)
+
+
+def wrapper_factories() -> dict[str, Any]:
+    """Functions that return a closure whose calls cannot be split, by the name of the region."""
+    names = ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "functionalize")
+    factories = {name: inspect.unwrap(getattr(torch.func, name)) for name in names}
+    if frames := sys.modules.get("torch._dynamo.eval_frame"):
+        factories["compiled"] = frames._TorchDynamoContext.__call__
+    return factories
+
+
+def wrapper_codes(factory: types.CodeType) -> list[types.CodeType]:
+    """The code of the closures that one of `wrapper_factories` returns."""
+    names = ("compile_wrapper", "wrapped", "wrapper", "wrapper_fn")
+    constants = factory.co_consts
+    return [c for c in constants if isinstance(c, types.CodeType) and c.co_name in names]
+
+
+@contextlib.contextmanager
+def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """Take one mode off the stack, wherever it is in it."""
+
+    def replace_stack(modes: Sequence[TorchFunctionMode]) -> None:
+        while _C._len_torch_function_stack():
+            _C._pop_torch_function_stack()
+        for each in modes:
+            _C._push_on_torch_function_stack(each)
+
+    stack = torch.overrides._get_current_function_mode_stack()
+    try:
+        replace_stack([other for other in stack if other is not mode])
+        yield
+    finally:
+        replace_stack(stack)
+
+
+def initialize_lazy(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    module._infer_parameters(module, args, kwargs)
+
+
+def is_pending_lazy(module: torch.nn.Module) -> bool:
+    return "_initialize_hook" in module.__dict__
+
+
+def operator_name(func: Any) -> str | None:
+    """`aten.mul.Tensor` for a member of `torch.ops`, and None for anything else."""
+    return str(func) if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
+
+
+def operator_may_write(func: Any) -> bool:
+    schemas = func._schemas.values() if hasattr(func, "overloads") else [func._schema]
+    return any(schema.is_mutable for schema in schemas)
+
+
+FUNCTION_NAMESPACES = {"torch._C._nn": _C._nn, "torch._VF": _C._VariableFunctions}
+
+
+def kernel_switches() -> tuple[Any, ...]:
+    """Process-wide settings that choose kernels, and that a model may flip for a few calls."""
+    return (
+        _C._get_mkldnn_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_deterministic(),
+        _C._get_deterministic_algorithms(),
+        torch.get_default_dtype(),
+        torch.autograd.forward_ad._current_level,
+    )
+
+
+# The CPU allocator's events
+
+_MARK = "inspector: mark"
+
+
+def profiler_is_running() -> bool:
+    return _C._autograd._profiler_enabled()
+
+
+def start_allocator_events() -> None:
+    # The legacy profiler opens in microseconds and silently; Kineto does neither.
+    profiler = _C._profiler
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.CPU, False, True, False, False, False, profiler._ExperimentalConfig()
+    )
+    _C._autograd._enable_profiler_legacy(config)
+
+
+def mark_allocator_events() -> None:
+    _C._autograd._record_function_with_args_exit(
+        _C._autograd._record_function_with_args_enter(_MARK)
+    )
+
+
+def stop_allocator_events() -> list[int | None]:
+    """In order: the size of each allocation, minus the size of each free, and None for a mark."""
+    threads = _C._autograd._disable_profiler_legacy()
+    events = [
+        event
+        for thread in threads
+        for event in thread
+        if event.kind() == "memory_alloc" or event.name() == _MARK
+    ]
+    if len(threads) > 1:
+        events.sort(key=lambda event: event.start_us())
+    return [event.cpu_memory_usage() if event.name() != _MARK else None for event in events]
+
+
+# Checkpointing
+
+
+def checkpoint_functions() -> list[Any]:
+    """The public function, and from torch 2.14 the one that its decorator form calls."""
+    names = ("checkpoint", "_checkpoint_impl")
+    return [vars(torch.utils.checkpoint)[n] for n in names if n in vars(torch.utils.checkpoint)]

@@ -1,0 +1,84 @@
+"""A call's arguments as source text, with its tensors and unspellable objects set aside."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+_LITERALS = (bool, int, str, bytes, type(None))
+_LONGEST_ARRAY = 4096
+
+
+class Arguments:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tensors: list[Tensor] = []  # x0, x1, ...
+        self.objects: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self.positional = tuple([self._spell(arg) for arg in args])
+        self.keywords = tuple([(name, self._spell(arg)) for name, arg in kwargs.items()])
+
+    def _spell(self, value: Any) -> str:
+        kind = type(value)
+        if isinstance(value, Tensor):
+            if id(value) not in self._names:
+                self._names[id(value)] = f"x{len(self.tensors)}"
+                self.tensors.append(value)
+            return self._names[id(value)]
+        if kind in _LITERALS:
+            return repr(value)
+        if kind is float:
+            return repr(value) if math.isfinite(value) else f"float('{value}')"
+        if kind is list:
+            return f"[{', '.join(map(self._spell, value))}]"
+        if kind is tuple or kind is torch.Size:
+            text = f"({', '.join(map(self._spell, value))}{',' * (len(value) == 1)})"
+            return text if kind is tuple else f"torch.Size({text})"
+        if kind is dict and all(type(key) in _LITERALS for key in value):
+            return f"{{{', '.join(f'{k!r}: {self._spell(v)}' for k, v in value.items())}}}"
+        if kind is slice:
+            return f"slice({', '.join(map(self._spell, (value.start, value.stop, value.step)))})"
+        return self._spell_rare(value)
+
+    def _spell_rare(self, value: Any) -> str:
+        if value is Ellipsis:
+            return "..."
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format | range):
+            return str(value)
+        if isinstance(value, torch.device):
+            return f"torch.device('{value}')"
+        if isinstance(value, torch.Generator):
+            return f"torch.Generator('{value.device}')"
+        if type(value) is complex:
+            return f"complex({self._spell(value.real)}, {self._spell(value.imag)})"
+        if isinstance(value, type) and value in (bool, int, float, complex):
+            return value.__name__
+        numeric = isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc"
+        if numeric and 0 < value.size <= _LONGEST_ARRAY:
+            array = f"numpy.array({self._spell(value.tolist())}, '{value.dtype}')"
+            return array if isinstance(value, numpy.ndarray) else f"{array}[()]"
+        name = f"object{len(self.objects)}"
+        self.objects[name] = value
+        return name
+
+
+def identity(value: Any) -> Any:
+    """What tells one unspellable object from another, without keeping it alive."""
+    if isinstance(value, enum.Enum | type):
+        return value
+    return getattr(value, "__code__", None) or type(value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors among a torch function's arguments or results."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []

@@ -1,0 +1,28 @@
+"""How thoroughly to record. The cheapest way is tried first, and given up if it falls short."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+
+class StartOverError(Exception):
+    """Ends a forward that must be recorded in another way."""
+
+
+@dataclass
+class Attempt:
+    drops_saved: bool  # keeps the recording as small as inference
+    finds_aliases: bool = False  # searches the heap for aliases of a custom Function's `apply`
+    next: Attempt | None = None  # stays set if the model swallows the error
+
+    def need_saved_tensors(self, *unused: object) -> NoReturn:
+        """The forward differentiates by itself."""
+        self.next = Attempt(False, self.finds_aliases)
+        raise StartOverError
+
+    def need_aliases(self) -> None:
+        """A custom Function ran without being seen."""
+        if not self.finds_aliases:
+            self.next = Attempt(self.drops_saved, True)
+            raise StartOverError

@@ -1,0 +1,419 @@
+"""Deciding what to do with each intercepted call of one forward."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inspector import _torch_compat as compat
+from inspector.capture import targets
+from inspector.capture.arguments import Arguments, identity, tensors_in
+from inspector.capture.attempt import Attempt
+from inspector.capture.builder import Builder, Draft
+from inspector.capture.casts import casts_are_cached
+from inspector.capture.contexts import current_contexts
+from inspector.capture.hollow import Hollow
+from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Region
+from inspector.capture.recording import Job, Live, Recording
+from inspector.capture.registry import Registry
+from inspector.capture.saves import Saves
+from inspector.capture.source import current_line
+from inspector.collectives import refuse_collective_operator
+from inspector.errors import InspectorError
+from inspector.graph import ModuleCall, Target
+from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory, refused_bytes
+from inspector.preserve import Guard, PythonState
+from inspector.tensors import find_tensors, layout_of, shape_of
+
+_AUTOGRAD_GRAD = Region("autograd_grad", sealed=True)
+# TorchScript profiles its first runs and then changes its graph; inductor compiles backward late.
+_WARM_UPS = {"script": 3, "compiled": 1}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What stays the same over the attempts to record one step."""
+
+    model: torch.nn.Module
+    device: torch.device
+    on_meta: bool
+    guard: Guard
+    measure_now: Callable[[Recording, int], None]  # given the number of a job that is live
+    report: Callable[[int], None]  # given the number of nodes so far
+    live_targets: set[Target] = field(default_factory=set)  # failed on made-up operands
+
+
+@dataclass
+class _Watch:
+    """What was seen inside a region."""
+
+    first_storage: int
+    module_depth: int
+    calls: list[object] = field(default_factory=list)
+    made: set[int] = field(default_factory=set)  # ids of tensors
+    outsiders: dict[int, Tensor] = field(default_factory=dict)
+    outermost_modules: set[str] = field(default_factory=set)
+
+
+class Recorder:
+    def __init__(self, setting: Setting, attempt: Attempt) -> None:
+        self._setting = setting
+        self._device, self._guard = setting.device, setting.guard
+        self.attempt = attempt
+        self.recording = Recording()
+        self._graph = self.recording.graph
+        self.registry = Registry(self._graph, setting.device)
+        self.saves = Saves(self.registry, attempt)
+        self.builder = Builder(self.recording, self.registry, self.saves)
+        self.hollow = Hollow(setting.device, self.registry) if setting.on_meta else None
+        self.interceptor = Interceptor(self)
+        self.failure: InspectorError | None = None  # in case the model swallows it
+        self.certain: set[int] = set()  # storages that a call was seen to allocate
+        self.retaining: list[tuple[int, weakref.ref[Tensor]]] = []
+        self._names = {id(module): name for name, module in setting.model.named_modules()}
+        self._running: list[tuple[torch.nn.Module, int]] = [(setting.model, 0)]  # and since when
+        self._switches = compat.kernel_switches()
+        self._watch: _Watch | None = None
+        self._busy = False  # inside a call that is already being recorded or replayed
+        self._sealed_seen: set[object] = set()
+
+    def register(self, tensor: Tensor, kind: str, name: str | None = None) -> None:
+        """Note a tensor that was there before the step."""
+        if torch.nn.parameter.is_lazy(tensor):
+            return
+        storages = self.registry.storages(self.hollow.twin(tensor) if self.hollow else tensor, kind, name)
+        if self.hollow and tensor.is_meta:
+            self.hollow.note_invented(storages)
+
+    def register_module(self, module: torch.nn.Module, prefix: str) -> None:
+        for name, parameter in module.named_parameters(prefix):
+            self.register(parameter, "parameter", name)
+        for name, buffer in module.named_buffers(prefix):
+            self.register(buffer, "buffer", name)
+
+    def on_module(self, call: Function, args: Args, kwargs: Kwargs) -> Any:
+        module = args[0]
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            return module.module(*args[1:], **kwargs)
+        if self._busy:
+            return call(*args, **kwargs)
+        name = self._names.get(id(module))
+        if name is None or compat.is_pending_lazy(module):
+            self._meet(module, name, args[1:], kwargs)
+        if name is None:
+            return call(*args, **kwargs)
+        with compat.overrides_off():
+            tensors = [t for t in find_tensors((args[1:], kwargs)) if not t.is_meta]
+            inputs = tuple([s for t in tensors for s in self.registry.known_storages(t)])
+            del tensors
+        if self._watch and len(self._running) == self._watch.module_depth:
+            self._watch.outermost_modules.add(name)
+        start, outer = len(self._graph.nodes), self.builder.module
+        self._running.append((module, start))
+        self.builder.module = name
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._running.pop()
+            self.builder.module = outer
+            self._graph.module_calls.append(
+                ModuleCall(name, start, len(self._graph.nodes), inputs, self._watch is not None)
+            )
+
+    def _meet(self, module: torch.nn.Module, name: str | None, args: Args, kwargs: Kwargs) -> None:
+        """Take in a module from outside the model, or one that has yet to make its weights."""
+        with self._occupied(), self.interceptor.blind():
+            if compat.is_pending_lazy(module):
+                compat.initialize_lazy(module, args, kwargs)
+            self._guard.protect_module(module)
+            if name is not None:
+                self.register_module(module, name)
+
+    @contextlib.contextmanager
+    def _occupied(self, busy: bool = True) -> Iterator[None]:
+        before, self._busy = self._busy, busy
+        try:
+            yield
+        finally:
+            self._busy = before
+
+    def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if self.hollow:
+            args, kwargs = self.hollow.substitute((args, kwargs))
+        target = targets.target_of(func)
+        if target is None or self._busy:
+            return func(*args, **kwargs)
+        self._busy = True
+        try:
+            refuse_collective_operator(target.path)
+            return self._dispatch(func, target, args, kwargs)
+        except Exception as error:
+            self._fail(target.op, error)
+            raise
+        finally:
+            self._busy = False
+
+    def _fail(self, op: str, error: Exception) -> None:
+        if is_out_of_memory(error):
+            module = f" in {self.builder.module}" if self.builder.module else ""
+            node = f"{op}_{len(self._graph.nodes)}{module} ({current_line()})"
+            free = available_bytes(self._device)
+            self.failure = OutOfRoomError(node, refused_bytes(error), self._device, free)
+            raise self.failure from error
+        if isinstance(error, InspectorError):
+            self.failure = error
+
+    def _dispatch(self, func: Function, target: Target, args: Args, kwargs: Kwargs) -> Any:
+        if func in (Tensor.backward, torch.autograd.backward):
+            raise InspectorError(
+                f"The model calls backward itself, at {current_line()}. inspect runs the backward: "
+                "give it a forward that stops at the loss."
+            )
+        writes = targets.may_write(func, target, kwargs)
+        if writes:
+            self._keep_values(tensors_in((args, kwargs)))
+        if kwargs.get("generator") is not None:
+            self._guard.protect(kwargs["generator"])
+        if self._watch:
+            return self._watch_call(self._watch, func, target, args, kwargs)
+        if compat.is_inside_function_forward():
+            self.attempt.need_aliases()
+        if func is torch.autograd.grad:
+            return self._record_grad(args, kwargs)
+        if func in (Tensor.retain_grad, Tensor.register_hook):
+            self._note_gradient_use(func, args[0])
+        return self._record_call(func, target, args, kwargs, writes)
+
+    def _keep_values(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            known = self.registry.known_storages(tensor)
+            if not known or any(self._graph.storages[s].kind != "activation" for s in known):
+                self._guard.before_write(compat.outside_transforms(tensor))
+
+    def _note_gradient_use(self, func: Function, tensor: Tensor) -> None:
+        if func is Tensor.register_hook:
+            self._graph.notices[
+                f"The gradient hook registered at {current_line()} was not run. "
+                "What it allocates or keeps is not in the peak."
+            ] = None
+        elif (slot := self.builder.value_of(tensor).slot) is not None and not tensor.is_leaf:
+            self.retaining.append((slot, weakref.ref(tensor)))
+
+    def _runnable(self, func: Function, target: Target) -> Function:
+        return self.hollow.watched(func, target) if self.hollow else func
+
+    def _record_call(
+        self, func: Function, target: Target, args: Args, kwargs: Kwargs, writes: bool
+    ) -> Any:
+        draft = self.builder.begin(target, Arguments(args, kwargs), writes)
+        result = self._runnable(func, target)(*args, **kwargs)
+        self.builder.collect_outputs(draft, result)
+        if not draft.outputs:
+            return result
+        live = (
+            target.form == "object"
+            or bool(draft.arguments.objects)
+            or target in self._setting.live_targets
+            or targets.reads_values(target)
+            or any(operand.layout.kind != "dense" for operand in draft.operands)
+            or any(layout_of(tensor).kind != "dense" for tensor in draft.outputs)
+            or self.saves.users_hook() is not None
+            or compat.kernel_switches() != self._switches
+        )
+        self._finish(draft, func, live=live)
+        return result
+
+    def _record_grad(self, args: Args, kwargs: Kwargs) -> Any:
+        if self.saves.dropping:
+            self.attempt.need_saved_tensors()
+        # Measuring runs it again, so the graph is only freed afterwards.
+        retaining = {**kwargs, "retain_graph": True}
+        result = self._record_region(_AUTOGRAD_GRAD, torch.autograd.grad, args, retaining)
+        retain = kwargs.get("retain_graph")
+        if not (kwargs.get("create_graph") if retain is None else retain):
+            self.builder.executed_slots.clear()
+            torch.autograd.grad(*args, **kwargs)
+            self.registry.release_slots(self.builder.executed_slots)
+            self._graph.notices[
+                f"autograd.grad at {current_line()} frees saved tensors as it goes, but they are "
+                "counted until it ends. A peak inside it is overstated."
+            ] = None
+        return result
+
+    def on_region(self, region: Region, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if self.hollow:
+            with compat.overrides_off():
+                args, kwargs = self.hollow.substitute((args, kwargs))
+        if self._busy:
+            return func(*args, **kwargs)
+        if self._watch:
+            self._watch.calls.append(region)
+            with self.interceptor.blind():
+                self._note_outsiders(self._watch, tensors_in((args, kwargs)))
+            with self._unseen_writes(region):
+                return func(*args, **kwargs)
+        try:
+            with self._occupied(), self.interceptor.blind():
+                return self._record_region(region, func, args, kwargs)
+        except Exception as error:
+            self._fail(region.op, error)
+            raise
+
+    def _record_region(self, region: Region, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        arguments = Arguments(args, kwargs)
+        self._keep_values(arguments.tensors)
+        draft = self.builder.begin(targets.object_target(region.op), arguments, may_write=True)
+        watch = _Watch(draft.first_storage, len(self._running))
+        before = PythonState()
+        if region.sealed:
+            module, since = self._running[-1]
+            self._graph.sealed_modules.add(self.builder.module)
+            if since == len(self._graph.nodes):  # the region is the module's forward
+                before.add_modules(module.modules())
+            before.add(arguments.objects)
+            with self._unseen_writes(region):
+                result = func(*args, **kwargs)
+        else:
+            self._watch = watch
+            try:
+                with self._occupied(False), self.interceptor.mode:
+                    result = func(*args, **kwargs)
+            finally:
+                self._watch = None
+        self.builder.collect_outputs(draft, result)
+        if draft.outputs:
+            if len(watch.outermost_modules) == 1:
+                (draft.module,) = watch.outermost_modules
+            draft.traits += [region.identity, tuple(watch.calls)]
+            hidden = list(watch.outsiders.values())
+            self._finish(draft, func, live=True, region=region, hidden=hidden, before=before)
+        return result
+
+    @contextlib.contextmanager
+    def _unseen_writes(self, region: Region) -> Iterator[None]:
+        """Guard the weights that a sealed region could write to, the first time that it runs."""
+        if not region.sealed or region is _AUTOGRAD_GRAD or region in self._sealed_seen:
+            yield
+            return
+        if self.hollow and region.op == "script":
+            raise InspectorError(
+                f"The TorchScript code called at {current_line()} cannot run on 'meta' weights. "
+                "Inspect the model before scripting it, or with real weights."
+            )
+        self._sealed_seen.add(region)
+        module = self._running[-1][0]
+        with contextlib.ExitStack() as stack:
+            with compat.overrides_off():
+                stack.enter_context(self._guard.unseen_writes([*module.parameters(), *module.buffers()]))
+            yield
+            with compat.overrides_off():
+                stack.close()
+
+    def _watch_call(
+        self, watch: _Watch, func: Function, target: Target, args: Args, kwargs: Kwargs
+    ) -> Any:
+        operands = tensors_in((args, kwargs))
+        self._note_outsiders(watch, operands)
+        known = len(self._graph.storages)
+        result = self._runnable(func, target)(*args, **kwargs)
+        outputs = tensors_in(result)
+        for tensor in outputs:
+            watch.made.add(id(tensor))
+            self.registry.storages(tensor, "activation")
+        self.certain.update(range(known, len(self._graph.storages)))
+        flags = [v for v in (*args, *kwargs.values()) if type(v) in (bool, float, str)]
+        described = [(shape_of(t), t.dtype, t.requires_grad) for t in (*operands, *outputs)]
+        watch.calls.append((target, *flags, *described))
+        return result
+
+    def _note_outsiders(self, watch: _Watch, tensors: list[Tensor]) -> None:
+        for wrapped in tensors:
+            if id(wrapped) in watch.made:
+                continue
+            tensor = compat.outside_transforms(wrapped)
+            storages = self.registry.storages(tensor, "activation")
+            old = any(s < watch.first_storage or self._graph.storages[s].kind != "activation" for s in storages)
+            edge = tensor.grad_fn
+            if old and (edge is None or self.registry.slots_of(edge) or tensor is wrapped):
+                watch.outsiders.setdefault(id(tensor), tensor)
+
+    def _finish(
+        self,
+        draft: Draft,
+        func: Function,
+        live: bool,
+        region: Region | None = None,
+        hidden: list[Tensor] | None = None,
+        before: PythonState | None = None,
+    ) -> None:
+        draft.contexts = current_contexts(draft.target.op, self._device)
+        hidden = hidden or []
+        if casts_are_cached(self._device):
+            for weight, cast in self.builder.split_off_casts(draft):
+                if live:
+                    hidden.append(cast)
+                else:
+                    self.builder.replace_operand(draft, weight, cast)
+        if live or not self.saves.dropping:
+            self.builder.note_kept_tensors(draft)
+        users_hook = self.saves.users_hook() if live else None
+        if live:
+            self.builder.add_hidden_operands(draft, hidden)
+            draft.traits += [*map(identity, draft.arguments.objects.values()), identity(users_hook)]
+            draft.traits.append(compat.kernel_switches())
+            if draft.target.form == "object":
+                draft.traits.append(identity(func))
+                draft.arguments.objects[draft.target.path] = func
+        job = self.builder.commit(draft)
+        self._setting.report(len(self._graph.nodes))
+        if job is None or not live:
+            return
+        if getattr(users_hook, "__module__", None) == "torch.utils.checkpoint":
+            job.obstacle = "it is checkpointed through hooks, and cannot be recomputed alone"
+            return
+        job.live = Live(
+            draft.live,
+            draft.arguments.objects,
+            functools.partial(self._replaying, before),
+            _WARM_UPS.get(draft.target.op, 0),
+            allows_hooks=self.saves.dropping and users_hook is None,
+        )
+        self._measure_now(job, region is not None)
+
+    def _measure_now(self, job: Job, runs_model_code: bool) -> None:
+        """Measure a call on its real operands, and leave no trace on the rest of the forward."""
+        assert job.live
+        self._guard.protect_gradients(o.tensor for o in job.live.operands if isinstance(o.tensor, torch.nn.Parameter))
+        state = PythonState()
+        state.add_default_generators(self._device)
+        state.add(job.live.objects)
+        if runs_model_code:
+            state.add_modules(self._setting.model.modules())
+        job.live.restore = state.restore
+        try:
+            self._setting.measure_now(self.recording, len(self.recording.jobs) - 1)
+        finally:
+            state.restore()
+            self._guard.clear_gradients()
+            job.live = None
+
+    @contextlib.contextmanager
+    def _replaying(self, before: PythonState | None, stand_ins: dict[int, Tensor]) -> Iterator[None]:
+        if before:
+            before.restore()
+        if not self.hollow:
+            yield
+            return
+        self.hollow.stand_ins = stand_ins
+        try:
+            with self.interceptor.mode:
+                yield
+        finally:
+            self.hollow.stand_ins = {}

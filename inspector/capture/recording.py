@@ -1,0 +1,54 @@
+"""What capture hands to measurement."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, UntypedStorage
+
+from inspector._torch_compat import Edge
+from inspector.capture.snippet import Snippet
+from inspector.graph import Call, Graph
+
+
+class LiveOperand(NamedTuple):
+    """A real operand. Of one that a region reaches in secret, only a part may be known."""
+
+    tensor: Tensor | None = None
+    storage: UntypedStorage | None = None
+    edge: Edge | None = None
+
+
+@dataclass
+class Live:
+    """The model's own objects, for a call that must be measured before forward moves on."""
+
+    operands: list[LiveOperand]
+    objects: dict[str, Any]
+    # Surrounds each run, and is given the tensors made for fake operands, by the fake's id.
+    surround: Callable[[dict[int, Tensor]], contextlib.AbstractContextManager[None]]
+    warm_ups: int = 0
+    allows_hooks: bool = True
+    restore: Callable[[], None] = lambda: None  # undoes a run's changes to Python state
+
+
+@dataclass
+class Job:
+    """All that is needed to run one distinct call."""
+
+    call: Call
+    snippet: Snippet
+    node: int  # the first that makes this call
+    values: dict[int, Tensor] = field(default_factory=dict)  # of index and mask operands, flat
+    live: Live | None = None
+    measured: bool = False  # while it was live
+    obstacle: str | None = None  # why it cannot be run at all
+
+
+@dataclass
+class Recording:
+    graph: Graph = field(default_factory=Graph)
+    jobs: list[Job] = field(default_factory=list)  # one for each of `graph.calls`

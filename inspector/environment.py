@@ -1,0 +1,35 @@
+"""Where a profile was measured."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+
+import torch
+
+from inspector.meters.nvml import describe_gpu
+
+
+def describe_environment(device: torch.device, on_meta: bool) -> dict[str, str | int | None]:
+    facts: dict[str, str | int | None] = {
+        "device": str(device),
+        "weights": "meta" if on_meta else "real",
+        "inspector": _own_version(),
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+    }
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        facts.update(cuda=torch.version.cuda, gpu_name=properties.name)
+        facts.update(describe_gpu(str(properties.uuid)))
+    return facts
+
+
+def _own_version() -> str | None:
+    try:
+        return importlib.metadata.version("torch-inspector")
+    except importlib.metadata.PackageNotFoundError:  # run from a checkout
+        return None

@@ -1,0 +1,24 @@
+"""The error that Inspector raises, and helpers for its messages."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class InspectorError(Exception):
+    """Base of every error that Inspector raises. The message names the cause and the remedy."""
+
+
+def describe(error: BaseException) -> str:
+    """Another library's error, as one line that fits inside a sentence of ours."""
+    text = " ".join(str(error).split()).rstrip(".")
+    if len(text) > 400:
+        text = text[:400] + "..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, or nothing if none is near."""
+    nearest = difflib.get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Running each snippet, and adding the results up to a step."""

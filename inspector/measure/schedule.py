@@ -1,0 +1,137 @@
+"""Measuring each distinct node once, under the gradient that it would really receive."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+
+from inspector.capture.recording import Job, Recording
+from inspector.errors import InspectorError, describe
+from inspector.graph import Graph, Layout, Target
+from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory, refused_bytes
+from inspector.measure.costs import Cost, Incoming, layout_bytes, summed_layout
+from inspector.measure.estimate import estimate
+from inspector.measure.memory import MismatchError, measure_memory
+from inspector.measure.timing import measure_time, run_once
+from inspector.measure.trial import is_made, make_operands
+from inspector.meters.base import Meter
+
+_ALWAYS_FITS = 32 * 2**20
+
+
+class Scheduler:
+    """Measures the nodes of one recording."""
+
+    def __init__(self, meter: Meter, timing: bool) -> None:
+        self._meter = meter
+        self._timing = timing
+        self._live: dict[int, Cost] = {}
+        self.failed_on_made_up_operands: set[Target] = set()
+
+    def measure_live(self, recording: Recording, number: int) -> None:
+        """Measure a call in the middle of forward, when its gradient is not known yet."""
+        job = recording.jobs[number]
+        incoming = tuple(
+            _like(output.layout) if output.differentiable else None for output in job.call.outputs
+        )
+        job.measured = True
+        self._live[number] = self._measure(recording.graph, job, job.node, incoming)
+
+    def measure_all(self, recording: Recording, report: Callable[[int], None]) -> list[Cost]:
+        """A cost for every node. Going backwards tells each node the layout of its gradient."""
+        graph = recording.graph
+        measured: dict[tuple[int, Incoming], Cost] = {}
+        waiting: dict[int | None, Layout] = {graph.loss.slot: graph.loss_layout}
+        costs = []
+        for index in reversed(range(len(graph.nodes))):
+            node = graph.nodes[index]
+            job = recording.jobs[node.call]
+            incoming = tuple([waiting.pop(output.slot, None) for output in node.outputs])
+            if job.obstacle:
+                cost = Cost(failure=job.obstacle)
+            elif job.measured:
+                cost = self._live[node.call]
+                _note_surplus_gradients(graph, index, incoming)
+            elif (node.call, incoming) in measured:
+                cost = measured[node.call, incoming]
+            else:
+                cost = measured[node.call, incoming] = self._measure(graph, job, index, incoming)
+                if cost.failure:
+                    self.failed_on_made_up_operands.add(job.call.target)
+            if cost.failure:
+                cost = estimate(graph, index, cost.failure)
+            if any(incoming):
+                for stage in cost.stages:
+                    for gradient in stage.gradients:
+                        slot, new = node.operands[gradient.operand].slot, gradient.layout
+                        if slot is not None:
+                            waiting[slot] = summed_layout(waiting[slot], new) if slot in waiting else new
+            costs.append(cost)
+            report(len(costs))
+        return costs[::-1]
+
+    def _measure(self, graph: Graph, job: Job, index: int, incoming: Incoming) -> Cost:
+        meter = self._meter
+        needed = _least_bytes(job, incoming)
+        if needed > _ALWAYS_FITS and needed > (free := available_bytes(meter.device)):
+            raise OutOfRoomError(graph.locate(index), needed, meter.device, free)
+        try:
+            with _neutral(job, meter.device):
+                for _ in range(max(meter.needs_warm_up, job.live.warm_ups if job.live else 0)):
+                    run_once(job, make_operands(job), incoming, meter)
+                cost = measure_memory(job, incoming, meter)
+                if self._timing:
+                    cost.time_fwd_ms, cost.time_bwd_ms = measure_time(job, incoming, meter)
+                return cost
+        except InspectorError:
+            raise
+        except MismatchError as error:
+            return Cost(failure=f"run alone, {error}")
+        except Exception as error:
+            if not is_out_of_memory(error):
+                return Cost(failure=f"run alone, it raised {describe(error)}")
+            needed = max(needed, refused_bytes(error) or 0)
+        raise OutOfRoomError(graph.locate(index), needed, meter.device, available_bytes(meter.device))
+
+
+@contextlib.contextmanager
+def _neutral(job: Job, device: torch.device) -> Iterator[None]:
+    """The state that a snippet assumes. The recording has already shown its warnings."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if not job.live:
+            # Casts of weights are nodes of their own, so the snippet must not cache any.
+            stack.enter_context(torch.autocast(device.type, enabled=False, cache_enabled=False))
+        yield
+
+
+def _like(layout: Layout) -> Layout:
+    return summed_layout(layout, layout)
+
+
+def _note_surplus_gradients(graph: Graph, index: int, incoming: Incoming) -> None:
+    call = graph.calls[graph.nodes[index].call]
+    unused = any(o.differentiable and not g for o, g in zip(call.outputs, incoming, strict=True))
+    if unused and any(incoming):
+        graph.notices[
+            f"The backward of {call.target.op} at {graph.nodes[index].source} was measured with a "
+            "gradient for every output, though some get none. A peak inside it is overstated."
+        ] = None
+
+
+def _least_bytes(job: Job, incoming: Incoming) -> int:
+    """A lower bound on what a trial allocates."""
+    lent = job.live.operands if job.live else [None] * len(job.call.operands)
+    operands = sum(
+        layout_bytes(layout._replace(shape=(layout.span,)))
+        for operand, live in zip(job.call.operands, lent, strict=True)
+        if is_made(operand, live) and (layout := operand.base or operand.layout)
+    )
+    outputs = sum(layout_bytes(output.layout) for output in job.call.outputs if output.is_new)
+    gradients = sum(layout_bytes(g._replace(shape=(g.span,))) for g in incoming if g)
+    return operands + outputs + gradients

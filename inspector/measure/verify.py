@@ -1,0 +1,48 @@
+"""One plain step under the meter, to check the ledger against."""
+
+from __future__ import annotations
+
+import torch
+
+from inspector import _torch_compat as compat
+from inspector.errors import InspectorError, describe
+from inspector.headroom import is_out_of_memory
+from inspector.meters.base import Meter
+from inspector.preserve import Guard
+from inspector.schema import Verification
+from inspector.step import Step
+from inspector.tensors import walk_graph
+
+
+def plain_step(step: Step, meter: Meter, guard: Guard) -> Verification:
+    try:
+        for _ in range(1 + meter.needs_warm_up):
+            with meter.session() as readings:
+                try:
+                    _run(step, meter, guard)
+                finally:
+                    guard.rewind()
+                    torch.clear_autocast_cache()
+    except InspectorError:
+        raise
+    except Exception as error:
+        cause = "does not fit in memory" if is_out_of_memory(error) else f"raised {describe(error)}"
+        raise InspectorError(
+            f"The plain step that verification runs {cause}. Inspect without verifying."
+        ) from error
+    start, forward, backward = readings
+    return Verification(
+        held_bytes=forward.requested - start.requested,
+        peak_bytes=max(forward.peak, backward.peak) - start.used,
+    )
+
+
+def _run(step: Step, meter: Meter, guard: Guard) -> None:
+    meter.mark()
+    loss = step.forward(meter.device)
+    meter.mark()
+    # The loss function may have weights of its own.
+    leaves = [compat.leaf_of(grad_fn) for grad_fn, _ in walk_graph([loss.grad_fn], 0)[1]]
+    guard.protect_gradients(leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter))
+    loss.backward()
+    meter.mark()

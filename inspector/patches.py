@@ -1,0 +1,130 @@
+"""Replacing attributes and functions for a while, for this thread's calls only."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_ABSENT = object()
+_PLACEHOLDER = "handler"
+
+
+class Patches:
+    """Handlers receive `(original, args, kwargs)`. Closing puts every original back."""
+
+    def __init__(self) -> None:
+        self._thread: int | None = threading.get_ident()
+        self._changes: list[tuple[Callable[[Any], object], Any, Any]] = []
+
+    def __enter__(self) -> Patches:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo()
+        self._changes.clear()
+        self._thread = None  # for anyone who took a reference to a replacement
+
+    def method(self, cls: type, name: str, handler: Handler) -> None:
+        self._set(cls, name, vars(cls)[name], self._routed(getattr(cls, name), handler))
+
+    def class_method(
+        self, cls: type, name: str, original: Callable[..., Any], handler: Handler
+    ) -> None:
+        self._set(cls, name, vars(cls).get(name, _ABSENT), classmethod(self._routed(original, handler)))
+
+    def function(self, function: Any, handler: Handler) -> None:
+        """Swap the function's code, which also catches callers that imported it by name."""
+        code = function.__code__
+        if code.co_filename == __file__:
+            return
+        original = types.FunctionType(
+            code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
+        original.__kwdefaults__ = function.__kwdefaults__
+        original.__dict__ = function.__dict__
+        routed = self._routed(original, handler)
+        trampoline = _trampoline(len(code.co_freevars))
+        constants = tuple(routed if c == _PLACEHOLDER else c for c in trampoline.co_consts)
+        self._set(function, "__code__", code, trampoline.replace(co_consts=constants))
+
+    def references(self, replacements: dict[int, tuple[Any, Any]]) -> None:
+        """Replace objects in the variables, attributes and containers that hold them.
+
+        `replacements` has each object and its replacement, under the object's id.
+        """
+        for holder in gc.get_referrers(*(old for old, _ in replacements.values())):
+            for value, assign in _places_in(holder):
+                if id(value) in replacements:
+                    self._change(assign, *replacements[id(value)])
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        try:
+            self._undo()
+            yield
+        finally:
+            for assign, _, replacement in self._changes:
+                assign(replacement)
+
+    def _routed(self, original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                return original(*args, **kwargs)
+            return handler(original, args, kwargs)
+
+        return routed
+
+    def _set(self, owner: Any, name: str, original: Any, replacement: Any) -> None:
+        self._change(functools.partial(_assign_attribute, owner, name), original, replacement)
+
+    def _change(self, assign: Callable[[Any], object], original: Any, replacement: Any) -> None:
+        self._changes.append((assign, original, replacement))
+        assign(replacement)
+
+    def _undo(self) -> None:
+        for assign, original, _ in reversed(self._changes):
+            assign(original)
+
+
+def _assign_attribute(owner: Any, name: str, value: Any) -> None:
+    if value is not _ABSENT:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)
+
+
+def _places_in(holder: Any) -> list[tuple[Any, Callable[[Any], object]]]:
+    """What `holder` holds, each with a function that puts something else there."""
+    if isinstance(holder, types.CellType):
+        return [(holder.cell_contents, functools.partial(setattr, holder, "cell_contents"))]
+    if type(holder) is list:
+        return [(v, functools.partial(holder.__setitem__, i)) for i, v in enumerate(holder)]
+    table = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)
+    # Only a class's own dictionary has this key, and Python's caches would miss a write to it.
+    if not isinstance(table, dict) or "__module__" in table:
+        return []
+    return [(v, functools.partial(table.__setitem__, k)) for k, v in list(table.items())]
+
+
+@functools.cache
+def _trampoline(free_variables: int) -> types.CodeType:
+    """Code that calls a constant. Python wants it to have as many free variables as the old."""
+    names = "".join(f"free{index}, " for index in range(free_variables))
+    source = (
+        f"def outer({names}):\n"
+        f"    def diverted(*args, **kwargs):\n"
+        f"        if False: ({names})\n"
+        f"        call = {_PLACEHOLDER!r}\n"
+        f"        return call(*args, **kwargs)\n"
+        f"    return diverted\n"
+    )
+    namespace: dict[str, Any] = {}
+    exec(compile(source, __file__, "exec"), namespace)
+    return namespace["outer"](*range(free_variables)).__code__

@@ -1,0 +1,79 @@
+"""The profile's file format. The tables' columns are the fields of their rows, in order.
+
+Version 1 is the first. A change that old files would fail needs a new version and a migration.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+from typing_extensions import TypedDict
+
+FORMAT = "inspector-profile"
+VERSION = 1
+
+Bytes = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Shape = tuple[int, ...]
+
+
+class NodeRow(TypedDict):
+    node: str
+    op: str
+    module: str
+    source: str
+    code: str
+    shape: Shape | None
+    dtype: str | None
+    mem_run: Bytes | None
+    mem_fgt: Bytes | None
+    mem_saved: Bytes | None
+    mem_held: Bytes
+    overhead_fwd: Bytes | None
+    overhead_bwd: Bytes | None
+    time_fwd_ms: float | None
+    time_bwd_ms: float | None
+
+
+class SavedRow(TypedDict):
+    bytes: Bytes
+    kind: str
+    shape: Shape | None
+    dtype: str | None
+    node: str | None
+    op: str | None
+    module: str | None
+    source: str | None
+    saved_by: tuple[str, ...]
+    name: str | None
+
+
+class ModuleRow(TypedDict):
+    module: str
+    type: str
+    calls: Bytes | None
+    mem_held: Bytes | None
+    mem_freed_by_checkpoint: Bytes | None
+    time_fwd_ms: float | None
+    time_bwd_ms: float | None
+
+
+class Verification(TypedDict):
+    held_bytes: int
+    peak_bytes: int
+
+
+class Document(TypedDict):
+    format: Literal["inspector-profile"]
+    version: Literal[1]
+    model: str
+    environment: dict[str, str | int | None]
+    meter: str
+    resolution_bytes: NonNegativeInt
+    held_bytes: NonNegativeInt
+    peak_bytes: NonNegativeInt
+    resident_bytes: NonNegativeInt
+    verification: Verification | None
+    unmeasured: list[str]
+    notices: list[str]
+    nodes: list[NodeRow]
+    saved: list[SavedRow]
+    modules: list[ModuleRow]
