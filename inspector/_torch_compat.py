@@ -101,12 +101,16 @@ def next_sequence_number() -> int:
     return _C._autograd._get_sequence_nr()
 
 
+def sequence_number(grad_fn: GradFn) -> int:
+    return grad_fn._sequence_nr()
+
+
 def leaf_of(grad_fn: GradFn) -> Tensor | None:
     return grad_fn.variable if isinstance(grad_fn, _C._functions.AccumulateGrad) else None
 
 
-def made_since(grad_fn: GradFn, sequence_number: int) -> bool:
-    return grad_fn._sequence_nr() >= sequence_number and leaf_of(grad_fn) is None
+def made_since(grad_fn: GradFn, first: int) -> bool:
+    return sequence_number(grad_fn) >= first and leaf_of(grad_fn) is None
 
 
 @functools.cache
@@ -208,6 +212,11 @@ def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
         yield
     finally:
         replace_stack(stack)
+
+
+def convert_module(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """`Module.to` with a rule of our own for each tensor."""
+    module._apply(convert)
 
 
 def initialize_lazy(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -61,6 +61,9 @@ class Output(NamedTuple):
     layout: Layout
     is_new: bool  # its storage is not an operand's
     differentiable: bool  # through an autograd node that this call made
+    # Set on an output that was not returned, but is the base of this one. A later write to the
+    # view sends its gradient here.
+    base_of: int | None = None
 
 
 class Target(NamedTuple):
@@ -121,6 +124,7 @@ class Node:
     outputs: tuple[Value, ...]
     module: str
     source: str
+    priority: int  # backward runs the highest first
     saved: tuple[int, ...] = ()  # storages that the recording saw autograd save
     internal: tuple[int, ...] = ()  # storages that it made and did not return
     adopted: tuple[int, ...] = ()  # storages made just before it by a call that nothing saw

@@ -31,8 +31,8 @@ class Patches:
         self._changes.clear()
         self._thread = None  # for anyone who took a reference to a replacement
 
-    def method(self, cls: type, name: str, handler: Handler) -> None:
-        self._set(cls, name, vars(cls)[name], self._routed(getattr(cls, name), handler))
+    def attribute(self, owner: Any, name: str, handler: Handler) -> None:
+        self._set(owner, name, vars(owner)[name], self._routed(getattr(owner, name), handler))
 
     def class_method(
         self, cls: type, name: str, original: Callable[..., Any], handler: Handler

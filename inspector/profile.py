@@ -94,8 +94,12 @@ class Profile:
         """Write the profile as JSON, for `inspector.load`."""
         write_files({Path(path): _json_text(self._document)})
 
+    def summary(self, width: int = 120) -> str:
+        """The totals, the largest saved tensors and the modules, as `print` shows them."""
+        return summary_text(self._document, width)
+
     def __repr__(self) -> str:
-        return summary_text(self._document)
+        return self.summary()
 
     def _warn_if_estimated(self) -> None:
         if unmeasured := self._document["unmeasured"]:

@@ -14,12 +14,11 @@ from rich.text import Text
 from inspector.schema import Document, ModuleRow, SavedRow
 from inspector.sizes import format_size
 
-_WIDTH = 100
 _ROWS = 8
 _MOST_MESSAGES = 3
 
 
-def summary_text(document: Document, width: int = _WIDTH) -> str:
+def summary_text(document: Document, width: int) -> str:
     console = Console(file=io.StringIO(), width=width, color_system=None, force_jupyter=False)
     with console.capture() as captured:
         for part in (_totals(document), *_tables(document), *_messages(document)):
@@ -76,7 +75,7 @@ def _saved_table(rows: list[SavedRow], held: int) -> Table:
             table,
             format_size(total),
             _share(total, held),
-            f"{_short_dtype(first['dtype'])}{shape}",
+            _counted(len(group), f"{_short_dtype(first['dtype'])}{shape}"),
             (first["op"] or "").replace("scaled_dot_product_attention", "sdpa"),
             _folded([row["module"] or "" for row in group]),
             re.split(r"[/\\]", first["source"] or "")[-1],
@@ -105,7 +104,7 @@ def _module_table(rows: list[ModuleRow], held: int) -> Table:
             table,
             format_size(totals[key]),
             _share(totals[key], held),
-            _folded([row["module"] for row in groups[key]]),
+            _counted(len(groups[key]), _folded([row["module"] for row in groups[key]])),
             key[1],
             "" if None in freed else format_size(sum(size or 0 for size in freed)),
         )
@@ -145,8 +144,11 @@ def _pattern(name: str) -> str:
 def _folded(names: Sequence[str]) -> str:
     """One name for several that differ only in their numbers."""
     columns: Iterable[tuple[str, ...]] = zip(*(name.split(".") for name in names), strict=True)
-    name = ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns) or "(top level)"
-    return name if len(names) == 1 else f"{len(names)} × {name}"
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns) or "(top level)"
+
+
+def _counted(count: int, text: str) -> str:
+    return text if count == 1 else f"{count} × {text}"
 
 
 def _share(part: int, whole: int) -> str:

@@ -89,10 +89,11 @@ def storages_of(tensor: Tensor) -> list[UntypedStorage]:
     return [part.untyped_storage() for part in parts_of(tensor)]
 
 
-def allocated_bytes(part: Tensor, device: torch.device) -> int:
+def allocated_bytes(part: Tensor, device: torch.device, count_fakes: bool = False) -> int:
     """What `device`'s allocator gave for a storage. It gave nothing for NumPy's memory."""
     storage = part.untyped_storage()
-    return storage.nbytes() if part.device == device and storage.resizable() else 0
+    home = part.device if count_fakes else storage.device
+    return storage.nbytes() if home == device and storage.resizable() else 0
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 
 import torch
 
@@ -15,6 +16,8 @@ from inspector.capture.recording import Recording
 from inspector.capture.source import line_of
 from inspector.devices import input_devices, misplaced_inputs
 from inspector.errors import InspectorError, describe
+from inspector.graph import Graph
+from inspector.sizes import format_size
 from inspector.step import Step
 from inspector.tensors import contents, find_tensors, layout_of
 
@@ -49,6 +52,9 @@ def _record_once(step: Step, setting: Setting, attempt: Attempt) -> Recording:
             graph.slots[slot].retained = reference() is not None
         registry.end_forward()
         alive = registry.alive()
+        gc.collect(0)  # the collector is off, so all that forward made is in its first generation
+        _note_garbage(graph, alive - registry.alive())
+        alive = registry.alive()
         del loss
         for index in alive - registry.alive() - set(graph.loss.storages):
             graph.storages[index].owned_by_graph = True
@@ -60,6 +66,17 @@ def _record_once(step: Step, setting: Setting, attempt: Attempt) -> Recording:
         registry.close()
     _settle_origins(recorder, survivors, declared, attributes)
     return recorder.recording
+
+
+def _note_garbage(graph: Graph, numbers: set[int]) -> None:
+    storages = [graph.storages[number] for number in numbers]
+    makers = [s.maker for s in sorted(storages, key=lambda s: -s.nbytes) if s.nbytes and s.maker is not None]
+    if makers:
+        graph.notices[
+            f"{format_size(sum(storage.nbytes for storage in storages))}, most of all from "
+            f"{graph.locate(makers[0])}, is alive only through a reference cycle. It is counted "
+            "as held, but goes whenever Python's collector happens to run."
+        ] = None
 
 
 def _register_attributes(recorder: Recorder, model: torch.nn.Module) -> range:

@@ -48,6 +48,7 @@ class Draft:
     first_grad_fn: int = 0
     first_save: int = 0
     module: str | None = None
+    priority: int | None = None  # if its autograd node is older than its place in the order
 
 
 class Builder:
@@ -119,6 +120,7 @@ class Builder:
         """A node for a call that torch made by itself."""
         draft = self.begin(target, arguments)
         draft.outputs, draft.first_grad_fn = [output], 0
+        draft.priority = compat.sequence_number(output.grad_fn) + 1
         self.commit(draft)
 
     def _add_untraced(self, edge: Edge, tensor: Tensor | None) -> None:
@@ -251,6 +253,11 @@ class Builder:
                 "shorter sequence or fewer repeats of the loop, and scale the result."
             )
         outputs = [self._claim_output(draft, tensor, index) for tensor in draft.outputs]
+        for position, tensor in enumerate(draft.outputs):
+            base = compat.base_of(tensor) if outputs[position][0].is_new else None
+            if base is not None and self._new_edge(draft, base):
+                output, value = self._claim_output(draft, base, index)
+                outputs.append((output._replace(base_of=position), value))
         saved = tuple(dict.fromkeys(draft.saved))
         internal = []
         for number in dict.fromkeys((*saved, *range(draft.first_storage, len(graph.storages)))):
@@ -276,6 +283,7 @@ class Builder:
                 tuple([value for _, value in outputs]),
                 self.module if draft.module is None else draft.module,
                 current_line(),
+                draft.priority or compat.next_sequence_number(),
                 saved,
                 tuple(internal),
             )
@@ -290,12 +298,18 @@ class Builder:
             if self._is_unclaimed(number):
                 self._graph.storages[number].maker = index
                 is_new = True
-        edge, slot = edge_of(tensor), None
-        if edge and compat.made_since(edge[0], draft.first_grad_fn) and self._registry.find_slot(edge) is None:
+        slot = None
+        if edge := self._new_edge(draft, tensor):
             slot = self._registry.add_slot(edge)
             if not self._saves.dropping:
                 edge[0].register_prehook(functools.partial(_note, self.executed_slots, slot))
         return Output(layout, is_new, slot is not None), Value(storages, slot)
+
+    def _new_edge(self, draft: Draft, tensor: Tensor) -> Edge | None:
+        edge = edge_of(tensor)
+        if edge and compat.made_since(edge[0], draft.first_grad_fn):
+            return edge if self._registry.find_slot(edge) is None else None
+        return None
 
     def _add_job(self, draft: Draft, call: Call, index: int) -> Job:
         examples = [_example(operand.tensor, spec) for operand, spec in zip(draft.live, call.operands, strict=True)]

@@ -66,12 +66,12 @@ class Interceptor:
     @contextlib.contextmanager
     def installed(self, find_aliases: bool) -> Iterator[None]:
         with self._patches as patches:
-            patches.method(torch.nn.Module, "__call__", self._listener.on_module)
+            patches.attribute(torch.nn.Module, "__call__", self._listener.on_module)
             patches.class_method(
                 compat.FUNCTION_BASE, "apply", compat.apply_function, self._custom_function
             )
             for cls in compat.SCRIPT_CALLABLES:
-                patches.method(cls, "__call__", self._script)
+                patches.attribute(cls, "__call__", self._script)
             for function in compat.checkpoint_functions():
                 patches.function(function, self._region_handler("checkpoint"))
             patches.function(torch.func.jvp, self._region_handler("jvp"))

@@ -24,6 +24,7 @@ from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Reg
 from inspector.capture.recording import Job, Live, Recording
 from inspector.capture.registry import Registry
 from inspector.capture.saves import Saves
+from inspector.capture.snippet import flat_view
 from inspector.capture.source import current_line
 from inspector.collectives import refuse_collective_operator
 from inspector.errors import InspectorError
@@ -60,6 +61,8 @@ class _Watch:
     made: set[int] = field(default_factory=set)  # ids of tensors
     outsiders: dict[int, Tensor] = field(default_factory=dict)
     outermost_modules: set[str] = field(default_factory=set)
+    before_writes: dict[int, Tensor] = field(default_factory=dict)  # operands' values, by id
+    operands: list[Tensor] = field(default_factory=list)
 
 
 class Recorder:
@@ -182,6 +185,8 @@ class Recorder:
         if kwargs.get("generator") is not None:
             self._guard.protect(kwargs["generator"])
         if self._watch:
+            if writes:
+                self._copy_written_operands(self._watch, tensors_in((args, kwargs)))
             return self._watch_call(self._watch, func, target, args, kwargs)
         if compat.is_inside_function_forward():
             self.attempt.need_aliases()
@@ -270,7 +275,7 @@ class Recorder:
         arguments = Arguments(args, kwargs)
         self._keep_values(arguments.tensors)
         draft = self.builder.begin(targets.object_target(region.op), arguments, may_write=True)
-        watch = _Watch(draft.first_storage, len(self._running))
+        watch = _Watch(draft.first_storage, len(self._running), operands=arguments.tensors)
         before = PythonState()
         if region.sealed:
             module, since = self._running[-1]
@@ -289,6 +294,9 @@ class Recorder:
                 self._watch = None
         self.builder.collect_outputs(draft, result)
         if draft.outputs:
+            for index, tensor in enumerate(arguments.tensors):
+                if draft.operands[index].written and id(tensor) in watch.before_writes:
+                    draft.live[index] = draft.live[index]._replace(values=watch.before_writes[id(tensor)])
             if len(watch.outermost_modules) == 1:
                 (draft.module,) = watch.outermost_modules
             draft.traits += [region.identity, tuple(watch.calls)]
@@ -316,11 +324,20 @@ class Recorder:
             with compat.overrides_off():
                 stack.close()
 
+    def _copy_written_operands(self, watch: _Watch, tensors: list[Tensor]) -> None:
+        """The region must be replayed on the values that it was given."""
+        touched = {s for tensor in tensors for s in self.registry.known_storages(tensor)}
+        for operand in watch.operands:
+            if id(operand) not in watch.before_writes and layout_of(operand).kind == "dense" and touched.intersection(self.registry.known_storages(operand)):
+                watch.before_writes[id(operand)] = flat_view(operand).clone()
+
     def _watch_call(
         self, watch: _Watch, func: Function, target: Target, args: Args, kwargs: Kwargs
     ) -> Any:
         operands = tensors_in((args, kwargs))
         self._note_outsiders(watch, operands)
+        if len(self._running) == watch.module_depth:
+            watch.outermost_modules.add(self.builder.module)
         known = len(self._graph.storages)
         result = self._runnable(func, target)(*args, **kwargs)
         outputs = tensors_in(result)

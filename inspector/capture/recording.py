@@ -20,6 +20,7 @@ class LiveOperand(NamedTuple):
     tensor: Tensor | None = None
     storage: UntypedStorage | None = None
     edge: Edge | None = None
+    values: Tensor | None = None  # flat, from before the call wrote to it
 
 
 @dataclass

@@ -56,7 +56,7 @@ class Registry:
         base = compat.base_of(part)
         if isinstance(part if base is None else base, torch.nn.Parameter) and kind != "buffer":
             kind = "parameter"
-        nbytes = allocated_bytes(part, self._device)
+        nbytes = allocated_bytes(part, self._device, self._graph.is_hollow)
         if kind != "activation" and part.device == self._device:
             nbytes = storage.nbytes()  # a mapped file is resident too
         index = len(self._graph.storages)
@@ -75,7 +75,7 @@ class Registry:
         for part in parts_of(tensor):
             key = compat.storage_key(part.untyped_storage())
             known = self._alive.get(key)
-            size = allocated_bytes(part, self._device)
+            size = allocated_bytes(part, self._device, self._graph.is_hollow)
             if known is not None and size > self._graph.storages[known].nbytes:
                 self._references[known] = lambda: None
                 self._release(key)

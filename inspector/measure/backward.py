@@ -45,7 +45,7 @@ class Backward:
                     self._drop(self._waiting.pop(number))
 
     def _count_deliveries(self, costs: list[Cost]) -> list[int]:
-        """Fill `_still_due`, and return the nodes that a gradient reaches, last first."""
+        """Fill `_still_due`, and return the nodes that a gradient reaches, in their order."""
         self._still_due[self._graph.loss.slot] = 1
         running = []
         for index in reversed(range(len(costs))):
@@ -54,7 +54,7 @@ class Backward:
                 running.append(index)
                 for stage in costs[index].stages:
                     self._still_due.update(node.operands[g.operand].slot for g in stage.gradients)
-        return running
+        return sorted(running, key=lambda index: -self._graph.nodes[index].priority)
 
     def _run_node(self, node: Node, cost: Cost, storages: dict[int, int], kept: dict[int, int]) -> None:
         heap = self._heap
@@ -67,7 +67,6 @@ class Backward:
             drift += stage.unnamed_change
             for block in stage.born:
                 storages[block] = held[block] = heap.allocate(Allocation(cost.blocks[block].nbytes, -1))
-            heap.note_peak()
             leaving = [self._leaving(gradient, tensors, storages) for gradient in stage.gradients]
             heap.release([held.pop(block) for block in stage.freed if block in held])
             for gradient, tensor in zip(stage.gradients, leaving, strict=True):

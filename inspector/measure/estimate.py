@@ -39,5 +39,5 @@ def estimate(graph: Graph, index: int, failure: str) -> Cost:
             cost.blocks.append(Block("gradient", 0, 0, size))
     born = tuple(gradient.blocks[0] for gradient in gradients)
     freed = (*born, *(keep.block for keep in cost.keeps))
-    cost.stages = [Stage(born=born), Stage(freed=freed, gradients=tuple(gradients))]
+    cost.stages = [Stage(sum(cost.blocks[n].nbytes for n in born), born=born), Stage(freed=freed, gradients=tuple(gradients))]
     return cost

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import weakref
 from collections.abc import Iterable
@@ -77,13 +76,6 @@ class _Blocks:
         return sum(self.all[n].nbytes for n in numbers if self.all[n].role != "operand")
 
 
-@dataclass(eq=False)
-class _Saved:
-    """Saving an alias costs no memory, shows what is saved, and survives emptying `.data`."""
-
-    alias: Tensor
-
-
 @dataclass
 class _Interval:
     """What happened between two marks of backward."""
@@ -97,8 +89,7 @@ class _Probe:
     def __init__(self, job: Job, meter: Meter) -> None:
         self._job, self._meter = job, meter
         self._blocks = _Blocks(meter.device)
-        self._aliases: list[weakref.ref[_Saved]] = []
-        self._copies: dict[int, weakref.ref[UntypedStorage]] = {}
+        self._aliases: list[weakref.ref[Tensor]] = []
         self._keeps: dict[int, Keep] = {}
         self._outputs: set[int] = set()
         self._saved_by: dict[GradFn, set[int]] = {}
@@ -109,14 +100,13 @@ class _Probe:
         self._next_tensor = itertools.count(len(job.call.outputs))
         self._intervals: list[_Interval] = []
         self._open = _Interval()
-        self._in_backward = False
 
     def observe(self, trial: Trial, incoming: Incoming) -> None:
         """Make four marks for forward, and one more for each interval of backward."""
         job, meter = self._job, self._meter
         self._number_operands(trial)
         hooked = job.live is None or job.live.allows_hooks
-        hooks = torch.autograd.graph.saved_tensors_hooks(self._alias, lambda saved: saved.alias)
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._alias, lambda alias: alias)
         with hooks if hooked else contextlib.nullcontext():
             meter.mark()
             trial.run()
@@ -125,8 +115,6 @@ class _Probe:
             trial.find_outputs()
             self._number_outputs(trial)
             self._find_keeps(trial, hooked)
-            if job.call.target.op == "compiled":
-                self._copy_saved_operands(trial)
             self._number_incoming(trial.seed(incoming))
             meter.mark()
             trial.forget(empty_data=hooked and job.call.target.form != "object")
@@ -134,37 +122,13 @@ class _Probe:
             if trial.seeded_roots:
                 self._observe_backward(trial)
         finally:
-            self._in_backward = False
             self._saved_by.clear()
 
-    def _alias(self, tensor: Tensor) -> _Saved:
-        saved = _Saved(tensor.detach())
-        self._aliases.append(weakref.ref(saved))
-        return saved
-
-    def _saved(self) -> list[_Saved]:
-        return [saved for reference in self._aliases if (saved := reference())]
-
-    def _copy_saved_operands(self, trial: Trial) -> None:
-        """Compiled code frees operands in mid-backward. Ours live on, so give it copies to free."""
-        copies: dict[int, UntypedStorage] = {}
-        for saved in self._saved():
-            alias = saved.alias
-            if layout_of(alias).kind != "dense":
-                continue
-            (number,) = self._blocks.of(alias, "internal")
-            block = self._blocks.all[number]
-            weight = block.role == "operand" and isinstance(trial.operands[block.position].tensor, torch.nn.Parameter)
-            if block.role == "operand" and not weight:
-                if number not in copies:
-                    copies[number] = alias.untyped_storage().clone()
-                    self._copies[number] = weakref.ref(copies[number], functools.partial(self._on_free, number))
-                saved.alias = alias.new_empty(0).set_(copies[number], alias.storage_offset(), alias.shape, alias.stride())
-
-    def _on_free(self, number: int, reference: object) -> None:
-        if self._in_backward:  # this is called just before the memory goes
-            self._close_interval()
-            self._open.freed.append(number)
+    def _alias(self, tensor: Tensor) -> Tensor:
+        """Saving an alias costs no memory, shows what is saved, and survives emptying `.data`."""
+        alias = tensor.detach()
+        self._aliases.append(weakref.ref(alias))
+        return alias
 
     def _number_operands(self, trial: Trial) -> None:
         for position, operand in enumerate(trial.operands):
@@ -184,7 +148,7 @@ class _Probe:
             layout = layout_of(output)
             found = (layout.shape, layout.order, layout.dtype, len(self._blocks.all) > known)
             wanted = (spec.layout.shape, spec.layout.order, spec.layout.dtype, spec.is_new)
-            if found != wanted:
+            if found != wanted and spec.base_of is None:
                 raise MismatchError(
                     f"its output's shape, strides, dtype and novelty were {found}, not {wanted}"
                 )
@@ -193,7 +157,7 @@ class _Probe:
         def blocks(tensors: Iterable[Tensor]) -> set[int]:
             return {number for tensor in tensors for number in self._blocks.of(tensor, "internal")}
 
-        seen_by_hook = blocks(saved.alias for saved in self._saved())
+        seen_by_hook = blocks(alias for ref in self._aliases if (alias := ref()) is not None)
         outputs_by_root = collections.defaultdict(set)
         for position, root in enumerate(trial.roots):
             if root is not None:
@@ -232,9 +196,7 @@ class _Probe:
             self._open.freed += self._releasable(set(self._keeps) - walked)
             self._open.gradients += self._describe(trial.accumulated())
             self._close_interval()
-            self._in_backward = False
 
-        self._in_backward = True
         trial.backward(finish, before_node=self._close_interval, after_node=self._after_node)
 
     def _after_node(self, node: GradFn, leaving: Leaving) -> None:
@@ -248,7 +210,7 @@ class _Probe:
     def _releasable(self, numbers: Iterable[int]) -> list[int]:
         """Operands outlive the trial, so their release is inferred. All others are watched."""
         operands = (n for n in numbers if self._blocks.all[n].role == "operand")
-        return [n for n in operands if n not in self._on_context and n not in self._copies]
+        return [n for n in operands if n not in self._on_context]
 
     def _describe(self, leaving: Leaving) -> list[Gradient]:
         gradients = []
@@ -276,11 +238,14 @@ class _Probe:
         """Call this once the trial is closed."""
         blocks = self._blocks
         start, ran, seeded, forgot = readings[:4]
-        # What outlives the trial was not made by it: a constant that it found somewhere.
         internal = [n for n in self._keeps if blocks.all[n].role == "internal"]
-        for number in filter(blocks.is_alive, internal):
-            blocks.all[number] = blocks.all[number]._replace(nbytes=0)
-        unnamed = ran.requested - start.requested - blocks.size(self._outputs) - blocks.size(internal)
+        unnamed = ran.requested - start.requested - blocks.size([*self._outputs, *internal])
+        lasting = list(filter(blocks.is_alive, internal))
+        if unnamed < -self._meter.noise:
+            # The meter never saw them made: they are constants that the call found somewhere.
+            unnamed += blocks.size(lasting)
+            for number in lasting:
+                blocks.all[number] = blocks.all[number]._replace(nbytes=0)
         cost = Cost(
             blocks.all,
             list(self._keeps.values()),
@@ -293,7 +258,6 @@ class _Probe:
         marks = readings[3:]
         for interval, (before, after) in zip(self._intervals, itertools.pairwise(marks), strict=True):
             named = blocks.size(interval.born) - blocks.size(interval.freed)
-            named -= sum(blocks.all[n].nbytes for n in interval.freed if n in self._copies)
             cost.stages.append(
                 Stage(
                     after.requested_peak - before.requested,

@@ -10,7 +10,7 @@ import torch
 
 from inspector.capture.recording import Job, Recording
 from inspector.errors import InspectorError, describe
-from inspector.graph import Graph, Layout, Target
+from inspector.graph import Graph, Layout, Output, Target
 from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory, refused_bytes
 from inspector.measure.costs import Cost, Incoming, layout_bytes, summed_layout
 from inspector.measure.estimate import estimate
@@ -35,7 +35,7 @@ class Scheduler:
         """Measure a call in the middle of forward, when its gradient is not known yet."""
         job = recording.jobs[number]
         incoming = tuple(
-            _like(output.layout) if output.differentiable else None for output in job.call.outputs
+            _like(output.layout) if _is_returned(output) else None for output in job.call.outputs
         )
         job.measured = True
         self._live[number] = self._measure(recording.graph, job, job.node, incoming)
@@ -104,10 +104,16 @@ def _neutral(job: Job, device: torch.device) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        if job.live and job.live.allows_hooks:  # the recording's hooks would drop what is saved
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t))
         if not job.live:
             # Casts of weights are nodes of their own, so the snippet must not cache any.
             stack.enter_context(torch.autocast(device.type, enabled=False, cache_enabled=False))
         yield
+
+
+def _is_returned(output: Output) -> bool:
+    return output.differentiable and output.base_of is None
 
 
 def _like(layout: Layout) -> Layout:
@@ -116,7 +122,7 @@ def _like(layout: Layout) -> Layout:
 
 def _note_surplus_gradients(graph: Graph, index: int, incoming: Incoming) -> None:
     call = graph.calls[graph.nodes[index].call]
-    unused = any(o.differentiable and not g for o, g in zip(call.outputs, incoming, strict=True))
+    unused = any(_is_returned(o) and not g for o, g in zip(call.outputs, incoming, strict=True))
     if unused and any(incoming):
         graph.notices[
             f"The backward of {call.target.op} at {graph.nodes[index].source} was measured with a "

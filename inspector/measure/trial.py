@@ -17,6 +17,7 @@ from inspector.capture.recording import Job, LiveOperand
 from inspector.capture.snippet import flat_view
 from inspector.graph import Layout, Operand
 from inspector.measure.costs import Incoming
+from inspector.patches import Patches
 from inspector.tensors import edge_of, outputs_of, walk_graph
 
 Namespace = dict[str, Any]
@@ -45,8 +46,8 @@ def make_operands(job: Job) -> Namespace:
         if is_made(operand, live):
             exec(_compiled(job.snippet.operands[index]), namespace)
             made, values = namespace[f"x{index}"], job.values.get(index)
-            if real is not None and not compat.is_fake(real) and real.shape == made.shape:
-                values = flat_view(real)
+            if live and real is not None and not compat.is_fake(real):
+                values = flat_view(real) if live.values is None else live.values
             if values is not None and values.shape == flat_view(made).shape:
                 flat_view(made).copy_(values)
         elif real is not None:
@@ -136,6 +137,10 @@ class Trial:
 
     def find_outputs(self) -> None:
         self.outputs = outputs_of(self._namespace["out"], self._written, self._bases)
+        for spec in self._job.call.outputs:
+            if spec.base_of is not None and spec.base_of < len(self.outputs):
+                view = self.outputs[spec.base_of]
+                self.outputs.append(view if (base := compat.base_of(view)) is None else base)
         self.roots = [
             t.grad_fn if t.grad_fn and compat.made_since(t.grad_fn, self.first_grad_fn) else None
             for t in self.outputs
@@ -196,9 +201,7 @@ class Trial:
             if on_start:
                 stack.enter_context(self._root.grad_fn.register_hook(lambda *_: on_start()))  # type: ignore[union-attr]
             stack.enter_context(self._finish_line.grad_fn.register_prehook(finish))  # type: ignore[union-attr]
-            for device_type in ("cpu", "cuda"):  # users call backward outside autocast
-                stack.callback(torch.set_autocast_enabled, device_type, torch.is_autocast_enabled(device_type))
-                torch.set_autocast_enabled(device_type, False)
+            stack.enter_context(_outside_autocast())
             try:
                 compat.run_backward(self._root, torch.empty(0, device="cpu"))
             except BaseException as error:
@@ -216,6 +219,23 @@ class Trial:
     def accumulated(self) -> Leaving:
         """Gradients that a backward nested in the snippet's own put straight into `.grad`."""
         return [(index, leaf.grad) for index, leaf in self._leaves.items() if leaf.grad is not None]
+
+
+@contextlib.contextmanager
+def _outside_autocast() -> Iterator[None]:
+    """Users call backward after autocast has ended, but a live call is measured inside it."""
+    enabled = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    with contextlib.ExitStack() as stack:
+        for kind in enabled:
+            stack.callback(torch.set_autocast_enabled, kind, True)
+            torch.set_autocast_enabled(kind, False)
+        if enabled:
+            # A checkpoint's recomputation must cast its weights again, as it does once the cache
+            # has been cleared. The rest of forward still needs that cache, so hold it switched off.
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            stack.enter_context(Patches()).attribute(torch, "set_autocast_cache_enabled", lambda *_: None)
+        yield
 
 
 def _cut(

@@ -1,0 +1,43 @@
+"""Comparing a profile with the oracle, and writing a table of results."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from tests.support import activations, profile_and_truth
+
+RESULTS = Path(__file__).parent.parent / "results"
+
+Factory = Callable[[], tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]]
+
+
+def compare(factory: Factory, settle: int = 0) -> dict[str, Any]:
+    """Inspect one fresh model and run a plain step on another, from the same seed."""
+    profile, truth = profile_and_truth(factory, settle)
+    return {
+        "nodes": len(profile.nodes),
+        "held_bytes": profile.held_bytes,
+        "oracle_held_bytes": truth.held_bytes,
+        "held_error_bytes": profile.held_bytes - truth.held_bytes,
+        "held_but_not_saved_bytes": profile.held_bytes - int(activations(profile)["bytes"].sum()),
+        "peak_bytes": profile.peak_bytes,
+        "oracle_peak_bytes": truth.peak_bytes,
+        "peak_error_percent": round(100 * (profile.peak_bytes / truth.peak_bytes - 1), 3),
+        "unmeasured": len(profile.unmeasured),
+    }
+
+
+def write_table(name: str, rows: list[dict[str, Any]]) -> None:
+    table = pd.DataFrame(rows).convert_dtypes()
+    print(table.to_string(index=False))
+    table["torch"] = str(torch.__version__)
+    table["device"] = f"cpu ({platform.machine()}, {torch.get_num_threads()} threads)"
+    draft = RESULTS / f".{name}.tmp"
+    table.to_csv(draft, index=False)
+    draft.replace(RESULTS / f"{name}.csv")

@@ -1,0 +1,222 @@
+"""Turning a TARGET from the command line into a step."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inspector import _torch_compat as compat
+from inspector import zoo
+from inspector.capture.source import line_of
+from inspector.devices import parse_device
+from inspector.errors import InspectorError, describe, suggestion
+from inspector.headroom import available_bytes, failing_allocations, is_out_of_memory
+from inspector.step import Step, make_step
+
+_DTYPES = {
+    **{name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")},
+    **{"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64},
+    **{"float": torch.float32, "half": torch.float16, "double": torch.float64},
+}
+_FORMS = "file.py:function, package.module:function, hf:NAME, timm:NAME or torchvision:NAME"
+# The rest is for the recording forward and the largest node.
+_LARGEST_SHARE_FOR_WEIGHTS = 0.6
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: str
+    options: Mapping[str, Any] = field(default_factory=dict)  # batch, seq and --set
+    dtype: str | None = None
+    autocast: str | None = None
+    device: str | None = None
+    meta: bool = False
+
+
+def build(workload: Workload) -> tuple[Step, torch.device | None]:
+    """The step, and the device to measure it on if the model does not say."""
+    dtype, autocast = _parse_dtype(workload.dtype), _parse_dtype(workload.autocast)
+    if autocast not in (None, torch.bfloat16, torch.float16):
+        raise InspectorError(f"Autocast cannot use {workload.autocast}. Use bfloat16 or float16.")
+    device = parse_device(workload.device) if workload.device else None
+    source, _, name = workload.target.partition(":")
+    meta = workload.meta
+    if source in zoo.SOURCES and name:
+        factory = zoo.SOURCES[source](name, dict(workload.options))
+        meta = meta or not _weights_fit(_call(factory, workload, meta=True).model, dtype, device)
+    else:
+        factory = _user_factory(workload.target, workload.options)
+    step = _call(factory, workload, meta)
+    if device is None and any(weight.is_meta for weight in step.model.parameters()):
+        inputs = [t.device for t in (*step.args, *step.kwargs.values()) if isinstance(t, Tensor)]
+        device = next((d for d in inputs if d.type == "cuda"), torch.device("cpu"))
+    return dataclasses.replace(_convert(step, dtype, device), autocast=autocast), device
+
+
+def _parse_dtype(name: str | None) -> torch.dtype | None:
+    if name is None:
+        return None
+    if dtype := _DTYPES.get(name.lower().removeprefix("torch.")):
+        return dtype
+    raise InspectorError(
+        f"Unknown dtype {name!r}.{suggestion(name, _DTYPES)} "
+        "Use float32, bfloat16, float16 or float64."
+    )
+
+
+def _user_factory(target: str, options: Mapping[str, Any]) -> Callable[[], Any]:
+    place, _, name = target.rpartition(":")  # a Windows path has a colon of its own
+    if not place or not name.isidentifier():
+        raise InspectorError(f"Cannot tell what the target {target!r} names. Write {_FORMS}.")
+    module = _import(place)
+    function = getattr(module, name, None)
+    if not callable(function):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        raise InspectorError(
+            f"{place} has no function {name!r}.{suggestion(name, known)} "
+            "Name one that returns (model, args) or (model, args, kwargs)."
+        )
+    try:
+        inspect.signature(function).bind(**options)
+    except TypeError as error:
+        raise InspectorError(
+            f"Cannot call {name}{inspect.signature(function)}: {error}. Its arguments come from "
+            "--batch, --seq and --set KEY=VALUE."
+        ) from error
+    except ValueError:
+        pass  # a built-in has no signature to check
+    return lambda: function(**options)
+
+
+def _import(place: str) -> Any:
+    is_file = place.endswith(".py") or "/" in place or "\\" in place
+    path = Path(place).expanduser()
+    if is_file and not path.is_file():
+        raise InspectorError(f"There is no file {place}. Check the path, which starts at {Path.cwd()}.")
+    # As under `python file.py` and `python -m`, the user's neighbouring modules can be imported.
+    folder = str(path.resolve().parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        return _import_file(path) if is_file else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and not is_file and f"{place}.".startswith(f"{error.name}."):
+            raise InspectorError(
+                f"There is no module {place!r}.{suggestion(place, zoo.SOURCES)} Write {_FORMS}."
+            ) from error
+        where = "" if isinstance(error, SyntaxError) else f", at {line_of(error)}"
+        raise InspectorError(
+            f"Importing {place} raised {describe(error)}{where}. Make it importable, with any "
+            "script code under `if __name__ == '__main__':`."
+        ) from error
+
+
+def _import_file(path: Path) -> Any:
+    name = path.stem if path.stem not in sys.modules else f"_inspected_{path.stem}"
+    loader = importlib.machinery.SourceFileLoader(name, str(path.resolve()))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _call(factory: Callable[[], Any], workload: Workload, meta: bool) -> Step:
+    cpu = torch.device("cpu")
+    try:
+        # A weight on its way to `meta` is reserved but never written, so it need not fit.
+        with _weights_on_meta() if meta else failing_allocations(cpu):
+            built = factory()
+    except InspectorError:
+        raise
+    except (Exception, SystemExit) as error:
+        remedy = "Check it, and the values of --batch, --seq and --set."
+        if is_out_of_memory(error) and not meta:
+            remedy = "Use --meta to measure it without its weights."
+        raise InspectorError(
+            f"Building {workload.target} raised {describe(error)}, at {line_of(error)}. {remedy}"
+        ) from error
+    if not (isinstance(built, tuple | list) and len(built) in (2, 3)):
+        found = f"{len(built)} values" if isinstance(built, tuple | list) else type(built).__name__
+        raise InspectorError(
+            f"{workload.target} returned {found}. It must return (model, args) or "
+            "(model, args, kwargs)."
+        )
+    try:
+        return make_step(built[0], built[1], built[2] if len(built) == 3 else None, None)
+    except InspectorError as error:
+        raise InspectorError(f"{workload.target} returned the wrong thing. {error}") from error
+
+
+@contextlib.contextmanager
+def _weights_on_meta() -> Iterator[None]:
+    """Buffers and inputs stay real: their values can decide what the model does."""
+    moved: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # so that a shared weight stays shared
+
+    def to_meta(module: torch.nn.Module, name: str, weight: Tensor) -> Tensor | None:
+        if weight.is_meta or type(weight) is not torch.nn.Parameter:
+            return None
+        if id(weight) not in moved or moved[id(weight)][0]() is not weight:
+            twin = torch.nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
+            vars(twin).update(vars(weight))
+            moved[id(weight)] = (weakref.ref(weight), twin)
+        return moved[id(weight)][1]
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _weights_fit(model: torch.nn.Module, dtype: torch.dtype | None, device: torch.device | None) -> bool:
+    """They are built on the host as they come, and then converted and moved."""
+    built = sum(weight.nbytes for weight in model.parameters())
+    final = sum(w.numel() * dtype.itemsize for w in model.parameters()) if dtype else built
+    needs = [(torch.device("cpu"), built), (device or torch.device("cpu"), final)]
+    return all(size <= _LARGEST_SHARE_FOR_WEIGHTS * available_bytes(d) for d, size in needs)
+
+
+def _convert(step: Step, dtype: torch.dtype | None, device: torch.device | None) -> Step:
+    if dtype is None and device is None:
+        return step
+    converted: dict[int, Tensor] = {}
+
+    def tensor_to(tensor: Tensor) -> Tensor:
+        return tensor.to(
+            device=None if tensor.is_meta else device,
+            dtype=dtype if tensor.is_floating_point() else None,
+        )
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in converted:
+                converted[id(value)] = tensor_to(value.detach()).requires_grad_(value.requires_grad)
+            return converted[id(value)]
+        if isinstance(value, tuple | list):
+            items = map(convert, value)
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, MutableMapping):
+            for key in list(value):
+                value[key] = convert(value[key])
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            for member in dataclasses.fields(value):
+                object.__setattr__(value, member.name, convert(getattr(value, member.name)))
+        return value
+
+    try:
+        compat.convert_module(step.model, tensor_to)
+        return dataclasses.replace(step, args=convert(step.args), kwargs=convert(step.kwargs))
+    except Exception as error:
+        remedy = "Use --meta." if is_out_of_memory(error) else "Convert it in its factory instead."
+        raise InspectorError(f"Converting the model raised {describe(error)}. {remedy}") from error

@@ -1,0 +1,49 @@
+"""What several test modules share."""
+
+import torch
+import transformers
+from torch import nn
+
+import inspector
+from tests import oracle
+
+
+def gpt2_small(batch=2, seq=256):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).train()
+    tokens = torch.randint(model.config.vocab_size, (batch, seq))
+    return model, (), {"input_ids": tokens, "labels": tokens}
+
+
+def steps_to_settle(name):
+    """TorchScript and lazy modules do other work in their first steps."""
+    return 3 if "script" in name or "lazy" in name else 0
+
+
+def profile_and_truth(factory, settle=0, **options):
+    """Each gets a fresh model and the same seed, since some models change as they run."""
+
+    def fresh():
+        torch.manual_seed(0)
+        built = factory()
+        for _ in range(settle):
+            oracle.step(*built)
+        return built
+
+    return inspector.inspect(*fresh(), timing=False, **options), oracle.step(*fresh())
+
+
+def activations(profile):
+    return profile.saved[profile.saved["kind"] == "activation"]
+
+
+class Lambda(nn.Module):
+    """A model whose forward is `body(model, *args)`, with the given attributes."""
+
+    def __init__(self, body, **attributes):
+        super().__init__()
+        self.body = body
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.body(self, *args, **kwargs)
