@@ -65,6 +65,11 @@ def _record_once(step: Step, setting: Setting, attempt: Attempt) -> Recording:
         survivors = registry.alive()
         registry.close()
     _settle_origins(recorder, survivors, declared, attributes)
+    if recorder.hollow and recorder.hollow.computes_indices:
+        graph.notices[
+            "On 'meta', indices that the weights decide, such as a router's, are all zero. "
+            "The times of the nodes that use them may be far off."
+        ] = None
     return recorder.recording
 
 

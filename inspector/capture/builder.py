@@ -94,7 +94,7 @@ class Builder:
         if slot is not None:
             return slot
         base = None if tensor is None else compat.base_of(tensor)
-        if tensor is not None and base is not None and edge[0].name() == "AsStridedBackward0":
+        if tensor is not None and base is not None and self._is_remade_view(edge, tensor, base):
             # After a write to their storage, autograd makes views anew from their base.
             offset = tensor.storage_offset() - base.storage_offset()
             arguments = Arguments((base, tuple(tensor.shape), tensor.stride(), offset), {})
@@ -106,6 +106,13 @@ class Builder:
         else:
             self._registry.add_slot(edge)  # an input's history is not part of the step
         return self._registry.find_slot(edge)
+
+    def _is_remade_view(self, edge: Edge, view: Tensor, base: Tensor) -> bool:
+        if edge[0].name() == "AsStridedBackward0":
+            return True
+        # For a fake tensor or a subclass, autograd repeats the view ops instead.
+        exits = walk_graph([edge[0]], self._first_grad_fn, self._registry.slots_of)[1]
+        return type(view) is not Tensor and view.dtype is base.dtype and exits == [edge_of(base)]
 
     def _add_inner_slot(self, edge: Edge, owner: int) -> None:
         self._graph.slots[self._registry.add_slot(edge)].inside = owner

@@ -13,19 +13,43 @@ import torch
 from torch import Tensor
 
 from inspector import _torch_compat as compat
-from inspector.capture.arguments import tensors_in
+from inspector.capture.arguments import Arguments, tensors_in
 from inspector.capture.registry import Registry
+from inspector.capture.source import current_line
+from inspector.errors import InspectorError
 from inspector.graph import Target
 from inspector.tensors import layout_of
 
 _NEEDS_VALUES = frozenset(
-    "item bool int float complex index tolist numpy array contains is_nonzero equal allclose "
-    "nonzero argwhere unique unique_consecutive masked_select bincount".split()
+    "item __bool__ __int__ __float__ __complex__ __index__ __array__ __contains__ tolist numpy "
+    "is_nonzero equal allclose nonzero argwhere unique unique_consecutive masked_select bincount".split()
 )
 
 
 class MissingValuesError(Exception):
     """A call read values that a model on `meta` does not have."""
+
+
+def needs_real_weights(what: str) -> InspectorError:
+    return InspectorError(
+        f"{what}, at {current_line()}, cannot be measured on 'meta'. Inspect the model with real "
+        "weights, using fewer layers if it does not fit."
+    )
+
+
+def _refuse_unless_dense(tensors: list[Tensor]) -> None:
+    """The size of a sparse tensor depends on its values, and a subclass hides its fake parts."""
+    for tensor in tensors:
+        if (kind := layout_of(tensor).kind) not in ("dense", "special"):
+            raise needs_real_weights(f"A {kind} tensor")
+
+
+class _Phantom(torch.autograd.Function):
+    """Makes a result depend on its operands. The recording's backward never runs."""
+
+    @staticmethod
+    def forward(ctx: Any, make_result: Callable[[], Tensor], *operands: Tensor) -> Tensor:
+        return make_result()
 
 
 class Hollow:
@@ -35,6 +59,8 @@ class Hollow:
         self._make_fake = compat.fake_tensor_maker(device)
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
         self._invented: set[int] = set()  # real storages whose values are not the model's
+        self.computes_indices = False
+        self._results: dict[object, Tensor] = {}
         self.stand_ins: dict[int, Tensor] = {}  # real tensors for fake ones, while a region replays
 
     def twin(self, tensor: Tensor) -> Tensor:
@@ -47,9 +73,11 @@ class Hollow:
     def _make_twin(self, meta: Tensor) -> Tensor:
         if isinstance(meta, torch.nn.Parameter) or meta.is_floating_point() or meta.is_complex():
             return self._make_fake(meta)
-        # Zero is a valid index into anything.
-        layout = layout_of(meta)
-        zeros = torch.zeros(layout.span, dtype=meta.dtype, device=self._device)
+        return self._zeros(meta)  # a valid index into anything
+
+    def _zeros(self, like: Tensor) -> Tensor:
+        layout = layout_of(like)
+        zeros = torch.zeros(layout.span, dtype=like.dtype, device=self._device)
         return zeros.as_strided(layout.shape, layout.stride).detach()
 
     def substitute(self, value: Any) -> Any:
@@ -79,10 +107,20 @@ class Hollow:
                 return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
             operands = tensors_in((args, kwargs))
             unknown = [tensor for tensor in operands if self.lacks_values(tensor)]
+            self.computes_indices |= any(compat.is_fake(t) and t.dtype in (torch.int64, torch.int32) for t in unknown)
             if unknown and self._reads(target, operands, unknown):
                 raise MissingValuesError
-            result = func(*args, **kwargs)
             if unknown:
+                _refuse_unless_dense(operands)
+            try:
+                result = func(*args, **kwargs)
+            except RuntimeError as error:
+                custom = target.form == "object" or target.path.startswith("torch.ops.")
+                if custom or compat.is_missing_values_error(error) or not any(map(compat.is_fake, operands)):
+                    raise
+                result = self._without_fake_kernel(func, target, args, kwargs)
+            if unknown:
+                _refuse_unless_dense(tensors_in(result))
                 for output in tensors_in(operands[0] if target.op == "setitem" else result):
                     # A conversion that returns its operand has not learned anything unknown.
                     unchanged = any(output is t for t in operands) and target.op in ("to", "type_as")
@@ -92,8 +130,31 @@ class Hollow:
 
         return call
 
+    def _without_fake_kernel(
+        self, func: Callable[..., Any], target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor:
+        """Some fake kernels accept less than the real ones. Ask the real one what it returns."""
+        arguments = Arguments(args, kwargs)
+        layouts = tuple(map(layout_of, arguments.tensors))
+        key = (target, arguments.positional, arguments.keywords, layouts)
+        if key not in self._results:
+            fakes = filter(compat.is_fake, arguments.tensors)
+            self.stand_ins = {id(fake): self._zeros(fake) for fake in fakes}
+            try:
+                real_args, real_kwargs = self.substitute((args, kwargs))
+                with torch.no_grad():
+                    result = func(*real_args, **real_kwargs)
+            finally:
+                self.stand_ins = {}
+            if not isinstance(result, Tensor) or compat.base_of(result) is not None:
+                raise RuntimeError(f"{target.op} cannot run without real weights")
+            self._results[key] = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="meta")
+        like = self._results[key]
+        return _Phantom.apply(lambda: self._make_fake(like.new_empty_strided(like.shape, like.stride())), *arguments.tensors)
+
     @staticmethod
     def _reads(target: Target, operands: list[Tensor], unknown: list[Tensor]) -> bool:
         if target.op == "getitem":
             return any(t.dtype is torch.bool and t is not operands[0] for t in unknown)
-        return target.op in _NEEDS_VALUES or (target.op == "where" and len(operands) == 1)
+        name = target.path.rpartition(".")[2]
+        return name in _NEEDS_VALUES or (target.op == "where" and len(operands) == 1)

@@ -19,7 +19,7 @@ from inspector.capture.attempt import Attempt
 from inspector.capture.builder import Builder, Draft
 from inspector.capture.casts import casts_are_cached
 from inspector.capture.contexts import current_contexts
-from inspector.capture.hollow import Hollow
+from inspector.capture.hollow import Hollow, needs_real_weights
 from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Region
 from inspector.capture.recording import Job, Live, Recording
 from inspector.capture.registry import Registry
@@ -310,11 +310,8 @@ class Recorder:
         if not region.sealed or region is _AUTOGRAD_GRAD or region in self._sealed_seen:
             yield
             return
-        if self.hollow and region.op == "script":
-            raise InspectorError(
-                f"The TorchScript code called at {current_line()} cannot run on 'meta' weights. "
-                "Inspect the model before scripting it, or with real weights."
-            )
+        if self.hollow:
+            raise needs_real_weights("Scripted or compiled code")
         self._sealed_seen.add(region)
         module = self._running[-1][0]
         with contextlib.ExitStack() as stack:
@@ -429,8 +426,12 @@ class Recorder:
             yield
             return
         self.hollow.stand_ins = stand_ins
+        caching = torch.is_autocast_cache_enabled()
         try:
+            # Autocast has cached the fake weights' casts, and would keep the stand-ins' as well.
+            torch.set_autocast_cache_enabled(False)
             with self.interceptor.mode:
                 yield
         finally:
+            torch.set_autocast_cache_enabled(caching)
             self.hollow.stand_ins = {}

@@ -121,7 +121,7 @@ def _fill(shape: tuple[int, ...], dtype: str, options: str, example: Tensor | No
             return f"torch.full({shape}, 0.5{options})"
         return f"torch.rand({shape}{options})"
     if example is None or count == 0:
-        return f"torch.ones({shape}{options})"
+        return f"torch.zeros({shape}{options})"  # a valid index into anything
     values = flat_view(example)
     if count <= _LONGEST_LITERAL:
         return f"torch.tensor({values.view(shape).tolist()}{options})"

@@ -142,6 +142,8 @@ class _Probe:
         if len(trial.outputs) != len(expected):
             raise MismatchError(f"it gave {len(trial.outputs)} tensors, not {len(expected)}")
         for position, (output, spec) in enumerate(zip(trial.outputs, expected, strict=True)):
+            if compat.is_fake(output):
+                raise MismatchError("it still depends on tensors that have no memory")
             known = len(self._blocks.all)
             self._blocks.of(output, "output", position)
             self._outputs.update(range(known, len(self._blocks.all)))

@@ -1,0 +1,167 @@
+"""What an inspection costs in time and memory. Run it on an idle machine.
+
+Every figure is a ratio within this run, or a size. Memory is measured in a new process each time.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import multiprocessing
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from torch import nn
+from torch.distributed._tools.mem_tracker import MemTracker
+
+import inspector
+from experiments.common import write_table
+from tests import models, oracle
+from tests.support import Lambda, gpt2_small
+
+ROUNDS = 5
+
+Row = dict[str, Any]
+
+
+def row(measure: str, value: float, unit: str, target: str = "", spread: Any = ()) -> Row:
+    lowest, highest = (round(f(spread), 2) if spread else None for f in (min, max))
+    return {
+        "measure": measure,
+        "value": round(value, 2),
+        "lowest": lowest,
+        "highest": highest,
+        "unit": unit,
+        "target": target,
+    }
+
+
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def ratio_row(measure: str, tops: list[float], bottoms: list[float], unit: str, target: str) -> Row:
+    ratios = [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
+    return row(measure, statistics.median(ratios), unit, target, ratios)
+
+
+def cost_in_steps() -> list[Row]:
+    model, args, kwargs = gpt2_small()
+    node_seconds = []
+
+    def step() -> None:
+        model(*args, **kwargs).loss.backward()
+        model.zero_grad(set_to_none=True)
+
+    def timed_inspection() -> None:
+        nodes = inspector.inspect(model, args, kwargs).nodes
+        node_seconds.append((nodes["time_fwd_ms"].sum() + nodes["time_bwd_ms"].sum()) / 1000)
+
+    def tracked() -> None:
+        tracker = MemTracker()
+        tracker.track_external(model)
+        with tracker:
+            step()
+
+    def profiled() -> None:
+        cpu = [torch.profiler.ProfilerActivity.CPU]
+        with torch.profiler.profile(activities=cpu, profile_memory=True) as session:
+            step()
+        session.key_averages()
+
+    runs = {
+        "plain": (step, ""),
+        "inspect, memory only": (lambda: inspector.inspect(model, args, kwargs, timing=False), "<= 1.0"),
+        "inspect, with timing": (timed_inspection, "<= 3"),
+        "MemTracker": (tracked, ""),
+        "torch.profiler with memory": (profiled, ""),
+    }
+    step()
+    # Taking turns spreads any drift of the machine over all of them.
+    rounds = [{name: seconds(run) for name, (run, _) in runs.items()} for _ in range(ROUNDS)]
+    times = {name: [each[name] for each in rounds] for name in runs}
+    plain = times.pop("plain")
+    return [
+        *(ratio_row(f"GPT-2 small: {n}", t, plain, "plain steps", runs[n][1]) for n, t in times.items()),
+        ratio_row("GPT-2 small: sum of node times", node_seconds, plain, "plain steps", "0.85 to 1.15"),
+    ]
+
+
+def growth_with_nodes() -> list[Row]:
+    def chain(nodes: int) -> float:
+        blocks = [nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(nodes // 2)]
+        model = Lambda(lambda m, x: m.blocks(x), blocks=nn.Sequential(*blocks))
+        return seconds(lambda: inspector.inspect(model, torch.randn(4, 16), timing=False))
+
+    few, many = zip(*((chain(2_000), chain(20_000)) for _ in range(3)), strict=True)
+    return [ratio_row("20,000 nodes against 2,000", list(many), list(few), "times as long", "about 10 or less")]
+
+
+def highest_rss(run: Callable[[], object]) -> int:
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            samples.append(process.memory_info().rss)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        run()
+    finally:
+        done.set()
+        sampler.join()
+    return max(samples)
+
+
+def encoder_memory() -> list[Row]:
+    built = models.encoder(batch=22, layers=12)
+    before = psutil.Process().memory_info().rss
+    growth = highest_rss(lambda: inspector.inspect(*built)) - before
+    truth = oracle.step(*built)
+    return [
+        row("12-layer encoder: its step holds", truth.held_bytes / 2**30, "GiB"),
+        row("12-layer encoder: growth of the process in inspect", growth / truth.peak_bytes, "of the step's peak", "<= 0.33"),
+    ]
+
+
+def llama_7b(layers: int) -> tuple[float, int]:
+    with torch.device("meta"):
+        config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False)
+        model = transformers.LlamaForCausalLM(config).train()
+    tokens = torch.randint(config.vocab_size, (1, 512))
+    inputs = {"input_ids": tokens, "labels": tokens}
+    start = time.perf_counter()
+    rss = highest_rss(lambda: inspector.inspect(model, (), inputs, device="cpu", timing=False))
+    return time.perf_counter() - start, rss
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args).result()
+
+
+def llama_on_meta() -> list[Row]:
+    (few, _), (many, rss) = in_new_process(llama_7b, 2), in_new_process(llama_7b, 32)
+    return [
+        row("Llama-7B on meta: the whole process", rss / 2**30, "GiB", "< 4"),
+        row("Llama-7B on meta: 32 layers against 2", many / few, "times as long", "<= 2"),
+    ]
+
+
+def main() -> None:
+    rows = [*in_new_process(encoder_memory), *llama_on_meta(), *cost_in_steps(), *growth_with_nodes()]
+    write_table("benchmark", rows)
+
+
+if __name__ == "__main__":
+    main()
