@@ -156,7 +156,6 @@ def current_pack_hook() -> Callable[[Tensor], Any] | None:
 
 # Calls that no function mode sees
 
-MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 _NATIVE_APPLY = vars(_C._FunctionBase)["apply"]
 # From torch 2.14.1 `Function.apply` is the native method itself. Before, it led to it in Python.
 _APPLY_IS_NATIVE = vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY

@@ -20,6 +20,7 @@ from inspector.environment import describe_environment
 from inspector.errors import InspectorError
 from inspector.graph import Graph, Target
 from inspector.headroom import failing_allocations
+from inspector.host_memory import Trimmer
 from inspector.measure import tables
 from inspector.measure.costs import Cost
 from inspector.measure.ledger import Ledger, add_up
@@ -77,31 +78,43 @@ def inspect_step(
             "or inspect without verifying."
         )
     meter, notices = choose_meter(meter_name, where)
-    with _controlled(where), Guard(where) as guard:
-        guard.protect_module(step.model)
-        if isinstance(step.loss, torch.nn.Module):
-            guard.protect_module(step.loss)
-        guard.protect((step.args, step.kwargs))
-        with failing_allocations(where), collectives_refused():
-            recording, costs = _record_and_measure(step, meter, on_meta, guard, timing, progress)
-            guard.rewind()
-            if verify:
-                progress("Verifying", 0, None)
-            verification = plain_step(step, meter, guard) if verify else None
-    if guard.overwritten:
-        notices.append(
-            f"The forward wrote to a tensor of shape {tuple(guard.overwritten[0].shape)} in a call "
-            "that cannot be seen, so the tensor's values could not be put back."
-        )
+    with _controlled(where):
+        with Guard(where) as guard:
+            guard.protect_module(step.model)
+            if isinstance(step.loss, torch.nn.Module):
+                guard.protect_module(step.loss)
+            guard.protect((step.args, step.kwargs))
+            with failing_allocations(where), collectives_refused():
+                recording, costs = _record_and_measure(step, meter, on_meta, guard, timing, progress)
+                verification = None
+                if verify:
+                    progress("Verifying", 0, None)
+                    guard.rewind()
+                    verification = plain_step(step, meter, guard)
+        if guard.overwritten:
+            notices.append(
+                f"The forward wrote to a tensor of shape {tuple(guard.overwritten[0].shape)} in a "
+                "call that cannot be seen, so the tensor's values could not be put back."
+            )
+        return _assemble(recording, costs, meter, timing, verification, notices)
 
+
+def _assemble(
+    recording: Recording,
+    costs: list[Cost],
+    meter: Meter,
+    timing: bool,
+    verification: schema.Verification | None,
+    notices: list[str],
+) -> Profile:
     graph = recording.graph
     ledger = add_up(graph, costs, meter)
     nodes = tables.node_rows(recording, costs, ledger)
     document = schema.Document(
         format="inspector-profile",
         version=1,
-        model=type(step.model).__name__,
-        environment=describe_environment(where, on_meta),
+        model=graph.module_types[""],
+        environment=describe_environment(meter.device, graph.is_hollow),
         meter=meter.name,
         resolution_bytes=meter.resolution,
         held_bytes=sum(node["mem_held"] for node in nodes),
@@ -121,6 +134,11 @@ def _record_and_measure(
     step: Step, meter: Meter, on_meta: bool, guard: Guard, timing: bool, progress: Progress
 ) -> tuple[Recording, list[Cost]]:
     """A call that fails on made-up operands gets its real ones, in a second recording."""
+    trimmer = Trimmer()
+
+    def after_node(phase: str, done: int, total: int | None = None) -> None:
+        trimmer.check()
+        progress(phase, done, total)
 
     def attempt(live_targets: set[Target]) -> tuple[Recording, list[Cost], set[Target]]:
         scheduler = Scheduler(meter, timing)
@@ -130,12 +148,12 @@ def _record_and_measure(
             on_meta,
             guard,
             scheduler.measure_live,
-            lambda done: progress("Recording", done, None),
+            lambda done: after_node("Recording", done),
             live_targets,
         )
         recording = record(step, setting)
         total = len(recording.graph.nodes)
-        costs = scheduler.measure_all(recording, lambda done: progress("Measuring", done, total))
+        costs = scheduler.measure_all(recording, lambda done: after_node("Measuring", done, total))
         return recording, costs, scheduler.failed_on_made_up_operands
 
     recording, costs, failed = attempt(set())

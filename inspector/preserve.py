@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import operator
 import random
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
@@ -20,6 +22,7 @@ from inspector.tensors import contents, parts_of, storages_of
 # small tensors are copied up front, and large ones only before a call that may write to them.
 _SMALL_BYTES = 64 * 1024
 
+_MUTABLE = frozenset({dict, collections.OrderedDict, list, set})
 _Undo = Callable[[], object]
 
 
@@ -28,6 +31,7 @@ class PythonState:
 
     def __init__(self) -> None:
         self._undo: dict[int, _Undo] = {}
+        self._empty: list[Any] = []  # most of a module's containers; these need no copy
         self.tensors: list[Tensor] = []
 
     def add_modules(self, modules: Iterable[torch.nn.Module]) -> None:
@@ -38,7 +42,9 @@ class PythonState:
 
     def add(self, root: Any, object_depth: int = 4) -> None:
         for item in contents(root, object_depth):
-            if isinstance(item, Tensor):
+            if type(item) in _MUTABLE and not item:
+                self._empty.append(item)
+            elif isinstance(item, Tensor):
                 self.tensors.append(item)
             elif id(item) not in self._undo and (undo := _undo_for(item)):
                 self._undo[id(item)] = undo
@@ -53,6 +59,8 @@ class PythonState:
     def restore(self) -> None:
         for undo in self._undo.values():
             undo()
+        for item in filter(None, self._empty):
+            item.clear()
 
 
 def _undo_for(item: Any) -> _Undo | None:
@@ -60,8 +68,7 @@ def _undo_for(item: Any) -> _Undo | None:
     if isinstance(item, dict):
         # Subclasses such as transformers' outputs forbid `update`, so use their base's methods.
         base: Any = collections.OrderedDict if isinstance(item, collections.OrderedDict) else dict
-        state = list(base.items(item))
-        return lambda: _refill_dict(base, item, state)
+        return functools.partial(_refill_dict, base, item, [*base.keys(item)], [*base.values(item)])
     if isinstance(item, list | set | collections.deque):
         state = list(item)
         return lambda: _refill(item, state)
@@ -77,18 +84,15 @@ def _undo_for(item: Any) -> _Undo | None:
     return None
 
 
-def _same(now: Iterable[Any], before: Iterable[Any]) -> bool:
-    return list(map(id, now)) == list(map(id, before))
+def _same(now: Collection[Any], before: Collection[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
-def _refill_dict(base: Any, item: Any, state: list[tuple[Any, Any]]) -> None:
-    if list(base.keys(item)) == [key for key, _ in state] and _same(
-        base.values(item), (value for _, value in state)
-    ):
-        return
-    base.clear(item)
-    for key, value in state:
-        base.__setitem__(item, key, value)
+def _refill_dict(base: Any, item: Any, keys: list[Any], values: list[Any]) -> None:
+    if not (_same(base.keys(item), keys) and _same(base.values(item), values)):
+        base.clear(item)
+        for key, value in zip(keys, values, strict=True):
+            base.__setitem__(item, key, value)
 
 
 def _refill(item: Any, state: list[Any]) -> None:
@@ -262,7 +266,7 @@ def _bytes(storage: UntypedStorage) -> Tensor:
 
 def _same_view(a: Tensor, b: Tensor) -> bool:
     def describe(t: Tensor) -> tuple[Any, ...]:
-        storages = [compat.storage_key(storage) for storage in storages_of(t)]
-        return storages, t.shape, t.stride(), t.storage_offset(), t.dtype
+        storage = compat.storage_key(t.untyped_storage())
+        return storage, t.shape, t.stride(), t.storage_offset(), t.dtype
 
     return describe(a) == describe(b)

@@ -15,8 +15,10 @@ from inspector import _torch_compat as compat
 from inspector._torch_compat import Edge, GradFn
 from inspector.graph import Layout
 
-SEQUENCES = (list, tuple, set, frozenset, collections.deque)
-_NOT_DATA = (str, bytes, int, float, type(None), type, types.ModuleType, torch.nn.Module)
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+_PLAIN_CONTAINERS = frozenset({*_SEQUENCES, dict, collections.OrderedDict})
+_SCALARS = frozenset({str, bytes, bool, int, float, type(None)})
+_NOT_DATA = (type, types.ModuleType, torch.nn.Module)
 # Deep enough for a batch that holds a cache that holds layers; not for a whole application.
 _OBJECT_DEPTH = 4
 
@@ -24,23 +26,34 @@ _OBJECT_DEPTH = 4
 def contents(root: Any, object_depth: int = _OBJECT_DEPTH) -> Iterator[Any]:
     """`root` and everything in it, once each, through containers and objects' attributes."""
     seen: dict[int, Any] = {}
-    pending = [(root, object_depth)]
+    pending = [(iter([root]), object_depth)]
     while pending:
-        item, depth = pending.pop()
-        if isinstance(item, _NOT_DATA) or id(item) in seen:
-            continue
-        seen[id(item)] = item
-        yield item
-        if isinstance(item, Tensor):
-            continue
-        children: list[tuple[Any, int]] = []
-        if isinstance(item, dict):
-            children = [(child, depth) for child in dict.values(item)]
-        elif isinstance(item, SEQUENCES):
-            children = [(child, depth) for child in item]
-        if depth and (not callable(item) or dataclasses.is_dataclass(item)):
-            children += [(child, depth - 1) for child in _attributes(item)]
-        pending.extend(reversed(children))
+        items, depth = pending[-1]
+        for item in items:
+            kind = type(item)
+            if kind in _SCALARS or id(item) in seen:
+                continue
+            seen[id(item)] = item
+            if kind in _PLAIN_CONTAINERS:  # a module has a dozen of these, nearly all empty
+                yield item
+                if item:
+                    pending.append((iter(_members(item)), depth))
+                    break
+            elif not isinstance(item, _NOT_DATA):
+                yield item
+                if not isinstance(item, Tensor):
+                    if depth and (not callable(item) or dataclasses.is_dataclass(item)):
+                        pending.append((iter(_attributes(item)), depth - 1))
+                    pending.append((iter(_members(item)), depth))
+                    break
+        else:
+            pending.pop()
+
+
+def _members(item: Any) -> list[Any]:
+    if isinstance(item, dict):
+        return list(dict.values(item))
+    return list(item) if isinstance(item, _SEQUENCES) else []
 
 
 def _attributes(item: Any) -> list[Any]:
@@ -49,8 +62,9 @@ def _attributes(item: Any) -> list[Any]:
     slots = [
         getattr(item, name, None)
         for cls in type(item).__mro__
+        if "__slots__" in vars(cls)
         for name, member in vars(cls).items()
-        if "__slots__" in vars(cls) and isinstance(member, types.MemberDescriptorType)
+        if isinstance(member, types.MemberDescriptorType)
     ]
     return [*slots, getattr(item, "__dict__", None)]
 

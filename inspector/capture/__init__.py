@@ -23,6 +23,8 @@ from inspector.tensors import contents, find_tensors, layout_of
 
 __all__ = ["Recording", "Setting", "record"]
 
+_EVERY_MODULE_HAS = frozenset(vars(torch.nn.Module()))
+
 
 def record(step: Step, setting: Setting) -> Recording:
     # Under the caller's own saved-tensor hooks, ours would hide them.
@@ -89,7 +91,7 @@ def _register_attributes(recorder: Recorder, model: torch.nn.Module) -> range:
     first = len(recorder.recording.graph.storages)
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
-            if name not in compat.MODULE_REGISTRIES and value is not None:
+            if name not in _EVERY_MODULE_HAS:
                 for item in contents(value, object_depth=0):
                     if isinstance(item, torch.Tensor):
                         recorder.register(item, "buffer", f"{prefix}.{name}".lstrip("."))

@@ -6,6 +6,7 @@ import statistics
 import time
 
 from inspector.capture.recording import Job
+from inspector.host_memory import trim
 from inspector.measure.costs import Incoming
 from inspector.measure.trial import Namespace, Trial, make_operands
 from inspector.meters.base import Meter
@@ -44,6 +45,8 @@ def measure_time(job: Job, incoming: Incoming, meter: Meter) -> tuple[float, flo
     ):
         if operands is None or any(operand.written for operand in job.call.operands):
             operands = make_operands(job)
+        if meter.device.type == "cpu":
+            trim()  # in a step, what forward keeps goes to fresh pages, and faulting them takes time
         samples.append(run_once(job, operands, incoming, meter))
     forward, backward = zip(*samples, strict=True)
     return 1000 * statistics.median(forward), 1000 * statistics.median(backward)

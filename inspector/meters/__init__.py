@@ -6,6 +6,7 @@ import torch
 
 from inspector import _torch_compat as compat
 from inspector.errors import InspectorError
+from inspector.host_memory import can_trim
 from inspector.meters.base import Meter
 from inspector.meters.cpu import CpuAllocatorMeter
 from inspector.meters.cuda import CudaAllocatorMeter
@@ -39,10 +40,9 @@ def choose_meter(name: str, device: torch.device) -> tuple[Meter, list[str]]:
         if name == "allocator":
             raise InspectorError(f"{cause}. Use the meter 'process', or torch 2.11 to 2.14.")
         notices.append(f"{cause}, so the approximate process meter was used.")
-    process = ProcessMeter(device)
-    if not process.sees_frees:
+    if not can_trim():
         notices.append(
             "Without glibc the process meter cannot make freed memory leave the process, so "
             "per-node figures, workspaces and the peak may be far off."
         )
-    return process, notices
+    return ProcessMeter(device), notices

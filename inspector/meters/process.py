@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import platform
 import threading
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import psutil
 import torch
 
+from inspector.host_memory import trim
 from inspector.meters.base import Meter, Reading
 
 _SAMPLE_SECONDS = 0.0002
-
-
-def _find_trim() -> Callable[[int], int] | None:
-    """glibc keeps freed memory resident until it is trimmed. Other C libraries have no such call."""
-    return ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
 
 
 class ProcessMeter(Meter):
@@ -33,14 +27,9 @@ class ProcessMeter(Meter):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._process = psutil.Process()
-        self._trim = _find_trim()
         self._lock = threading.Lock()
         self._readings: list[Reading] = []
         self._peak = self._untraced = 0
-
-    @property
-    def sees_frees(self) -> bool:
-        return self._trim is not None
 
     @contextlib.contextmanager
     def session(self) -> Iterator[list[Reading]]:
@@ -63,8 +52,7 @@ class ProcessMeter(Meter):
             traced, traced_peak = tracemalloc.get_traced_memory()
             # tracemalloc cannot see tensors, but it has NumPy's and Python's peak exactly.
             peak = max(self._peak, self._resident(), self._untraced + traced_peak)
-            if self._trim:
-                self._trim(0)
+            trim()  # freed memory stays resident until then
             used = self._resident()
             self._readings.append(Reading(used, peak, used, peak))
             self._peak, self._untraced = used, used - traced
