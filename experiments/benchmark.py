@@ -83,10 +83,12 @@ def cost_in_steps() -> list[Row]:
         "MemTracker": (tracked, ""),
         "torch.profiler with memory": (profiled, ""),
     }
-    step()
     # Taking turns spreads any drift of the machine over all of them.
-    rounds = [{name: seconds(run) for name, (run, _) in runs.items()} for _ in range(ROUNDS)]
-    times = {name: [each[name] for each in rounds] for name in runs}
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(ROUNDS):
+        step()  # as in training, the timed step finds the heap that another step has left
+        for name, (run, _) in runs.items():
+            times[name].append(seconds(run))
     plain = times.pop("plain")
     return [
         *(ratio_row(f"GPT-2 small: {n}", t, plain, "plain steps", runs[n][1]) for n, t in times.items()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import platform
@@ -10,8 +11,9 @@ from collections.abc import Callable
 
 import psutil
 
-_SLACK_BYTES = 32 * 2**20
-_CHECK_SECONDS = 0.005
+_SLACK_BYTES = 64 * 2**20
+_CHECK_SECONDS = 0.001
+_SAMPLES = 6
 
 
 @functools.cache
@@ -39,11 +41,15 @@ class Trimmer:
         self._process = psutil.Process()
         self._floor = self._process.memory_info().rss
         self._checked = time.monotonic()
+        self._samples: collections.deque[int] = collections.deque(maxlen=_SAMPLES)
 
     def check(self) -> None:
+        """Call this between nodes. Trimmed pages are slow to use again, so a spike is let pass."""
         if time.monotonic() - self._checked < _CHECK_SECONDS:
             return
-        if self._process.memory_info().rss > self._floor + _SLACK_BYTES:
+        self._samples.append(self._process.memory_info().rss)
+        if len(self._samples) == _SAMPLES and min(self._samples) > self._floor + _SLACK_BYTES:
             trim()
             self._floor = self._process.memory_info().rss
+            self._samples.clear()
         self._checked = time.monotonic()

@@ -25,6 +25,7 @@ from inspector.measure import tables
 from inspector.measure.costs import Cost
 from inspector.measure.ledger import Ledger, add_up
 from inspector.measure.schedule import Scheduler
+from inspector.measure.timing import add_time_of_sums
 from inspector.measure.verify import plain_step
 from inspector.meters import Meter, choose_meter
 from inspector.preserve import Guard
@@ -109,6 +110,8 @@ def _assemble(
 ) -> Profile:
     graph = recording.graph
     ledger = add_up(graph, costs, meter)
+    if timing:
+        add_time_of_sums(costs, ledger.sums, meter)
     nodes = tables.node_rows(recording, costs, ledger)
     document = schema.Document(
         format="inspector-profile",
@@ -136,9 +139,9 @@ def _record_and_measure(
     """A call that fails on made-up operands gets its real ones, in a second recording."""
     trimmer = Trimmer()
 
-    def after_node(phase: str, done: int, total: int | None = None) -> None:
+    def after_recording(done: int) -> None:
         trimmer.check()
-        progress(phase, done, total)
+        progress("Recording", done, None)
 
     def attempt(live_targets: set[Target]) -> tuple[Recording, list[Cost], set[Target]]:
         scheduler = Scheduler(meter, timing)
@@ -148,12 +151,12 @@ def _record_and_measure(
             on_meta,
             guard,
             scheduler.measure_live,
-            lambda done: after_node("Recording", done),
+            after_recording,
             live_targets,
         )
         recording = record(step, setting)
         total = len(recording.graph.nodes)
-        costs = scheduler.measure_all(recording, lambda done: after_node("Measuring", done, total))
+        costs = scheduler.measure_all(recording, lambda done: progress("Measuring", done, total))
         return recording, costs, scheduler.failed_on_made_up_operands
 
     recording, costs, failed = attempt(set())

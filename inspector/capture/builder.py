@@ -23,7 +23,7 @@ from inspector.errors import InspectorError
 from inspector.graph import Call, Layout, Node, Operand, Output, Target, Value
 from inspector.tensors import edge_of, layout_of, outputs_of, saved_tensors, walk_graph
 
-MAX_NODES = 250_000
+MAX_NODES = 200_000
 
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 _UNKNOWN = Operand(Layout((), (), "float32", "cpu", "hidden"), False)

@@ -10,7 +10,7 @@ import collections
 from dataclasses import dataclass
 
 from inspector.graph import Graph, Layout, Node
-from inspector.measure.costs import UNNAMED, Cost, Gradient, layout_bytes, summed_layout
+from inspector.measure.costs import UNNAMED, Cost, Gradient, Sum, layout_bytes, summed_layout
 from inspector.measure.heap import Allocation, Heap
 from inspector.meters.base import Meter
 
@@ -27,6 +27,8 @@ class Backward:
     def __init__(self, graph: Graph, heap: Heap, meter: Meter) -> None:
         self._graph, self._heap, self._meter = graph, heap, meter
         self._waiting: dict[int | None, _Tensor] = {}
+        self._running = 0
+        self.sums: list[tuple[int, Sum]] = []  # each with the node whose gradient is added
         self._still_due: collections.Counter[int | None] = collections.Counter()
 
     def run(self, costs: list[Cost], storages: list[dict[int, int]], kept: list[dict[int, int]]) -> None:
@@ -39,6 +41,7 @@ class Backward:
         for number, slot in enumerate(graph.slots):
             inner[slot.inside].append(number)
         for index in running:
+            self._running = index
             self._run_node(graph.nodes[index], costs[index], dict(storages[index]), kept[index])
             for number in inner.get(index, ()):  # the node has added these to its own gradients
                 if number in self._waiting:
@@ -118,7 +121,9 @@ class Backward:
     def _add(self, old: _Tensor, new: _Tensor) -> _Tensor:
         if old.layout.kind.startswith("sparse"):
             old, new = new, old
-        if self._is_exclusive(old) and old.layout.is_packed:
+        in_place = self._is_exclusive(old) and old.layout.is_packed
+        self.sums.append((self._running, Sum(old.layout, new.layout, in_place)))
+        if in_place:
             self._drop(new)
             return old
         layout = summed_layout(old.layout, new.layout)

@@ -51,6 +51,14 @@ class Stage(NamedTuple):
     gradients: tuple[Gradient, ...] = ()
 
 
+class Sum(NamedTuple):
+    """The engine adds a gradient to one that is already waiting."""
+
+    old: Layout
+    new: Layout
+    in_place: bool
+
+
 @dataclass
 class Cost:
     blocks: list[Block] = field(default_factory=list)

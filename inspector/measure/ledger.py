@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from inspector.graph import Graph, Node
 from inspector.measure.backward import Backward
-from inspector.measure.costs import UNNAMED, Block, Cost, Keep
+from inspector.measure.costs import UNNAMED, Block, Cost, Keep, Sum
 from inspector.measure.heap import Allocation, Heap
 from inspector.meters.base import Meter
 
@@ -21,8 +21,9 @@ class Ledger:
     # For each storage that backward keeps: the nodes, and whether checkpointing would drop it.
     keepers: dict[int, dict[int, bool]]
     held_by_python: set[int]
-    peak_bytes: int
-    doubts: dict[int, str] = field(default_factory=dict)  # by node
+    doubts: dict[int, str]  # by node
+    peak_bytes: int = 0
+    sums: list[tuple[int, Sum]] = field(default_factory=list)
 
 
 def add_up(graph: Graph, costs: list[Cost], meter: Meter) -> Ledger:
@@ -31,8 +32,9 @@ def add_up(graph: Graph, costs: list[Cost], meter: Meter) -> Ledger:
     for index, cost in enumerate(costs):
         forward.run(index, cost)
     ledger = forward.finish()
-    Backward(graph, heap, meter).run(costs, forward.storages, forward.kept)
-    ledger.peak_bytes = heap.peak
+    backward = Backward(graph, heap, meter)
+    backward.run(costs, forward.storages, forward.kept)
+    ledger.peak_bytes, ledger.sums = heap.peak, backward.sums
     return ledger
 
 
@@ -154,7 +156,7 @@ class _Forward:
     def _cross_check(self, index: int, node: Node) -> None:
         """The snippet must keep what the model's own call was seen to keep."""
         call = self._graph.calls[node.call]
-        if not call.target.op == "script" and not self._graph.is_hollow:
+        if call.target.op != "script" and not self._graph.is_hollow:
             kept = set(self.kept[index].values())
             storages = self._graph.storages
             missed = [n for n in node.saved if n not in kept and storages[n].kind == "activation" and storages[n].nbytes]
@@ -172,8 +174,7 @@ class _Forward:
         for number in sorted(self._held_by_python):
             if graph.storages[number].owned_by_graph:
                 self._hand_to_graph(number, keepers[number], number in leaves)
-        held = {number: allocation for number, allocation in self._heap.alive.items()}
-        return Ledger(held, self._sizes, dict(keepers), self._held_by_python, 0, self._doubts)
+        return Ledger(dict(self._heap.alive), self._sizes, dict(keepers), self._held_by_python, self._doubts)
 
     def _hand_to_graph(self, number: int, keepers: dict[int, bool], is_leaf: bool) -> None:
         """Account for a storage that the recording could only see the graph as a whole holding."""

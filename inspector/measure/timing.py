@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import statistics
 import time
+from collections.abc import Callable
+
+import torch
 
 from inspector.capture.recording import Job
-from inspector.host_memory import trim
-from inspector.measure.costs import Incoming
-from inspector.measure.trial import Namespace, Trial, make_operands
+from inspector.headroom import available_bytes
+from inspector.measure.costs import Cost, Incoming, Sum, layout_bytes
+from inspector.measure.trial import Namespace, Trial, make_gradient, make_operands
 from inspector.meters.base import Meter
 
 # Slow calls are steady and dominate the cost of an inspection, so they get the fewest runs.
@@ -38,15 +42,38 @@ def run_once(job: Job, operands: Namespace, incoming: Incoming, meter: Meter) ->
 
 def measure_time(job: Job, incoming: Incoming, meter: Meter) -> tuple[float, float]:
     """Median milliseconds of forward and of backward. The run for memory was the warm-up."""
-    samples: list[tuple[float, float]] = []
-    operands = None
-    while len(samples) < _FEWEST_RUNS or (
-        len(samples) < _MOST_RUNS and sum(map(sum, samples)) < _ENOUGH_SECONDS
-    ):
-        if operands is None or any(operand.written for operand in job.call.operands):
-            operands = make_operands(job)
-        if meter.device.type == "cpu":
-            trim()  # in a step, what forward keeps goes to fresh pages, and faulting them takes time
-        samples.append(run_once(job, operands, incoming, meter))
-    forward, backward = zip(*samples, strict=True)
-    return 1000 * statistics.median(forward), 1000 * statistics.median(backward)
+    reusable = None if any(operand.written for operand in job.call.operands) else make_operands(job)
+    forward, backward = _medians(lambda: run_once(job, reusable or make_operands(job), incoming, meter))
+    return forward, backward
+
+
+def add_time_of_sums(costs: list[Cost], sums: list[tuple[int, Sum]], meter: Meter) -> None:
+    """Adding a node's gradient to an earlier one is part of that node's backward in a step."""
+    times = {each: _time_sum(each, meter) for each in {each for _, each in sums}}
+    for index, each in sums:
+        if (own := costs[index].time_bwd_ms) is not None:
+            costs[index] = dataclasses.replace(costs[index], time_bwd_ms=own + times[each])
+
+
+def _time_sum(each: Sum, meter: Meter) -> float:
+    dense = each.old.kind == each.new.kind == "dense"
+    if not dense or 3 * layout_bytes(each.old) > available_bytes(meter.device):
+        return 0.0
+    old, new = make_gradient(each.old), make_gradient(each.new)
+
+    def once() -> tuple[float]:
+        meter.synchronize()
+        start = time.perf_counter()
+        torch.add(old, new, out=old if each.in_place else None)
+        meter.synchronize()
+        return (time.perf_counter() - start,)
+
+    return _medians(once)[0]
+
+
+def _medians(once: Callable[[], tuple[float, ...]]) -> list[float]:
+    """The median of each of the durations that `once` returns, in milliseconds."""
+    samples = [once() for _ in range(_FEWEST_RUNS)]
+    while len(samples) < _MOST_RUNS and sum(map(sum, samples)) < _ENOUGH_SECONDS:
+        samples.append(once())
+    return [1000 * statistics.median(column) for column in zip(*samples, strict=True)]

@@ -149,7 +149,7 @@ class Trial:
     def seed(self, incoming: Incoming) -> dict[int, Tensor]:
         """Attach a gradient to each output that gets one. The caller must not keep them."""
         gradients = {
-            index: _make_gradient(layout, self.outputs[index])
+            index: _gradient_for(layout, self.outputs[index])
             for index, layout in enumerate(incoming)
             if layout is not None and self.roots[index] is not None
         }
@@ -251,8 +251,12 @@ def _cut(
     return tuple(gradient if way is None else None for way, gradient in pairs)
 
 
-def _make_gradient(layout: Layout, output: Tensor) -> Tensor:
+def _gradient_for(layout: Layout, output: Tensor) -> Tensor:
     if layout.kind != "dense" or layout.shape != output.shape or output.layout is not torch.strided:
         return output.detach().clone()
-    flat = torch.full((layout.span,), 0.01, dtype=output.dtype, device=output.device)
+    return make_gradient(layout)
+
+
+def make_gradient(layout: Layout) -> Tensor:
+    flat = torch.full((layout.span,), 0.01, dtype=getattr(torch, layout.dtype), device=layout.device)
     return flat.as_strided(layout.shape, layout.stride).detach()

@@ -1,0 +1,112 @@
+"""Whole models against the oracle."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import inspector
+from tests import oracle
+from tests.awkward import AWKWARD
+from tests.cases import CASES
+from tests.models import MODELS
+from tests.support import activations, gpt2_small, profile_and_truth, steps_to_settle
+
+ALL_MODELS = {**MODELS, "gpt2_small": gpt2_small}
+ALL_CASES = {**CASES, **AWKWARD}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|[Ss]parse|Profiler).*")
+
+
+@pytest.mark.parametrize("name", ALL_MODELS)
+def test_models_match_the_oracle(name):
+    profile, truth = profile_and_truth(ALL_MODELS[name])
+    assert profile.held_bytes == truth.held_bytes == profile.nodes["mem_held"].sum()
+    assert profile.peak_bytes == pytest.approx(truth.peak_bytes, rel=0.02)
+    assert activations(profile)["bytes"].sum() == truth.held_bytes - 4  # the loss
+    assert profile.saved["bytes"].is_monotonic_decreasing
+    assert profile.modules.iloc[0]["mem_held"] == truth.held_bytes
+    assert profile.unmeasured == profile.notices == []
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ALL_MODELS)
+def test_models_match_a_plain_step_on_cuda(name):
+    model, args, kwargs = ALL_MODELS[name]()
+    model, args = model.cuda(), tuple(arg.cuda() for arg in args)
+    kwargs = {key: value.cuda() for key, value in kwargs.items()}
+
+    def requested():
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
+    for _ in range(2):  # the first takes the workspaces
+        model.zero_grad(set_to_none=True)
+        torch.cuda.reset_peak_memory_stats()
+        before, allocated = requested(), torch.cuda.memory_allocated()
+        loss = oracle.loss_of(model(*args, **kwargs))
+        held = requested() - before
+        loss.backward()
+        del loss
+        peak = torch.cuda.max_memory_allocated() - allocated
+    model.zero_grad(set_to_none=True)
+
+    profile = inspector.inspect(model, args, kwargs)
+    assert (profile.meter, profile.unmeasured) == ("cuda-allocator", [])
+    assert profile.held_bytes == pytest.approx(held, rel=0.02)
+    assert profile.peak_bytes == pytest.approx(peak, rel=0.02)
+    assert profile.environment["gpu_name"] == torch.cuda.get_device_name()
+
+
+@pytest.mark.parametrize("name", ALL_CASES)
+def test_awkward_cases_match_the_oracle(name):
+    profile, truth = profile_and_truth(ALL_CASES[name], steps_to_settle(name))
+    assert profile.unmeasured == []
+    assert profile.held_bytes == truth.held_bytes
+    assert profile.peak_bytes == pytest.approx(truth.peak_bytes, rel=0.02)
+
+
+def test_a_lazy_model_gets_the_figures_of_its_later_steps():
+    _, truth = profile_and_truth(CASES["lazy_modules"], settle=1)
+    profile = inspector.inspect(*CASES["lazy_modules"]())
+    assert (profile.held_bytes, profile.peak_bytes) == truth
+
+
+@pytest.mark.parametrize("name", ["gpt2", "lstm"])
+def test_process_meter_on_models(name):
+    profile, truth = profile_and_truth(MODELS[name], meter="process")
+    assert profile.held_bytes == pytest.approx(truth.held_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["encoder", "resnet"])
+def test_verify_reports_a_plain_step(name):
+    profile, truth = profile_and_truth(MODELS[name], verify=True)
+    assert profile.verification == truth._asdict()
+    assert "plain step" in str(profile)
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("gpt2", "transformer.h.1"),
+        ("gpt2", "transformer.h.2.mlp"),
+        ("gpt2", "transformer.h.0.mlp.act"),
+        ("gpt2", "transformer.h.0.attn.resid_dropout"),
+        ("llama", "model.layers.1"),
+        ("llama", "model.layers.1.self_attn"),
+        ("resnet", "resnet.encoder.stages.1"),
+        ("encoder", "body.layers.0"),
+    ],
+)
+def test_checkpointing_frees_what_the_table_says(name, module):
+    model, args, kwargs = MODELS[name]()
+    modules = inspector.inspect(model, args, kwargs, timing=False).modules.set_index("module")
+    before = oracle.step(model, args, kwargs).held_bytes
+    model = copy.deepcopy(model)
+    target = model.get_submodule(module)
+    target.forward = functools.partial(
+        checkpoint, target.forward, use_reentrant=False, preserve_rng_state=False
+    )
+    after = oracle.step(model, args, kwargs).held_bytes
+    assert modules.loc[module, "mem_freed_by_checkpoint"] == before - after
