@@ -147,6 +147,7 @@ class Graph:
     module_types: dict[str, str] = field(default_factory=dict)
     module_calls: list[ModuleCall] = field(default_factory=list)
     sealed_modules: set[str] = field(default_factory=set)  # their children ran unseen
+    spoiled: dict[int, str] = field(default_factory=dict)  # node: the line that overwrote its save
     is_hollow: bool = False  # recorded with fake weights
     loss: Value = Value((), None)
     loss_layout: Layout = Layout((), (), "float32", "cpu")

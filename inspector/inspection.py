@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -137,10 +138,15 @@ def _record_and_measure(
     step: Step, meter: Meter, on_meta: bool, guard: Guard, timing: bool, progress: Progress
 ) -> tuple[Recording, list[Cost]]:
     """A call that fails on made-up operands gets its real ones, in a second recording."""
-    trimmer = Trimmer()
+    trimmer, imported = Trimmer(), len(sys.modules)
 
     def after_recording(done: int) -> None:
+        nonlocal imported
         trimmer.check()
+        if len(sys.modules) > imported:
+            # An import leaves cycles that pin the model's frames, and a real step collects them.
+            imported = len(sys.modules)
+            gc.collect(0)
         progress("Recording", done, None)
 
     def attempt(live_targets: set[Target]) -> tuple[Recording, list[Cost], set[Target]]:

@@ -87,6 +87,8 @@ def trains(model, args, kwargs):
 def test_random_graphs_match_the_oracle(program, frozen, reduce):
     assume(trains(*build(program, frozen, reduce)))
     profile, truth = profile_and_truth(lambda: build(program, frozen, reduce))
+    # Overwriting what a dead branch saved can tie torch's own graph into a cycle that leaks.
+    assume(not any("may never free" in notice for notice in profile.notices))
     assert profile.unmeasured == []
     assert profile.held_bytes == truth.held_bytes
     assert profile.peak_bytes == pytest.approx(truth.peak_bytes, rel=0.05)

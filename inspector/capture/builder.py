@@ -136,7 +136,7 @@ class Builder:
             self._saves.attempt.need_aliases()
         draft = self.begin(Target("untraced", "object", "untraced"), Arguments((), {}))
         draft.outputs, draft.first_grad_fn = [] if tensor is None else [tensor], 0
-        draft.saved = self._saves.take()
+        draft.saved = self._saves.take(len(self._graph.nodes))
         draft.traits.append(object())
         inside, exits = walk_graph([edge[0]], self._first_grad_fn, self._registry.slots_of)
         self._note_saved(draft, inside)
@@ -157,6 +157,8 @@ class Builder:
             if compat.version_of(tensor) == version and not tensor.is_inference():
                 continue
             written.append(tensor)
+            for saver in self._saves.spoiled_by(tensor):
+                self._graph.spoiled[saver] = current_line()
             self._registry.renew_if_resized(tensor)
             draft.operands[index] = draft.operands[index]._replace(written=True)
             base = compat.base_of(tensor)
@@ -171,7 +173,7 @@ class Builder:
                     tensor.storage_offset() - base.storage_offset(),
                 )
         draft.outputs = outputs_of(result, written, bases)
-        draft.saved = self._saves.take(draft.first_save)
+        draft.saved = self._saves.take(len(self._graph.nodes), draft.first_save)
 
     def walk(self, draft: Draft) -> tuple[list[GradFn], list[Edge]]:
         roots = [tensor.grad_fn for tensor in draft.outputs]

@@ -18,10 +18,17 @@ from inspector.capture.registry import Registry
 class _Dropped:
     """What autograd holds in a tensor's place."""
 
-    __slots__ = ("__weakref__", "storages")
+    __slots__ = ("__weakref__", "node", "owner", "storages")
 
-    def __init__(self, storages: tuple[int, ...]) -> None:
+    def __init__(self, tensor: Tensor, storages: tuple[int, ...]) -> None:
+        self.owner = weakref.ref(_version_owner(tensor))
         self.storages = storages
+        self.node = -1
+
+
+def _version_owner(tensor: Tensor) -> Tensor:
+    base = compat.base_of(tensor)
+    return tensor if base is None else base
 
 
 class Saves:
@@ -32,6 +39,7 @@ class Saves:
         self.attempt = attempt
         self.dropping = attempt.drops_saved
         self._packed: list[weakref.ref[_Dropped]] = []
+        self._taken: dict[int, list[weakref.ref[_Dropped]]] = {}  # by storage
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -45,7 +53,7 @@ class Saves:
 
     def _pack(self, tensor: Tensor) -> _Dropped:
         with compat.overrides_off():
-            dropped = _Dropped(self._registry.storages(tensor, "activation"))
+            dropped = _Dropped(tensor, self._registry.storages(tensor, "activation"))
         self._packed.append(weakref.ref(dropped))
         return dropped
 
@@ -57,8 +65,20 @@ class Saves:
     def position(self) -> int:
         return len(self._packed)
 
-    def take(self, start: int = 0) -> list[int]:
+    def take(self, node: int, start: int = 0) -> list[int]:
         """The storages saved since a `position`, by autograd nodes that still exist."""
-        handles = [reference() for reference in self._packed[start:]]
+        storages = []
+        for reference in self._packed[start:]:
+            if handle := reference():
+                handle.node = node
+                storages += handle.storages
+                for storage in handle.storages:
+                    self._taken.setdefault(storage, []).append(reference)
         del self._packed[start:]
-        return [storage for handle in handles if handle for storage in handle.storages]
+        return storages
+
+    def spoiled_by(self, written: Tensor) -> list[int]:
+        """The nodes that had saved this tensor. Under a pack hook autograd no longer checks."""
+        storages = self._registry.known_storages(written)
+        handles = [reference() for s in storages for reference in self._taken.pop(s, ())]
+        return [h.node for h in handles if h and h.owner() is _version_owner(written)]

@@ -63,6 +63,8 @@ class Scheduler:
                     self.failed_on_made_up_operands.add(job.call.target)
             if cost.failure:
                 cost = estimate(graph, index, cost.failure)
+            if index in graph.spoiled:
+                _refuse_spoiled(graph, index, any(incoming))
             if any(incoming):
                 for stage in cost.stages:
                     for gradient in stage.gradients:
@@ -118,6 +120,18 @@ def _is_returned(output: Output) -> bool:
 
 def _like(layout: Layout) -> Layout:
     return summed_layout(layout, layout)
+
+
+def _refuse_spoiled(graph: Graph, index: int, gets_gradient: bool) -> None:
+    cause = f"{graph.spoiled[index]} overwrites a tensor that {graph.locate(index)} saved"
+    # A region may have saved it for a part that no gradient reaches.
+    if gets_gradient and graph.calls[graph.nodes[index].call].target.form != "object":
+        raise InspectorError(
+            f"The model cannot train: {cause} for backward. Make that line work out of place."
+        )
+    graph.notices[
+        f"{cause}. A real step raises if backward reads it, and may never free it otherwise."
+    ] = None
 
 
 def _note_surplus_gradients(graph: Graph, index: int, incoming: Incoming) -> None:
