@@ -38,7 +38,11 @@ TWO_STACKS = {
     **{f"{side}_ffn_dim": 128 for side in ("encoder", "decoder")},
 }
 T5 = {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2, "decoder_start_token_id": 0}
-WAVEFORM = {"conv_dim": (32,) * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4}
+WAVEFORM = {
+    "conv_dim": (32,) * 7,
+    "num_conv_pos_embeddings": 16,
+    "num_conv_pos_embedding_groups": 4,
+}
 EXPERTS = {**GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 TRANSFORMERS: dict[str, dict[str, dict[str, Any]]] = {
@@ -84,7 +88,7 @@ TRANSFORMERS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "state space": {
         "MambaForCausalLM": {"state_size": 8},
-        "Mamba2ForCausalLM": {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16},
+        "Mamba2ForCausalLM": {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 8},
         "FalconMambaForCausalLM": {"state_size": 8},
         "RwkvForCausalLM": {},
     },
@@ -182,7 +186,15 @@ def main() -> None:
     for library, family, name, factory in architectures():
         print(name, file=sys.stderr)
         real = compare(factory)
-        rows.append({"library": library, "family": family, "model": name, **real, **without_weights(factory, real)})
+        rows.append(
+            {
+                "library": library,
+                "family": family,
+                "model": name,
+                **real,
+                **without_weights(factory, real),
+            }
+        )
     write_table("architectures", rows)
 
 

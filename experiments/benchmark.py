@@ -78,7 +78,10 @@ def cost_in_steps() -> list[Row]:
 
     runs = {
         "plain": (step, ""),
-        "inspect, memory only": (lambda: inspector.inspect(model, args, kwargs, timing=False), "<= 1.0"),
+        "inspect, memory only": (
+            lambda: inspector.inspect(model, args, kwargs, timing=False),
+            "<= 1.0",
+        ),
         "inspect, with timing": (timed_inspection, "<= 3"),
         "MemTracker": (tracked, ""),
         "torch.profiler with memory": (profiled, ""),
@@ -91,8 +94,13 @@ def cost_in_steps() -> list[Row]:
             times[name].append(seconds(run))
     plain = times.pop("plain")
     return [
-        *(ratio_row(f"GPT-2 small: {n}", t, plain, "plain steps", runs[n][1]) for n, t in times.items()),
-        ratio_row("GPT-2 small: sum of node times", node_seconds, plain, "plain steps", "0.85 to 1.15"),
+        *(
+            ratio_row(f"GPT-2 small: {n}", t, plain, "plain steps", runs[n][1])
+            for n, t in times.items()
+        ),
+        ratio_row(
+            "GPT-2 small: sum of node times", node_seconds, plain, "plain steps", "0.85 to 1.15"
+        ),
     ]
 
 
@@ -103,7 +111,11 @@ def growth_with_nodes() -> list[Row]:
         return seconds(lambda: inspector.inspect(model, torch.randn(4, 16), timing=False))
 
     few, many = zip(*((chain(2_000), chain(20_000)) for _ in range(3)), strict=True)
-    return [ratio_row("20,000 nodes against 2,000", list(many), list(few), "times as long", "about 10 or less")]
+    return [
+        ratio_row(
+            "20,000 nodes against 2,000", list(many), list(few), "times as long", "about 10 or less"
+        )
+    ]
 
 
 def highest_rss(run: Callable[[], object]) -> int:
@@ -131,7 +143,12 @@ def encoder_memory() -> list[Row]:
     truth = oracle.step(*built)
     return [
         row("12-layer encoder: its step holds", truth.held_bytes / 2**30, "GiB"),
-        row("12-layer encoder: growth of the process in inspect", growth / truth.peak_bytes, "of the step's peak", "<= 0.33"),
+        row(
+            "12-layer encoder: growth of the process in inspect",
+            growth / truth.peak_bytes,
+            "of the step's peak",
+            "<= 0.33",
+        ),
     ]
 
 
@@ -161,7 +178,12 @@ def llama_on_meta() -> list[Row]:
 
 
 def main() -> None:
-    rows = [*in_new_process(encoder_memory), *llama_on_meta(), *cost_in_steps(), *growth_with_nodes()]
+    rows = [
+        *in_new_process(encoder_memory),
+        *llama_on_meta(),
+        *cost_in_steps(),
+        *growth_with_nodes(),
+    ]
     write_table("benchmark", rows)
 
 

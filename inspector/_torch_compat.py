@@ -113,15 +113,15 @@ def made_since(grad_fn: GradFn, first: int) -> bool:
     return sequence_number(grad_fn) >= first and leaf_of(grad_fn) is None
 
 
-@functools.cache
-def _saved_fields(node_type: type) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def _saved_fields(node_type: Any) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def saved_by(grad_fn: GradFn) -> Iterator[Any]:
     """What a node saved: tensors, or whatever a pack hook made of them. Runs no unpack hook."""
     grad_fn = getattr(grad_fn, "_wrapped_node", grad_fn)  # in-place on a view: CopySlices
-    for field in _saved_fields(type(grad_fn)):
+    for field in _saved_fields(grad_fn.__class__):
         try:
             saved = getattr(grad_fn, field)
         except RuntimeError:  # a backward has freed it
@@ -172,7 +172,9 @@ def apply_function(cls: type, /, *args: Any, **kwargs: Any) -> Any:
 
 def is_inside_function_forward() -> bool:
     """A custom `Function` turns forward-mode AD off around its forward, and little else does."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (
+        _C._is_fwd_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+    )
 
 
 def is_custom_function_node(grad_fn: GradFn) -> bool:
@@ -228,7 +230,9 @@ def is_pending_lazy(module: torch.nn.Module) -> bool:
 
 def operator_name(func: Any) -> str | None:
     """`aten.mul.Tensor` for a member of `torch.ops`, and None for anything else."""
-    return str(func) if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
+    return (
+        str(func) if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
+    )
 
 
 def operator_may_write(func: Any) -> bool:

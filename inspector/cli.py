@@ -14,7 +14,12 @@ import typer
 
 from inspector.errors import InspectorError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -96,7 +101,9 @@ def _parse_settings(settings: list[str]) -> dict[str, Any]:
         if not key or not equals:
             raise InspectorError(f"Cannot read --set {setting!r}. Write --set KEY=VALUE.")
         try:
-            options[key] = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+            options[key] = (
+                _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+            )
         except (ValueError, SyntaxError):
             options[key] = text
     return options
@@ -113,7 +120,9 @@ def _progress() -> Iterator[Callable[[str, int, int | None], None]]:
         if phase not in bars:
             close()
             # No estimate of the time left: a few distinct nodes take nearly all of it.
-            counted = ": {n:,} of {total:,} nodes, {elapsed}" if total else ": {n:,} nodes, {elapsed}"
+            counted = (
+                ": {n:,} of {total:,} nodes, {elapsed}" if total else ": {n:,} nodes, {elapsed}"
+            )
             counts = phase in ("Recording", "Measuring")
             bars[phase] = tqdm(
                 desc=phase,

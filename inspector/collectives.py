@@ -14,10 +14,11 @@ from inspector.errors import InspectorError
 from inspector.patches import Patches
 
 _COLLECTIVES = (
-    "all_gather all_gather_coalesced all_gather_into_tensor all_gather_single all_gather_object "
-    "all_reduce all_reduce_coalesced all_to_all all_to_all_single barrier batch_isend_irecv "
-    "broadcast broadcast_object_list gather gather_object irecv isend monitored_barrier recv "
-    "reduce reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter send"
+    "all_gather all_gather_coalesced all_gather_into_tensor all_gather_single "
+    "all_gather_object all_reduce all_reduce_coalesced all_to_all all_to_all_single "
+    "barrier batch_isend_irecv broadcast broadcast_object_list gather gather_object irecv "
+    "isend monitored_barrier recv reduce reduce_scatter reduce_scatter_single "
+    "reduce_scatter_tensor scatter send"
 ).split()
 _OPERATOR_PREFIXES = ("torch.ops.c10d", "torch.ops._c10d", "torch.ops._dtensor")
 

@@ -17,7 +17,9 @@ def parse_device(device: Any) -> torch.device:
     try:
         parsed = torch.device(device)
     except (RuntimeError, TypeError) as error:
-        raise InspectorError(f"Unknown device {device!r}. Use 'cpu', 'cuda' or 'cuda:N'.") from error
+        raise InspectorError(
+            f"Unknown device {device!r}. Use 'cpu', 'cuda' or 'cuda:N'."
+        ) from error
     if parsed.type == "cpu":
         return torch.device("cpu")
     if parsed.type != "cuda":

@@ -25,7 +25,9 @@ def write_files(texts: Mapping[Path, str]) -> None:
                 raise InspectorError(f"Cannot write {path}: it is a folder. Choose another path.")
             path.parent.mkdir(parents=True, exist_ok=True)
             drafts[path] = path.with_name(f".{uuid.uuid4().hex}.tmp")
-            with drafts[path].open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            with drafts[path].open(
+                "x", encoding="utf-8", errors="backslashreplace", newline=""
+            ) as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
@@ -46,7 +48,7 @@ def csv_text(table: pd.DataFrame) -> str:
     cells = table.copy()
     for name in table.select_dtypes(exclude="number"):
         cells[name] = table[name].map(_as_text, na_action="ignore")
-    return cells.to_csv(index=False, lineterminator="\n")
+    return cells.to_csv(index=False, lineterminator="\r\n")
 
 
 def _as_text(cell: Any) -> str:

@@ -149,8 +149,8 @@ class Graph:
     sealed_modules: set[str] = field(default_factory=set)  # their children ran unseen
     spoiled: dict[int, str] = field(default_factory=dict)  # node: the line that overwrote its save
     is_hollow: bool = False  # recorded with fake weights
-    loss: Value = Value((), None)
-    loss_layout: Layout = Layout((), (), "float32", "cpu")
+    loss: Value = field(init=False)
+    loss_layout: Layout = field(init=False)
     notices: dict[str, None] = field(default_factory=dict)  # an ordered set
 
     def node_name(self, index: int) -> str:

@@ -87,7 +87,9 @@ def inspect_step(
                 guard.protect_module(step.loss)
             guard.protect((step.args, step.kwargs))
             with failing_allocations(where), collectives_refused():
-                recording, costs = _record_and_measure(step, meter, on_meta, guard, timing, progress)
+                recording, costs = _record_and_measure(
+                    step, meter, on_meta, guard, timing, progress
+                )
                 verification = None
                 if verify:
                     progress("Verifying", 0, None)

@@ -37,7 +37,9 @@ class Patches:
     def class_method(
         self, cls: type, name: str, original: Callable[..., Any], handler: Handler
     ) -> None:
-        self._set(cls, name, vars(cls).get(name, _ABSENT), classmethod(self._routed(original, handler)))
+        self._set(
+            cls, name, vars(cls).get(name, _ABSENT), classmethod(self._routed(original, handler))
+        )
 
     def function(self, function: Any, handler: Handler) -> None:
         """Swap the function's code, which also catches callers that imported it by name."""
@@ -45,7 +47,11 @@ class Patches:
         if code.co_filename == __file__:
             return
         original = types.FunctionType(
-            code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+            code,
+            function.__globals__,
+            function.__name__,
+            function.__defaults__,
+            function.__closure__,
         )
         original.__kwdefaults__ = function.__kwdefaults__
         original.__dict__ = function.__dict__

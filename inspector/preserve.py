@@ -171,7 +171,9 @@ class Guard:
             return
         is_leaf = tensor.is_leaf
         hooks = [(live, dict(live)) for live in compat.gradient_hooks(tensor)] if is_leaf else []
-        dense = tensor.layout is torch.strided and not (tensor.is_nested or compat.is_wrapper(tensor))
+        dense = tensor.layout is torch.strided and not (
+            tensor.is_nested or compat.is_wrapper(tensor)
+        )
         self._tensors[id(tensor)] = _TensorState(
             tensor,
             tensor.data if dense else None,

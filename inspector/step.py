@@ -28,7 +28,11 @@ class Step:
         # DDP's forward and its gradient hooks talk to other processes, which may not be listening.
         while isinstance(model, torch.nn.parallel.DistributedDataParallel):
             model = model.module
-        with torch.autocast(device.type, self.autocast) if self.autocast else contextlib.nullcontext():
+        with (
+            torch.autocast(device.type, self.autocast)
+            if self.autocast
+            else contextlib.nullcontext()
+        ):
             loss = (self.loss or default_loss)(model(*self.args, **self.kwargs))
         _check_loss(loss)
         return loss

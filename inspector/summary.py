@@ -32,10 +32,23 @@ def _totals(document: Document) -> str:
     meter = f"{document['meter']} meter"
     if document["resolution_bytes"] > 1:
         meter += f" (resolution {format_size(document['resolution_bytes'])})"
-    lines = [f"{document['model']} on {document['environment'].get('device')}: {len(nodes):,} nodes, {meter}"]
+    device = document["environment"].get("device")
+    if document["environment"].get("weights") == "meta":
+        device = f"{device}, weights on meta"
+    lines = [f"{document['model']} on {device}: {len(nodes):,} nodes, {meter}"]
     for label, ours, theirs, meaning in (
-        ("held", document["held_bytes"], plain and plain["held_bytes"], "alive at the end of forward"),
-        ("peak", document["peak_bytes"], plain and plain["peak_bytes"], "highest in forward and backward"),
+        (
+            "held",
+            document["held_bytes"],
+            plain and plain["held_bytes"],
+            "alive at the end of forward",
+        ),
+        (
+            "peak",
+            document["peak_bytes"],
+            plain and plain["peak_bytes"],
+            "highest in forward and backward",
+        ),
     ):
         line = f"  {label:<9}{format_size(ours):>11}  {meaning}"
         if document["unmeasured"]:
@@ -49,9 +62,8 @@ def _totals(document: Document) -> str:
     root = document["modules"][0] if document["modules"] else None
     if root and root["time_fwd_ms"] is not None and root["time_bwd_ms"] is not None:
         forward, backward = root["time_fwd_ms"], root["time_bwd_ms"]
-        lines.append(
-            f"  {'time':<9}{forward + backward:>8,.1f} ms  forward {forward:,.1f}, backward {backward:,.1f}"
-        )
+        parts = f"forward {forward:,.1f}, backward {backward:,.1f}"
+        lines.append(f"  {'time':<9}{forward + backward:>8,.1f} ms  {parts}")
     return "\n".join(lines)
 
 
@@ -65,9 +77,13 @@ def _tables(document: Document) -> list[Table]:
 def _saved_table(rows: list[SavedRow], held: int) -> Table:
     groups = collections.defaultdict(list)
     for row in rows:
-        groups[_pattern(row["module"] or ""), row["op"], row["source"], row["shape"], row["dtype"]].append(row)
+        groups[
+            _pattern(row["module"] or ""), row["op"], row["source"], row["shape"], row["dtype"]
+        ].append(row)
     ranked = sorted(groups.values(), key=lambda group: -sum(row["bytes"] for row in group))
-    table = _new_table("Largest saved tensors", "total", "share", "tensor", "made by", "module", "line")
+    table = _new_table(
+        "Largest saved tensors", "total", "share", "tensor", "made by", "module", "line"
+    )
     for group in ranked[:_ROWS]:
         first, total = group[0], sum(row["bytes"] for row in group)
         shape = "" if first["shape"] is None else f"[{','.join(map(str, first['shape']))}]"
@@ -86,7 +102,15 @@ def _saved_table(rows: list[SavedRow], held: int) -> Table:
     # Besides the loss, this is what the model's own attributes and caches refer to.
     unsaved = held - sum(row["bytes"] for row in rows)
     if unsaved > 1024:
-        _add_row(table, format_size(unsaved), _share(unsaved, held), "not saved:", "", "held by the model itself", "see nodes.mem_held")
+        _add_row(
+            table,
+            format_size(unsaved),
+            _share(unsaved, held),
+            "not saved:",
+            "",
+            "held by the model itself",
+            "see nodes.mem_held",
+        )
     return table
 
 
@@ -97,7 +121,9 @@ def _module_table(rows: list[ModuleRow], held: int) -> Table:
         if row["module"] and row["calls"] and row["mem_held"]:
             groups[_pattern(row["module"]), row["type"]].append(row)
     totals = {key: sum(row["mem_held"] or 0 for row in group) for key, group in groups.items()}
-    table = _new_table("Modules, children included", "held", "share", "module", "type", "checkpointing frees")
+    table = _new_table(
+        "Modules, children included", "held", "share", "module", "type", "checkpointing frees"
+    )
     for key in sorted(groups, key=lambda key: -totals[key])[:_ROWS]:
         freed = [row["mem_freed_by_checkpoint"] for row in groups[key]]
         _add_row(
@@ -119,7 +145,9 @@ def _messages(document: Document) -> list[str]:
     ):
         lines = [f"{label}: {message}" for message in messages[:_MOST_MESSAGES]]
         if len(messages) > _MOST_MESSAGES:
-            lines.append(f"... and {len(messages) - _MOST_MESSAGES} more, in the profile's {field!r}.")
+            lines.append(
+                f"... and {len(messages) - _MOST_MESSAGES} more, in the profile's {field!r}."
+            )
         if lines:
             blocks.append("\n".join(lines))
     return blocks
@@ -129,7 +157,9 @@ def _new_table(title: str, *headers: str) -> Table:
     table = Table(title=title, title_justify="left", box=None, pad_edge=False, padding=(0, 1))
     for index, header in enumerate(headers):
         is_size = index < 2 or header == "checkpointing frees"
-        table.add_column(header, justify="right" if is_size else "left", no_wrap=index < 2, overflow="fold")
+        table.add_column(
+            header, justify="right" if is_size else "left", no_wrap=index < 2, overflow="fold"
+        )
     return table
 
 

@@ -28,8 +28,13 @@ from inspector.step import Step, make_step
 
 _DTYPES = {
     **{name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")},
-    **{"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64},
-    **{"float": torch.float32, "half": torch.float16, "double": torch.float64},
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp64": torch.float64,
+    "float": torch.float32,
+    "half": torch.float16,
+    "double": torch.float64,
 }
 _FORMS = "file.py:function, package.module:function, hf:NAME, timm:NAME or torchvision:NAME"
 # The rest is for the recording forward and the largest node.
@@ -105,7 +110,9 @@ def _import(place: str) -> Any:
     is_file = place.endswith(".py") or "/" in place or "\\" in place
     path = Path(place).expanduser()
     if is_file and not path.is_file():
-        raise InspectorError(f"There is no file {place}. Check the path, which starts at {Path.cwd()}.")
+        raise InspectorError(
+            f"There is no file {place}. Check the path, which starts at {Path.cwd()}."
+        )
     # As under `python file.py` and `python -m`, the user's neighbouring modules can be imported.
     folder = str(path.resolve().parent if is_file else Path.cwd())
     if folder not in sys.path:
@@ -113,7 +120,11 @@ def _import(place: str) -> Any:
     try:
         return _import_file(path) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and not is_file and f"{place}.".startswith(f"{error.name}."):
+        if (
+            isinstance(error, ModuleNotFoundError)
+            and not is_file
+            and f"{place}.".startswith(f"{error.name}.")
+        ):
             raise InspectorError(
                 f"There is no module {place!r}.{suggestion(place, zoo.SOURCES)} Write {_FORMS}."
             ) from error
@@ -164,9 +175,11 @@ def _call(factory: Callable[[], Any], workload: Workload, meta: bool) -> Step:
 @contextlib.contextmanager
 def _weights_on_meta() -> Iterator[None]:
     """Buffers and inputs stay real: their values can decide what the model does."""
-    moved: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # so that a shared weight stays shared
+    moved: dict[
+        int, tuple[weakref.ref[Tensor], Tensor]
+    ] = {}  # so that a shared weight stays shared
 
-    def to_meta(module: torch.nn.Module, name: str, weight: Tensor) -> Tensor | None:
+    def to_meta(module: torch.nn.Module, name: str, weight: Tensor) -> Any:
         if weight.is_meta or type(weight) is not torch.nn.Parameter:
             return None
         if id(weight) not in moved or moved[id(weight)][0]() is not weight:
@@ -179,7 +192,9 @@ def _weights_on_meta() -> Iterator[None]:
         yield
 
 
-def _weights_fit(model: torch.nn.Module, dtype: torch.dtype | None, device: torch.device | None) -> bool:
+def _weights_fit(
+    model: torch.nn.Module, dtype: torch.dtype | None, device: torch.device | None
+) -> bool:
     """They are built on the host as they come, and then converted and moved."""
     built = sum(weight.nbytes for weight in model.parameters())
     final = sum(w.numel() * dtype.itemsize for w in model.parameters()) if dtype else built

@@ -63,14 +63,20 @@ def _torchvision(name: str, options: dict[str, Any]) -> Factory:
     builder = models.get_model_builder(name)
     family = builder.__module__.split(".")[2]
     if family in ("detection", "optical_flow", "video"):
-        raise InspectorError(f"Inputs for torchvision's {family} models cannot be guessed. {_OWN_FACTORY}")
+        raise InspectorError(
+            f"Inputs for torchvision's {family} models cannot be guessed. {_OWN_FACTORY}"
+        )
     batch, side = _image_options(options)
     if side and family == "vision_transformer":
         options["image_size"] = side
     if "weights_backbone" in inspect.signature(builder).parameters:
         options["weights_backbone"] = None  # or it would be downloaded
     side = side or (299 if family == "inception" else _IMAGE_SIDE)
-    return lambda: (builder(weights=None, **options).train(), (torch.randn(batch, 3, side, side),), {})
+    return lambda: (
+        builder(weights=None, **options).train(),
+        (torch.randn(batch, 3, side, side),),
+        {},
+    )
 
 
 def _hf(name: str, options: dict[str, Any]) -> Factory:
@@ -124,9 +130,13 @@ def _hf_config(transformers: Any, name: str, fields: dict[str, Any]) -> Any:
                 f"{suggestion(key, config.to_dict())} Its config.json lists the fields."
             )
         try:
-            setattr(owner, last, [value] if key == "architectures" and isinstance(value, str) else value)
+            setattr(
+                owner, last, [value] if key == "architectures" and isinstance(value, str) else value
+            )
         except Exception as error:
-            raise InspectorError(f"Cannot set {key} to {value!r} ({describe(error)}). Give another value.") from error
+            raise InspectorError(
+                f"Cannot set {key} to {value!r} ({describe(error)}). Give another value."
+            ) from error
     return config
 
 
@@ -167,13 +177,19 @@ def hf_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
         if "SequenceClassification" in kind and config.is_encoder_decoder:
             inputs[main][:, :-1].masked_fill_(inputs[main][:, :-1] == config.eos_token_id, 0)
             inputs[main][:, -1] = config.eos_token_id  # it classifies from the one end token
+        if "SequenceClassification" in kind and getattr(text, "pad_token_id", None) is None:
+            text.pad_token_id = 0  # a decoder needs one to find the end of each row
         regression = config.num_labels == 1
-        inputs["labels"] = torch.rand(batch) if regression else torch.randint(config.num_labels, (batch,))
+        inputs["labels"] = (
+            torch.rand(batch) if regression else torch.randint(config.num_labels, (batch,))
+        )
     elif kind.endswith("ForCTC"):
         # Fewer labels than frames, and none is the blank.
         inputs["labels"] = tokens(max(inputs[main].shape[-1] // 2000, 1), lowest=1)
     elif main == "input_ids" or kind.endswith("ForConditionalGeneration"):
         inputs["labels"] = inputs[main] if main == "input_ids" else tokens(length)
+        if "next_sentence_label" in accepted:
+            inputs["next_sentence_label"] = torch.randint(2, (batch,))
     else:
         raise InspectorError(f"The labels of {kind} cannot be guessed. {_OWN_FACTORY}")
     return inputs

@@ -337,7 +337,9 @@ def sparse_operands(m, x, graph):
     return (graph.to_sparse_csr() @ m.b(h)) + m.c(x).relu().to_sparse().to_dense()
 
 
-@case(bag=lambda: nn.EmbeddingBag(500, D, sparse=True), table=lambda: nn.Embedding(500, D, max_norm=1))
+@case(
+    bag=lambda: nn.EmbeddingBag(500, D, sparse=True), table=lambda: nn.Embedding(500, D, max_norm=1)
+)
 def bags_and_renormalised_rows(m, x):
     ids, offsets = torch.randint(500, (4 * B,)), torch.arange(0, 4 * B, 4)
     return m.bag(ids, offsets) * m.bag(ids.flip(0), offsets) * m.table(ids[:B])
@@ -407,8 +409,9 @@ def connectionist_loss(m, x):
 
 
 @case
-def negative_values_needed(m, x):
-    return m.a(x) * torch.normal(x, -(-x.abs())) * torch.poisson(x.abs())
+def ops_that_read_their_operands(m, x):
+    edges = torch.tensor([-1.0, 0.0, 1.0])
+    return m.a(x) * torch.bucketize(x, edges) * torch.poisson(x.abs())
 
 
 # Differentiation inside forward

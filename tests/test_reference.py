@@ -95,6 +95,9 @@ def test_saved_names_who_made_each_storage_and_who_keeps_it():
         [32 * 128 * 4, (32, 128), "2", "relu_2", ("relu_2", "linear_3")],
     ]
     residents = profile.saved[profile.saved["kind"] != "activation"]
-    assert residents[["kind", "name"]].values.tolist() == [["input", None], ["parameter", "3.weight"]]
+    assert residents[["kind", "name"]].values.tolist() == [
+        ["input", None],
+        ["parameter", "3.weight"],
+    ]
     assert profile.nodes["mem_held"].tolist() == [32 * 128 * 4, 0, 32 * 128 * 4, 0, 4]
     assert profile.resident_bytes == 4 * (32 * 64 + 65 * 128 + 129 * 8)

@@ -77,7 +77,11 @@ def _record_once(step: Step, setting: Setting, attempt: Attempt) -> Recording:
 
 def _note_garbage(graph: Graph, numbers: set[int]) -> None:
     storages = [graph.storages[number] for number in numbers]
-    makers = [s.maker for s in sorted(storages, key=lambda s: -s.nbytes) if s.nbytes and s.maker is not None]
+    makers = [
+        s.maker
+        for s in sorted(storages, key=lambda s: -s.nbytes)
+        if s.nbytes and s.maker is not None
+    ]
     if makers:
         graph.notices[
             f"{format_size(sum(storage.nbytes for storage in storages))}, most of all from "
@@ -133,7 +137,9 @@ def _explain(error: Exception, step: Step, setting: Setting) -> InspectorError:
     return InspectorError(f"{message} {remedy}{', with real weights' * setting.on_meta}.")
 
 
-def _settle_origins(recorder: Recorder, survivors: set[int], declared: int, attributes: range) -> None:
+def _settle_origins(
+    recorder: Recorder, survivors: set[int], declared: int, attributes: range
+) -> None:
     """Decide about storages that turned up without being seen made.
 
     One that outlives the step was there before it. Any other was made by an unseen call.

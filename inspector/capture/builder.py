@@ -61,6 +61,7 @@ class Builder:
         self._casts: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = {}
         self._first_grad_fn = compat.next_sequence_number()
         self.module = ""
+        self.earlier_histories: set[Edge] = set()  # of inputs and attributes
         self.executed_slots: list[int] = []  # by a backward inside forward
 
     def begin(self, target: Target, arguments: Arguments, may_write: bool = False) -> Draft:
@@ -101,10 +102,14 @@ class Builder:
             self._add_implicit(Target("as_strided", "method", "as_strided"), arguments, tensor)
         elif (owner := self._registry.owner_of(edge[0])) is not None:
             self._add_inner_slot(edge, owner)
-        elif compat.made_since(edge[0], self._first_grad_fn):
-            self._add_untraced(edge, tensor)
+        elif edge in self.earlier_histories:
+            self._registry.add_slot(edge)
+            self._graph.notices[
+                f"A tensor used at {current_line()} was computed before the step, with gradients. "
+                "Backward through that earlier computation is not in the peak."
+            ] = None
         else:
-            self._registry.add_slot(edge)  # an input's history is not part of the step
+            self._add_untraced(edge, tensor)
         return self._registry.find_slot(edge)
 
     def _is_remade_view(self, edge: Edge, view: Tensor, base: Tensor) -> bool:
@@ -138,14 +143,15 @@ class Builder:
         draft.outputs, draft.first_grad_fn = [] if tensor is None else [tensor], 0
         draft.saved = self._saves.take(len(self._graph.nodes))
         draft.traits.append(object())
-        inside, exits = walk_graph([edge[0]], self._first_grad_fn, self._registry.slots_of)
+        # Another thread numbers its autograd nodes from zero.
+        inside, exits = walk_graph([edge[0]], 0, self._registry.slots_of)
         self._note_saved(draft, inside)
         for exit_edge in exits:
             self._add_edge_operand(draft, exit_edge)
         if job := self.commit(draft):
             job.obstacle = (
                 f"its operand comes from a call that cannot be seen ({edge[0].name()}), "
-                "such as a C++ extension's or one on another thread"
+                "such as a C++ extension's, one on another thread, or one before the step"
             )
         if self._registry.find_slot(edge) is None:
             self._registry.add_slot(edge)
@@ -162,7 +168,12 @@ class Builder:
             self._registry.renew_if_resized(tensor)
             draft.operands[index] = draft.operands[index]._replace(written=True)
             base = compat.base_of(tensor)
-            if base_value and base is not None and base.grad_fn and compat.made_since(base.grad_fn, draft.first_grad_fn):
+            if (
+                base_value
+                and base is not None
+                and base.grad_fn
+                and compat.made_since(base.grad_fn, draft.first_grad_fn)
+            ):
                 bases[id(tensor)] = base
                 draft.values[index] = base_value
                 draft.operands[index] = Operand(
@@ -170,7 +181,7 @@ class Builder:
                     base_value.slot is not None,
                     True,
                     layout_of(base),
-                    tensor.storage_offset() - base.storage_offset(),
+                    int(tensor.storage_offset() - base.storage_offset()),
                 )
         draft.outputs = outputs_of(result, written, bases)
         draft.saved = self._saves.take(len(self._graph.nodes), draft.first_save)
@@ -225,7 +236,11 @@ class Builder:
         slots = {value.slot for value in draft.values}
         for edge in self.walk(draft)[1]:
             leaf = compat.leaf_of(edge[0])
-            if leaf is None and edge not in edges and self._registry.find_slot(edge) not in slots - {None}:
+            if (
+                leaf is None
+                and edge not in edges
+                and self._registry.find_slot(edge) not in slots - {None}
+            ):
                 self._add_edge_operand(draft, edge)
             elif leaf is not None and id(leaf) not in known and not self._is_internal(leaf):
                 self.add_operand(draft, leaf)
@@ -321,7 +336,10 @@ class Builder:
         return None
 
     def _add_job(self, draft: Draft, call: Call, index: int) -> Job:
-        examples = [_example(operand.tensor, spec) for operand, spec in zip(draft.live, call.operands, strict=True)]
+        examples = [
+            _example(operand.tensor, spec)
+            for operand, spec in zip(draft.live, call.operands, strict=True)
+        ]
         shown = len(draft.arguments.tensors)
         job = Job(call, write_snippet(call, examples, draft.arguments.objects, shown), index)
         job.values = {i: flat_view(t).clone() for i, t in enumerate(examples) if t is not None}
@@ -342,4 +360,6 @@ def _example(tensor: Tensor | None, operand: Operand) -> Tensor | None:
     """The tensor, if it holds indices or a mask, whose values cannot be made up."""
     if tensor is None or tensor.dtype not in _INDEX_DTYPES or compat.is_fake(tensor):
         return None
-    return tensor if operand.layout.kind == "dense" and operand.layout == layout_of(tensor) else None
+    return (
+        tensor if operand.layout.kind == "dense" and operand.layout == layout_of(tensor) else None
+    )

@@ -21,8 +21,11 @@ from inspector.graph import Target
 from inspector.tensors import layout_of
 
 _NEEDS_VALUES = frozenset(
-    "item __bool__ __int__ __float__ __complex__ __index__ __array__ __contains__ tolist numpy "
-    "is_nonzero equal allclose nonzero argwhere unique unique_consecutive masked_select bincount".split()
+    (
+        "item __bool__ __int__ __float__ __complex__ __index__ __array__ __contains__ tolist "
+        "numpy is_nonzero equal allclose nonzero argwhere unique unique_consecutive "
+        "masked_select bincount"
+    ).split()
 )
 
 
@@ -103,11 +106,17 @@ class Hollow:
         """`func`, made to track which values are unknown, and to refuse to read those."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if target.op.startswith("new_") and target.form == "method":  # uses only dtype and device
-                return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+            if (
+                target.op.startswith("new_") and target.form == "method"
+            ):  # uses only dtype and device
+                return func(
+                    torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs
+                )
             operands = tensors_in((args, kwargs))
             unknown = [tensor for tensor in operands if self.lacks_values(tensor)]
-            self.computes_indices |= any(compat.is_fake(t) and t.dtype in (torch.int64, torch.int32) for t in unknown)
+            self.computes_indices |= any(
+                compat.is_fake(t) and t.dtype in (torch.int64, torch.int32) for t in unknown
+            )
             if unknown and self._reads(target, operands, unknown):
                 raise MissingValuesError
             if unknown:
@@ -116,14 +125,21 @@ class Hollow:
                 result = func(*args, **kwargs)
             except RuntimeError as error:
                 custom = target.form == "object" or target.path.startswith("torch.ops.")
-                if custom or compat.is_missing_values_error(error) or not any(map(compat.is_fake, operands)):
+                if (
+                    custom
+                    or compat.is_missing_values_error(error)
+                    or not any(map(compat.is_fake, operands))
+                ):
                     raise
                 result = self._without_fake_kernel(func, target, args, kwargs)
             if unknown:
                 _refuse_unless_dense(tensors_in(result))
                 for output in tensors_in(operands[0] if target.op == "setitem" else result):
                     # A conversion that returns its operand has not learned anything unknown.
-                    unchanged = any(output is t for t in operands) and target.op in ("to", "type_as")
+                    unchanged = any(output is t for t in operands) and target.op in (
+                        "to",
+                        "type_as",
+                    )
                     if not (compat.is_fake(output) or unchanged):
                         self.note_invented(self._registry.storages(output, "activation"))
             return result
@@ -131,7 +147,11 @@ class Hollow:
         return call
 
     def _without_fake_kernel(
-        self, func: Callable[..., Any], target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        func: Callable[..., Any],
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Tensor:
         """Some fake kernels accept less than the real ones. Ask the real one what it returns."""
         arguments = Arguments(args, kwargs)
@@ -148,9 +168,14 @@ class Hollow:
                 self.stand_ins = {}
             if not isinstance(result, Tensor) or compat.base_of(result) is not None:
                 raise RuntimeError(f"{target.op} cannot run without real weights")
-            self._results[key] = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="meta")
+            self._results[key] = torch.empty_strided(
+                result.shape, result.stride(), dtype=result.dtype, device="meta"
+            )
         like = self._results[key]
-        return _Phantom.apply(lambda: self._make_fake(like.new_empty_strided(like.shape, like.stride())), *arguments.tensors)
+        return _Phantom.apply(
+            lambda: self._make_fake(like.new_empty_strided(like.shape, like.stride())),
+            *arguments.tensors,
+        )
 
     @staticmethod
     def _reads(target: Target, operands: list[Tensor], unknown: list[Tensor]) -> bool:

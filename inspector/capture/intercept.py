@@ -123,7 +123,7 @@ class Interceptor:
         return self._listener.on_region(region, undisturbed, args, kwargs)
 
     def _first_compile(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
-        """`torch.cond` and others compile in the middle of a forward, perhaps for the first time."""
+        """`torch.cond` and others compile in mid-forward, perhaps for the first time."""
         importlib.import_module("torch._dynamo")
         self._divert_factories()
         return original(*args, **kwargs)
@@ -163,4 +163,6 @@ class Interceptor:
 
     def _divert_closure(self, closure: Any) -> None:
         if type(closure) is types.FunctionType and (op := self._closures.get(id(closure.__code__))):
-            self._patches.function(closure, self._compiled if op == "compiled" else self._region_handler(op))
+            self._patches.function(
+                closure, self._compiled if op == "compiled" else self._region_handler(op)
+            )

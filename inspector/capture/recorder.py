@@ -31,7 +31,7 @@ from inspector.errors import InspectorError
 from inspector.graph import ModuleCall, Target
 from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory, refused_bytes
 from inspector.preserve import Guard, PythonState
-from inspector.tensors import find_tensors, layout_of, shape_of
+from inspector.tensors import edge_of, find_tensors, layout_of, shape_of
 
 _AUTOGRAD_GRAD = Region("autograd_grad", sealed=True)
 # TorchScript profiles its first runs and then changes its graph; inductor compiles backward late.
@@ -91,7 +91,11 @@ class Recorder:
         """Note a tensor that was there before the step."""
         if torch.nn.parameter.is_lazy(tensor):
             return
-        storages = self.registry.storages(self.hollow.twin(tensor) if self.hollow else tensor, kind, name)
+        storages = self.registry.storages(
+            self.hollow.twin(tensor) if self.hollow else tensor, kind, name
+        )
+        if edge := edge_of(tensor):
+            self.builder.earlier_histories.add(edge)
         if self.hollow and tensor.is_meta:
             self.hollow.note_invented(storages)
 
@@ -296,7 +300,9 @@ class Recorder:
         if draft.outputs:
             for index, tensor in enumerate(arguments.tensors):
                 if draft.operands[index].written and id(tensor) in watch.before_writes:
-                    draft.live[index] = draft.live[index]._replace(values=watch.before_writes[id(tensor)])
+                    draft.live[index] = draft.live[index]._replace(
+                        values=watch.before_writes[id(tensor)]
+                    )
             if len(watch.outermost_modules) == 1:
                 (draft.module,) = watch.outermost_modules
             draft.traits += [region.identity, tuple(watch.calls)]
@@ -316,7 +322,9 @@ class Recorder:
         module = self._running[-1][0]
         with contextlib.ExitStack() as stack:
             with compat.overrides_off():
-                stack.enter_context(self._guard.unseen_writes([*module.parameters(), *module.buffers()]))
+                stack.enter_context(
+                    self._guard.unseen_writes([*module.parameters(), *module.buffers()])
+                )
             yield
             with compat.overrides_off():
                 stack.close()
@@ -325,7 +333,11 @@ class Recorder:
         """The region must be replayed on the values that it was given."""
         touched = {s for tensor in tensors for s in self.registry.known_storages(tensor)}
         for operand in watch.operands:
-            if id(operand) not in watch.before_writes and layout_of(operand).kind == "dense" and touched.intersection(self.registry.known_storages(operand)):
+            if (
+                id(operand) not in watch.before_writes
+                and layout_of(operand).kind == "dense"
+                and touched.intersection(self.registry.known_storages(operand))
+            ):
                 watch.before_writes[id(operand)] = flat_view(operand).clone()
 
     def _watch_call(
@@ -353,7 +365,10 @@ class Recorder:
                 continue
             tensor = compat.outside_transforms(wrapped)
             storages = self.registry.storages(tensor, "activation")
-            old = any(s < watch.first_storage or self._graph.storages[s].kind != "activation" for s in storages)
+            old = any(
+                s < watch.first_storage or self._graph.storages[s].kind != "activation"
+                for s in storages
+            )
             edge = tensor.grad_fn
             if old and (edge is None or self.registry.slots_of(edge) or tensor is wrapped):
                 watch.outsiders.setdefault(id(tensor), tensor)
@@ -404,7 +419,9 @@ class Recorder:
     def _measure_now(self, job: Job, runs_model_code: bool) -> None:
         """Measure a call on its real operands, and leave no trace on the rest of the forward."""
         assert job.live
-        self._guard.protect_gradients(o.tensor for o in job.live.operands if isinstance(o.tensor, torch.nn.Parameter))
+        self._guard.protect_gradients(
+            o.tensor for o in job.live.operands if isinstance(o.tensor, torch.nn.Parameter)
+        )
         state = PythonState()
         state.add_default_generators(self._device)
         state.add(job.live.objects)
@@ -419,7 +436,9 @@ class Recorder:
             job.live = None
 
     @contextlib.contextmanager
-    def _replaying(self, before: PythonState | None, stand_ins: dict[int, Tensor]) -> Iterator[None]:
+    def _replaying(
+        self, before: PythonState | None, stand_ins: dict[int, Tensor]
+    ) -> Iterator[None]:
         if before:
             before.restore()
         if not self.hollow:

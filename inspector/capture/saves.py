@@ -46,7 +46,10 @@ class Saves:
         if not self.dropping:
             yield
             return
-        with warnings.catch_warnings(), torch.autograd.graph.saved_tensors_hooks(self._pack, self.attempt.need_saved_tensors):
+        with (
+            warnings.catch_warnings(),
+            torch.autograd.graph.saved_tensors_hooks(self._pack, self.attempt.need_saved_tensors),
+        ):
             # Selective checkpointing takes our hooks for the user's.
             warnings.filterwarnings("ignore", "A saved_tensors_hooks context")
             yield
@@ -67,7 +70,7 @@ class Saves:
 
     def take(self, node: int, start: int = 0) -> list[int]:
         """The storages saved since a `position`, by autograd nodes that still exist."""
-        storages = []
+        storages: list[int] = []
         for reference in self._packed[start:]:
             if handle := reference():
                 handle.node = node

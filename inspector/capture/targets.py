@@ -23,22 +23,26 @@ _NAMESPACES = {
 }
 _COMPUTED_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _QUESTIONS = frozenset(
-    "size dim ndimension numel nelement stride storage_offset element_size is_contiguous "
-    "is_floating_point is_complex get_device __len__ __hash__ requires_grad_".split()
+    (
+        "size dim ndimension numel nelement stride storage_offset element_size is_contiguous "
+        "is_floating_point is_complex get_device __len__ __hash__ requires_grad_"
+    ).split()
 )
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul".split()
+    for name in ("add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul").split()
 ) | {"__setitem__"}
 # Whatever hands out a tensor's memory may be followed by a write that nothing sees.
 _MAY_WRITE = frozenset(
-    "batch_norm instance_norm numpy __array__ __dlpack__ data_ptr untyped_storage storage".split()
+    ("batch_norm instance_norm numpy __array__ __dlpack__ data_ptr untyped_storage storage").split()
 )
 # Random operands would change what these do or make them fail.
 _READS_VALUES = frozenset(
-    "nonzero argwhere unique unique_consecutive histc histogram histogramdd multinomial cholesky "
-    "cholesky_inverse cholesky_solve inverse logdet slogdet det svd pinverse matrix_exp "
-    "as_strided as_strided_ as_strided_scatter set_ resize_ resize_as_".split()
+    (
+        "nonzero argwhere unique unique_consecutive histc histogram histogramdd multinomial "
+        "cholesky cholesky_inverse cholesky_solve inverse logdet slogdet det svd pinverse "
+        "matrix_exp as_strided as_strided_ as_strided_scatter set_ resize_ resize_as_"
+    ).split()
 )
 
 
@@ -50,7 +54,9 @@ def target_of(func: Any) -> Target | None:
     name = getattr(func, "__name__", type(func).__name__)
     if name == "__get__":
         attribute = getattr(func.__self__, "__name__", "")
-        return Target(attribute, "attribute", attribute) if attribute in _COMPUTED_ATTRIBUTES else None
+        return (
+            Target(attribute, "attribute", attribute) if attribute in _COMPUTED_ATTRIBUTES else None
+        )
     if name in _QUESTIONS or name in ("__set__", "__delete__"):
         return None
     op = name[2:-2] if name.startswith("__") else name

@@ -31,7 +31,9 @@ class Backward:
         self.sums: list[tuple[int, Sum]] = []  # each with the node whose gradient is added
         self._still_due: collections.Counter[int | None] = collections.Counter()
 
-    def run(self, costs: list[Cost], storages: list[dict[int, int]], kept: list[dict[int, int]]) -> None:
+    def run(
+        self, costs: list[Cost], storages: list[dict[int, int]], kept: list[dict[int, int]]
+    ) -> None:
         graph = self._graph
         running = self._count_deliveries(costs)
         root = self._new(graph.loss_layout)
@@ -59,7 +61,9 @@ class Backward:
                     self._still_due.update(node.operands[g.operand].slot for g in stage.gradients)
         return sorted(running, key=lambda index: -self._graph.nodes[index].priority)
 
-    def _run_node(self, node: Node, cost: Cost, storages: dict[int, int], kept: dict[int, int]) -> None:
+    def _run_node(
+        self, node: Node, cost: Cost, storages: dict[int, int], kept: dict[int, int]
+    ) -> None:
         heap = self._heap
         held = {block: number for block, number in kept.items() if block != UNNAMED}
         tensors = self._take_incoming(node, cost, storages, held)
@@ -69,7 +73,9 @@ class Backward:
             heap.used += stage.unnamed_change
             drift += stage.unnamed_change
             for block in stage.born:
-                storages[block] = held[block] = heap.allocate(Allocation(cost.blocks[block].nbytes, -1))
+                storages[block] = held[block] = heap.allocate(
+                    Allocation(cost.blocks[block].nbytes, -1)
+                )
             leaving = [self._leaving(gradient, tensors, storages) for gradient in stage.gradients]
             heap.release([held.pop(block) for block in stage.freed if block in held])
             for gradient, tensor in zip(stage.gradients, leaving, strict=True):
@@ -88,7 +94,9 @@ class Backward:
             for position, output in enumerate(node.outputs)
             if output.slot is not None and output.slot in self._waiting
         }
-        blocks = {(b.position, b.part): n for n, b in enumerate(cost.blocks) if b.role == "incoming"}
+        blocks = {
+            (b.position, b.part): n for n, b in enumerate(cost.blocks) if b.role == "incoming"
+        }
         for position, tensor in tensors.items():
             slot = node.outputs[position].slot
             if slot is not None and self._graph.slots[slot].retained:
@@ -99,7 +107,9 @@ class Backward:
             tensor.holders -= 1  # its references are now in `held`
         return tensors
 
-    def _leaving(self, gradient: Gradient, tensors: dict[int, _Tensor], storages: dict[int, int]) -> _Tensor:
+    def _leaving(
+        self, gradient: Gradient, tensors: dict[int, _Tensor], storages: dict[int, int]
+    ) -> _Tensor:
         if gradient.tensor not in tensors:
             numbers = tuple(storages[block] for block in gradient.blocks if block in storages)
             tensors[gradient.tensor] = _Tensor(numbers, gradient.layout, gradient.is_view)
@@ -143,7 +153,10 @@ class Backward:
         wanted = leaf if leaf.is_packed else leaf.packed()
         fits = tensor.layout.kind != "dense" or tensor.layout.order == wanted.order
         if tensor.holders > 1 or not fits:
-            self._new(tensor.layout.packed() if tensor.layout.kind == "dense" else tensor.layout, like=tensor)
+            self._new(
+                tensor.layout.packed() if tensor.layout.kind == "dense" else tensor.layout,
+                like=tensor,
+            )
             self._drop(tensor)
 
     def _new(self, layout: Layout, like: _Tensor | None = None, extra: int = 0) -> _Tensor:

@@ -19,7 +19,9 @@ def estimate(graph: Graph, index: int, failure: str) -> Cost:
         if number not in numbers:
             storage = graph.storages[number]
             numbers[number] = len(cost.blocks)
-            cost.blocks.append(Block(role, position, part, storage.nbytes, storage.shape, storage.dtype))
+            cost.blocks.append(
+                Block(role, position, part, storage.nbytes, storage.shape, storage.dtype)
+            )
 
     for role, values in (("operand", node.operands), ("output", node.outputs)):
         for position, value in enumerate(values):
@@ -39,5 +41,8 @@ def estimate(graph: Graph, index: int, failure: str) -> Cost:
             cost.blocks.append(Block("gradient", 0, 0, size))
     born = tuple(gradient.blocks[0] for gradient in gradients)
     freed = (*born, *(keep.block for keep in cost.keeps))
-    cost.stages = [Stage(sum(cost.blocks[n].nbytes for n in born), born=born), Stage(freed=freed, gradients=tuple(gradients))]
+    cost.stages = [
+        Stage(sum(cost.blocks[n].nbytes for n in born), born=born),
+        Stage(freed=freed, gradients=tuple(gradients)),
+    ]
     return cost

@@ -65,14 +65,16 @@ class _Forward:
         own: list[int] = []  # allocations that nothing but this node's keeps refers to
         storages = {}
         for position, block in enumerate(cost.blocks):
-            if (number := self._bind(index, node, block, unmatched, own)) is not None:
-                storages[position] = number
+            if (bound := self._bind(index, node, block, unmatched, own)) is not None:
+                storages[position] = bound
         keeps = [keep for keep in cost.keeps if keep.block in storages]
 
         unnamed = cost.unnamed
         for number in unmatched:
             storage = self._graph.storages[number]
-            if number not in self._sizes and (storage.released_at is None or storage.released_at > index):
+            if number not in self._sizes and (
+                storage.released_at is None or storage.released_at > index
+            ):
                 # It outlived the call without being returned: a cache, or an attribute.
                 self._allocate_recorded(number, index)
                 unnamed -= storage.nbytes if storage.nbytes <= unnamed else 0
@@ -98,7 +100,9 @@ class _Forward:
         allocation = Allocation(block.nbytes, index, block.shape, block.dtype)
         number = None
         if block.role in ("operand", "output"):
-            parts = (node.operands if block.role == "operand" else node.outputs)[block.position].storages
+            parts = (node.operands if block.role == "operand" else node.outputs)[
+                block.position
+            ].storages
             number = parts[block.part] if block.part < len(parts) else None
             if block.role == "operand" or number is None:
                 return number
@@ -109,7 +113,11 @@ class _Forward:
             if number is None:
                 own.append(self._heap.allocate(allocation))
                 return own[-1]
-        if number is not None and self._graph.storages[number].maker == index and number not in self._sizes:
+        if (
+            number is not None
+            and self._graph.storages[number].maker == index
+            and number not in self._sizes
+        ):
             self._allocate_for_python(number, allocation)
         return number
 
@@ -127,7 +135,9 @@ class _Forward:
 
     def _allocate_recorded(self, number: int, index: int) -> None:
         storage = self._graph.storages[number]
-        self._allocate_for_python(number, Allocation(storage.nbytes, index, storage.shape, storage.dtype))
+        self._allocate_for_python(
+            number, Allocation(storage.nbytes, index, storage.shape, storage.dtype)
+        )
 
     def _allocate_for_python(self, number: int, allocation: Allocation) -> None:
         self._heap.allocate(allocation, number)
@@ -159,7 +169,11 @@ class _Forward:
         if call.target.op != "script" and not self._graph.is_hollow:
             kept = set(self.kept[index].values())
             storages = self._graph.storages
-            missed = [n for n in node.saved if n not in kept and storages[n].kind == "activation" and storages[n].nbytes]
+            missed = [
+                n
+                for n in node.saved
+                if n not in kept and storages[n].kind == "activation" and storages[n].nbytes
+            ]
             if missed:
                 self._doubts[index] = "run alone, it did not keep all that it kept in the model"
 
@@ -174,7 +188,9 @@ class _Forward:
         for number in sorted(self._held_by_python):
             if graph.storages[number].owned_by_graph:
                 self._hand_to_graph(number, keepers[number], number in leaves)
-        return Ledger(dict(self._heap.alive), self._sizes, dict(keepers), self._held_by_python, self._doubts)
+        return Ledger(
+            dict(self._heap.alive), self._sizes, dict(keepers), self._held_by_python, self._doubts
+        )
 
     def _hand_to_graph(self, number: int, keepers: dict[int, bool], is_leaf: bool) -> None:
         """Account for a storage that the recording could only see the graph as a whole holding."""
@@ -183,8 +199,14 @@ class _Forward:
         if not keepers:
             # A checkpoint holds its closure until its backward. Anything else stays to the end.
             calls = [self._graph.calls[self._graph.nodes[index].call] for index in users]
-            checkpoints = [i for i, call in zip(users, calls, strict=True) if call.target.op == "checkpoint" and number not in self._graph.nodes[i].internal]
-            keepers.update(dict.fromkeys(checkpoints or users or [self._heap.alive[number].node], False))
+            checkpoints = [
+                i
+                for i, call in zip(users, calls, strict=True)
+                if call.target.op == "checkpoint" and number not in self._graph.nodes[i].internal
+            ]
+            keepers.update(
+                dict.fromkeys(checkpoints or users or [self._heap.alive[number].node], False)
+            )
             if not checkpoints:
                 return
             for index in checkpoints:

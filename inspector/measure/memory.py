@@ -54,7 +54,14 @@ class _Blocks:
         return [
             self.add(
                 part.untyped_storage(),
-                Block(role, position, index, allocated_bytes(part, self._device), shape_of(part), dtype_name(part.dtype)),
+                Block(
+                    role,
+                    position,
+                    index,
+                    allocated_bytes(part, self._device),
+                    shape_of(part),
+                    dtype_name(part.dtype),
+                ),
             )
             for index, part in enumerate(parts_of(tensor))
         ]
@@ -135,7 +142,9 @@ class _Probe:
             if operand.tensor is not None:
                 self._blocks.of(operand.tensor, "operand", position)
             elif operand.storage is not None:
-                self._blocks.add(operand.storage, Block("operand", position, 0, operand.storage.nbytes()))
+                self._blocks.add(
+                    operand.storage, Block("operand", position, 0, operand.storage.nbytes())
+                )
 
     def _number_outputs(self, trial: Trial) -> None:
         expected = self._job.call.outputs
@@ -164,7 +173,7 @@ class _Probe:
         for position, root in enumerate(trial.roots):
             if root is not None:
                 outputs_by_root[root].add(position)
-        needed_by = collections.defaultdict(set)
+        needed_by: dict[int, set[int]] = collections.defaultdict(set)
         for root, positions in outputs_by_root.items():
             for node in walk_graph([root], trial.first_grad_fn)[0]:
                 if node not in self._saved_by:
@@ -207,7 +216,9 @@ class _Probe:
         # The engine frees the node's saved tensors first, and passes its gradients on after.
         self._open.gradients = gradients
         self._savers_left.subtract(self._saved_by[node])
-        self._open.freed = self._releasable(n for n in self._saved_by[node] if not self._savers_left[n])
+        self._open.freed = self._releasable(
+            n for n in self._saved_by[node] if not self._savers_left[n]
+        )
 
     def _releasable(self, numbers: Iterable[int]) -> list[int]:
         """Operands outlive the trial, so their release is inferred. All others are watched."""
@@ -258,7 +269,9 @@ class _Probe:
             overhead_fwd=ran.peak - ran.used,
         )
         marks = readings[3:]
-        for interval, (before, after) in zip(self._intervals, itertools.pairwise(marks), strict=True):
+        for interval, (before, after) in zip(
+            self._intervals, itertools.pairwise(marks), strict=True
+        ):
             named = blocks.size(interval.born) - blocks.size(interval.freed)
             cost.stages.append(
                 Stage(

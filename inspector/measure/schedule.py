@@ -70,7 +70,9 @@ class Scheduler:
                     for gradient in stage.gradients:
                         slot, new = node.operands[gradient.operand].slot, gradient.layout
                         if slot is not None:
-                            waiting[slot] = summed_layout(waiting[slot], new) if slot in waiting else new
+                            waiting[slot] = (
+                                summed_layout(waiting[slot], new) if slot in waiting else new
+                            )
             costs.append(cost)
             report(len(costs))
         return costs[::-1]
@@ -96,7 +98,9 @@ class Scheduler:
             if not is_out_of_memory(error):
                 return Cost(failure=f"run alone, it raised {describe(error)}")
             needed = max(needed, refused_bytes(error) or 0)
-        raise OutOfRoomError(graph.locate(index), needed, meter.device, available_bytes(meter.device))
+        raise OutOfRoomError(
+            graph.locate(index), needed, meter.device, available_bytes(meter.device)
+        )
 
 
 @contextlib.contextmanager
@@ -107,7 +111,9 @@ def _neutral(job: Job, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if job.live and job.live.allows_hooks:  # the recording's hooks would drop what is saved
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t))
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
+            )
         if not job.live:
             # Casts of weights are nodes of their own, so the snippet must not cache any.
             stack.enter_context(torch.autocast(device.type, enabled=False, cache_enabled=False))

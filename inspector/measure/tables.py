@@ -83,7 +83,9 @@ def saved_rows(graph: Graph, nodes: list[NodeRow], ledger: Ledger) -> list[Saved
     return sorted(rows, key=lambda row: -row["bytes"])
 
 
-def module_rows(graph: Graph, nodes: list[NodeRow], ledger: Ledger, timing: bool) -> list[ModuleRow]:
+def module_rows(
+    graph: Graph, nodes: list[NodeRow], ledger: Ledger, timing: bool
+) -> list[ModuleRow]:
     members = collections.defaultdict(list)
     for node in nodes:
         for name in _lineage(node["module"]):
@@ -132,7 +134,9 @@ def _freed_by_checkpoint(graph: Graph, ledger: Ledger) -> dict[str, int]:
             around[index].add(call.module)
 
     saves_before = [0] * (len(graph.nodes) + 1)
-    savers = {i for keepers in ledger.keepers.values() for i, droppable in keepers.items() if droppable}
+    savers = {
+        i for keepers in ledger.keepers.values() for i, droppable in keepers.items() if droppable
+    }
     for index in range(len(graph.nodes)):
         saves_before[index + 1] = saves_before[index] + (index in savers)
     inputs: dict[str, set[int]] = {call.module: set() for call in calls}

@@ -20,7 +20,9 @@ _FEWEST_RUNS, _MOST_RUNS = 3, 7
 _ENOUGH_SECONDS = 0.02
 
 
-def run_once(job: Job, operands: Namespace, incoming: Incoming, meter: Meter) -> tuple[float, float]:
+def run_once(
+    job: Job, operands: Namespace, incoming: Incoming, meter: Meter
+) -> tuple[float, float]:
     """The seconds that forward and backward take."""
     stamps = []
 
@@ -43,7 +45,9 @@ def run_once(job: Job, operands: Namespace, incoming: Incoming, meter: Meter) ->
 def measure_time(job: Job, incoming: Incoming, meter: Meter) -> tuple[float, float]:
     """Median milliseconds of forward and of backward. The run for memory was the warm-up."""
     reusable = None if any(operand.written for operand in job.call.operands) else make_operands(job)
-    forward, backward = _medians(lambda: run_once(job, reusable or make_operands(job), incoming, meter))
+    forward, backward = _medians(
+        lambda: run_once(job, reusable or make_operands(job), incoming, meter)
+    )
     return forward, backward
 
 

@@ -166,7 +166,12 @@ class Trial:
         Emptying `.data` is safe only where autograd saved aliases, not the tensors themselves.
         """
         for output, spec in zip(self.outputs, self._job.call.outputs, strict=True):
-            if empty_data and spec.is_new and spec.layout.kind == "dense" and not output.is_inference():
+            if (
+                empty_data
+                and spec.is_new
+                and spec.layout.kind == "dense"
+                and not output.is_inference()
+            ):
                 for tensor in (output, compat.base_of(output)):
                     if tensor is not None:
                         tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -234,7 +239,9 @@ def _outside_autocast() -> Iterator[None]:
             # has been cleared. The rest of forward still needs that cache, so hold it switched off.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
-            stack.enter_context(Patches()).attribute(torch, "set_autocast_cache_enabled", lambda *_: None)
+            stack.enter_context(Patches()).attribute(
+                torch, "set_autocast_cache_enabled", lambda *_: None
+            )
         yield
 
 
@@ -247,7 +254,9 @@ def _cut(
 ) -> tuple[Tensor | None, ...]:
     pairs = list(zip(ways_out, gradients, strict=True))
     if report:
-        report(node, [(way, g) for way, g in pairs if way is not None and way >= 0 and g is not None])
+        report(
+            node, [(way, g) for way, g in pairs if way is not None and way >= 0 and g is not None]
+        )
     return tuple(gradient if way is None else None for way, gradient in pairs)
 
 
@@ -258,5 +267,7 @@ def _gradient_for(layout: Layout, output: Tensor) -> Tensor:
 
 
 def make_gradient(layout: Layout) -> Tensor:
-    flat = torch.full((layout.span,), 0.01, dtype=getattr(torch, layout.dtype), device=layout.device)
+    flat = torch.full(
+        (layout.span,), 0.01, dtype=getattr(torch, layout.dtype), device=layout.device
+    )
     return flat.as_strided(layout.shape, layout.stride).detach()

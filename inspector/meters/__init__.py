@@ -6,7 +6,6 @@ import torch
 
 from inspector import _torch_compat as compat
 from inspector.errors import InspectorError
-from inspector.host_memory import can_trim
 from inspector.meters.base import Meter
 from inspector.meters.cpu import CpuAllocatorMeter
 from inspector.meters.cuda import CudaAllocatorMeter
@@ -40,9 +39,10 @@ def choose_meter(name: str, device: torch.device) -> tuple[Meter, list[str]]:
         if name == "allocator":
             raise InspectorError(f"{cause}. Use the meter 'process', or torch 2.11 to 2.14.")
         notices.append(f"{cause}, so the approximate process meter was used.")
-    if not can_trim():
+    process = ProcessMeter(device)
+    if not process.sees_frees():
         notices.append(
-            "Without glibc the process meter cannot make freed memory leave the process, so "
-            "per-node figures, workspaces and the peak may be far off."
+            "Freed memory does not leave this process, which needs glibc and the main thread. The "
+            "process meter's per-node figures, workspaces and peak may be far off."
         )
-    return ProcessMeter(device), notices
+    return process, notices

@@ -12,7 +12,7 @@ from inspector.meters.base import Meter, Reading
 
 
 class CpuAllocatorMeter(Meter):
-    """A free is only reported truly if its allocation was: free in a session what was made in it."""
+    """A free is reported truly only if its allocation was. Free in a session what it made."""
 
     name = "cpu-allocator"
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from inspector.host_memory import trim
+from inspector.host_memory import can_trim, trim
 from inspector.meters.base import Meter, Reading
 
 _SAMPLE_SECONDS = 0.0002
@@ -57,6 +57,19 @@ class ProcessMeter(Meter):
             self._readings.append(Reading(used, peak, used, peak))
             self._peak, self._untraced = used, used - traced
             tracemalloc.reset_peak()
+
+    def sees_frees(self) -> bool:
+        """Only glibc can be made to return freed memory, and only from the main thread's heap."""
+        size = 4 * 2**20
+        with self.session() as readings:
+            for _ in range(
+                2
+            ):  # glibc maps the first block of a size, and takes the next from a heap
+                block = torch.ones(size, dtype=torch.uint8, device="cpu")
+                self.mark()
+                del block
+                self.mark()
+        return can_trim() and readings[2].used - readings[3].used > size // 2
 
     def _resident(self) -> int:
         return self._process.memory_info().rss
