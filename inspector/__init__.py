@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 from inspector.errors import InspectorError
@@ -20,7 +21,11 @@ _HOMES = {"inspect": "inspection", "Profile": "profile", "load": "profile"}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'inspector' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"inspector.{_HOMES[name]}"), name)
+    state = random.getstate()  # importing rich draws from it, and the caller may have seeded it
+    try:
+        return getattr(importlib.import_module(f"inspector.{_HOMES[name]}"), name)
+    finally:
+        random.setstate(state)
 
 
 def __dir__() -> list[str]:

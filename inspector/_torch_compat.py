@@ -54,6 +54,20 @@ def coo_parts(tensor: Tensor) -> list[Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
+def nested_parts(tensor: Tensor) -> list[Tensor]:
+    """The tables that a strided nested tensor keeps beside its values."""
+    nested: Any = tensor
+    return [
+        nested._nested_tensor_size(),
+        nested._nested_tensor_strides(),
+        nested._nested_tensor_storage_offsets(),
+    ]
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def outside_transforms(tensor: Tensor) -> Tensor:
     """The ordinary tensor inside the wrappers that `torch.func` puts around it."""
     while _C._functorch.is_functorch_wrapped_tensor(tensor):

@@ -153,6 +153,15 @@ class Graph:
     loss_layout: Layout = field(init=False)
     notices: dict[str, None] = field(default_factory=dict)  # an ordered set
 
+    def note_unrun_hook(self, which: str) -> None:
+        """Only the first is named: a model that has one often has hundreds."""
+        start = "Gradient hooks are not run"
+        if not any(notice.startswith(start) for notice in self.notices):
+            self.notices[
+                f"{start}, so what they allocate or free is not in the peak. This model has the "
+                f"gradient hook {which}, and perhaps more."
+            ] = None
+
     def node_name(self, index: int) -> str:
         return f"{self.calls[self.nodes[index].call].target.op}_{index}"
 

@@ -206,6 +206,9 @@ class Guard:
             if (storage := reference()) is None or torch.equal(_bytes(storage), _bytes(copy)):
                 del self._values[key]
 
+    def has_muted_hooks(self, leaf: Tensor) -> bool:
+        return id(leaf) in self._tensors and bool(self._tensors[id(leaf)].hooks)
+
     def clear_gradients(self) -> None:
         for state in self._tensors.values():
             if state.is_leaf and state.tensor.is_leaf:

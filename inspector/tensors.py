@@ -88,7 +88,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
             inner = list(vars(tensor).values())
         return [part for each in find_tensors(inner) for part in parts_of(each)] or [tensor]
     if compat.has_storage(tensor):
-        return [tensor]
+        return [tensor, *compat.nested_parts(tensor)] if tensor.is_nested else [tensor]
     if tensor.layout is torch.sparse_coo:
         return compat.coo_parts(tensor.detach())
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):

@@ -128,6 +128,10 @@ def _import(place: str) -> Any:
             raise InspectorError(
                 f"There is no module {place!r}.{suggestion(place, zoo.SOURCES)} Write {_FORMS}."
             ) from error
+        if is_file and "relative import" in str(error):
+            raise InspectorError(
+                f"{place} is part of a package. Name it as package.module:function."
+            ) from error
         where = "" if isinstance(error, SyntaxError) else f", at {line_of(error)}"
         raise InspectorError(
             f"Importing {place} raised {describe(error)}{where}. Make it importable, with any "
@@ -157,6 +161,8 @@ def _call(factory: Callable[[], Any], workload: Workload, meta: bool) -> Step:
         remedy = "Check it, and the values of --batch, --seq and --set."
         if is_out_of_memory(error) and not meta:
             remedy = "Use --meta to measure it without its weights."
+        elif meta and "meta" in str(error).lower():
+            remedy = "With --meta it must not move or use its weights; choose a device by --device."
         raise InspectorError(
             f"Building {workload.target} raised {describe(error)}, at {line_of(error)}. {remedy}"
         ) from error

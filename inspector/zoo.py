@@ -42,6 +42,8 @@ def _timm(name: str, options: dict[str, Any]) -> Factory:
             "timm.list_models() gives the names."
         )
     batch, side = _image_options(options)
+    if side and getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False):
+        options.setdefault("img_size", side)
 
     def factory() -> Any:
         model = timm.create_model(name, pretrained=False, **options)
@@ -82,6 +84,9 @@ def _torchvision(name: str, options: dict[str, Any]) -> Factory:
 def _hf(name: str, options: dict[str, Any]) -> Factory:
     transformers = _library("transformers", "hf")
     batch, seq = options.pop("batch", _BATCH), options.pop("seq", None)
+    checkpointing = options.pop("gradient_checkpointing", False)
+    if options.keys() & {"dtype", "torch_dtype"}:
+        raise InspectorError("A configuration's dtype does not convert the model. Use --dtype.")
     config = _hf_config(transformers, name, options)
     if not config.architectures:
         raise InspectorError(
@@ -99,13 +104,17 @@ def _hf(name: str, options: dict[str, Any]) -> Factory:
         model = cls(config).train()
         if getattr(model, "loss_type", "") is None:
             model.loss_type = "ForCausalLM"  # its default, without the warning that announces it
-        return model, (), hf_inputs(model, batch, seq)
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        return model, (), _hf_inputs(model, batch, seq)
 
     return factory
 
 
 def _hf_config(transformers: Any, name: str, fields: dict[str, Any]) -> Any:
     path = Path(name).expanduser()
+    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise InspectorError(f"There is no folder {name}. Give one that holds a config.json.")
     try:
         config = transformers.AutoConfig.from_pretrained(
             path if path.exists() else name, trust_remote_code=False
@@ -140,7 +149,7 @@ def _hf_config(transformers: Any, name: str, fields: dict[str, Any]) -> Any:
     return config
 
 
-def hf_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
+def _hf_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
     """Random inputs and labels. `seq` counts tokens, or samples of raw audio."""
     config, kind = model.config, type(model).__name__
     accepted = inspect.signature(model.forward).parameters
@@ -153,6 +162,7 @@ def hf_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
 
     main = model.main_input_name
     if main == "input_ids":
+        _check_length(model, length, positions)
         inputs = {main: tokens(length)}
     elif main == "pixel_values" and "Video" not in kind:
         vision = getattr(config, "vision_config", config)
@@ -193,6 +203,18 @@ def hf_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
     else:
         raise InspectorError(f"The labels of {kind} cannot be guessed. {_OWN_FACTORY}")
     return inputs
+
+
+def _check_length(model: torch.nn.Module, length: int, positions: int) -> None:
+    """A table of learned positions has an end; rotary and relative positions have none."""
+    tables = ("wpe", "position_embeddings", "embed_positions")
+    for name, module in model.named_modules():
+        is_table = isinstance(module, torch.nn.Embedding) and name.endswith(tables)
+        if is_table and length > positions:
+            raise InspectorError(
+                f"--seq {length} is more than the model's {positions} positions. Lower it, or add "
+                f"--set max_position_embeddings={length}."
+            )
 
 
 SOURCES: dict[str, Callable[[str, dict[str, Any]], Factory]] = {

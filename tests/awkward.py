@@ -4,6 +4,7 @@ Every factory returns a fresh, seeded ``(model, args, kwargs)`` whose output is 
 """
 
 import collections
+import copy
 import dataclasses
 import functools
 import types
@@ -166,6 +167,19 @@ def numpy_legacy_and_global_tensors(m, x):
     return (m.a(x) * borrowed * copied * legacy * CONSTANT * numpy.float32(2))[numpy.arange(9)]
 
 
+@case
+def through_numpy_and_dlpack(m, x):
+    h = m.a(x)
+    return h * torch.from_numpy(h.detach().exp().numpy()) * torch.from_dlpack(h.detach().cos())
+
+
+@case
+def modules_built_in_forward(m, x):
+    with torch.no_grad():
+        target = copy.deepcopy(m.a)(x)
+    return nn.BCEWithLogitsLoss(target.abs(), reduction="none")(m.a(x), target.sigmoid())
+
+
 @case(lstm=lambda: nn.LSTM(D, D, bidirectional=True), gru=lambda: nn.GRU(2 * D, D))
 def packed_sequences(m, x):
     packed = rnn.pack_padded_sequence(x.view(12, 8, D), [12, 11, 9, 9, 5, 3, 2, 1])
@@ -214,6 +228,17 @@ def checkpoint_selective(m, x):
 def checkpoint_under_autocast(m, x):
     with torch.autocast("cpu"):
         return checkpoint(m.block, m.a(x), use_reentrant=False)
+
+
+@case(block=mlp)
+def checkpoint_with_a_side_output(m, x):
+    collected = []
+
+    def region(h):
+        collected.append(m.b(h))
+        return m.block(collected[-1])
+
+    return checkpoint(region, m.a(x), use_reentrant=False) + torch.stack(collected).exp().sum(0)
 
 
 # Hooks and parametrizations
@@ -381,6 +406,22 @@ def no_grad_and_inference_blocks(m, x):
     with torch.inference_mode():
         shift = m.c(x).add_(1)
     return m.a(x) * target + shift
+
+
+def _frozen_encoder():
+    layer = nn.TransformerEncoderLayer(D, 4, 4 * D, batch_first=True)
+    return nn.TransformerEncoder(layer, 2).eval().requires_grad_(False)
+
+
+@case(encoder=_frozen_encoder, inputs=lambda: (torch.randn(4, B, D),))
+def frozen_encoder_on_its_fused_path(m, x):
+    return m.a(m.encoder(x).mean(1))
+
+
+@case(encoder=_frozen_encoder, inputs=lambda: (torch.randn(4, B, D),))
+def frozen_encoder_with_padding(m, x):
+    padding = torch.arange(B) >= torch.tensor([[B], [50], [40], [9]])
+    return m.a(m.encoder(x, src_key_padding_mask=padding).mean(1))
 
 
 # Values that matter

@@ -148,6 +148,14 @@ def test_hf_builds_the_configuration_with_labels(measure):
         assert profile.environment["weights"] == weights
 
 
+def test_hf_checkpointing_and_timm_sizes(measure):
+    assert "checkpoint" in set(
+        measure(GPT2, *TINY, "--set", "gradient_checkpointing=true").nodes["op"]
+    )
+    nodes = measure("timm:vit_tiny_patch16_224", "--set", "image_size=32", "--set", "depth=1").nodes
+    assert nodes["shape"][0] == (2, 192, 2, 2)
+
+
 def test_weights_that_do_not_fit_are_left_on_meta(measure, monkeypatch):
     monkeypatch.setattr(workload, "available_bytes", lambda device: 2**20)
     assert measure(GPT2, *TINY).environment["weights"] == "meta"
@@ -208,6 +216,9 @@ def test_image_models(measure, target, build):
         (["timm:resnet1800"], "Did you mean 'resnet18'?"),
         (["torchvision:resnt18"], "Did you mean 'resnet18'?"),
         (["torchvision:resnet18", "--seq", "8"], "no --seq"),
+        (["hf:./nowhere"], "There is no folder ./nowhere"),
+        ([GPT2, *TINY, "--seq", "2000"], "more than the model's 1024 positions"),
+        ([GPT2, "--set", "dtype=bfloat16"], "Use --dtype"),
         (["hf:empty"], "Cannot load the configuration"),
         ([GPT2, "--set", "n_layers=2"], "Did you mean 'n_layer'?"),
     ],

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import subprocess
 import sys
 import warnings
 
@@ -18,7 +19,7 @@ from tests.cases import CASES
 from tests.models import MODELS
 from tests.support import Lambda
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|[Ss]parse|Profiler).*")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|nested|[Ss]parse|Profiler).*")
 
 
 def describe(tensor):
@@ -85,6 +86,17 @@ def test_nothing_changes_and_nothing_is_printed(name, capfd):
     inspector.inspect(*built, verify=True)
     assert capfd.readouterr() == ("", "")
     assert snapshot(*built) == before
+
+
+def test_the_first_inspection_in_a_process_is_silent_and_draws_no_numbers():
+    script = """
+import random, torch, inspector
+random.seed(0)
+inspector.inspect(torch.nn.Linear(4, 4), torch.ones(4))
+assert random.random() == random.Random(0).random()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 class Restless(nn.Module):

@@ -17,7 +17,7 @@ from tests.support import activations, gpt2_small, profile_and_truth, steps_to_s
 ALL_MODELS = {**MODELS, "gpt2_small": gpt2_small}
 ALL_CASES = {**CASES, **AWKWARD}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|[Ss]parse|Profiler).*")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|nested|[Ss]parse|Profiler).*")
 
 
 @pytest.mark.parametrize("name", ALL_MODELS)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -14,9 +15,9 @@ from tests import oracle
 from tests.awkward import AWKWARD
 from tests.cases import CASES
 from tests.models import MODELS
-from tests.support import Lambda, profile_and_truth
+from tests.support import Lambda
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|[Ss]parse|Profiler).*")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|nested|[Ss]parse|Profiler).*")
 
 
 def test_every_snippet_of_a_torch_function_runs_in_a_fresh_interpreter():
@@ -126,7 +127,6 @@ def on_another_thread():
     def body(model, x):
         results = []
         h = model.first(x)
-        # Autograd numbers nodes per thread; this is what any unseen call looks like.
         worker = threading.Thread(target=lambda: results.append(h.exp()))
         worker.start()
         worker.join()
@@ -145,15 +145,34 @@ def hidden_from_modes():
     return Lambda(body, first=nn.Linear(64, 64)), (torch.randn(64, 64),), {}
 
 
-@pytest.mark.parametrize("factory", [hidden_from_modes, on_another_thread])
-def test_an_unseen_call_is_named_and_the_totals_are_marked(factory):
-    profile, truth = profile_and_truth(factory)
+@pytest.mark.parametrize(("factory", "kept"), [(hidden_from_modes, 2), (on_another_thread, 1)])
+def test_an_unseen_call_is_named_and_the_totals_are_marked(factory, kept):
+    profile = inspector.inspect(*factory())
     (reason,) = profile.unmeasured
     assert "ExpBackward" in reason and __file__ in reason
     assert "NOT MEASURED" in str(profile) and "ESTIMATE" in str(profile)
     assert profile.nodes.set_index("op").loc["untraced", ["mem_run", "overhead_bwd"]].isna().all()
     with pytest.warns(UserWarning, match="estimate"):
-        assert profile.held_bytes == truth.held_bytes
+        assert profile.held_bytes == kept * 64 * 64 * 4 + 4
+
+
+@pytest.mark.parametrize("keeps_at_first", [True, False])
+def test_a_region_that_keeps_something_else_alone_is_named(keeps_at_first):
+    calls = []
+
+    class Fickle(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if keeps_at_first != bool(calls):
+                ctx.save_for_backward(x.exp())
+            calls.append(1)
+            return x * 2
+
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    model = Lambda(lambda m, x: Fickle.apply(m.layer(x)), layer=nn.Linear(4, 4))
+    (reason,) = inspector.inspect(model, torch.ones(4)).unmeasured
+    assert reason.startswith("Fickle_1") and "kept other tensors" in reason
 
 
 def test_a_region_that_fails_alone_is_named():
@@ -171,6 +190,8 @@ def test_backward_stops_at_an_input_that_has_a_history():
     profile = inspector.inspect(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), x)
     assert (profile.held_bytes, earlier.weight.grad) == (16 + 4, None)
     assert "before the step" in profile.notices[0]
+    with pytest.raises(inspector.InspectorError, match="Detach the tensor"):
+        inspector.inspect(nn.Linear(4, 4), x, verify=True)
     x.sum().backward()  # its history is intact
 
 
@@ -183,4 +204,19 @@ def test_a_gradient_hook_is_not_run_and_that_is_said():
         return h
 
     profile = inspector.inspect(Lambda(body, layer=nn.Linear(4, 4)), torch.ones(4))
-    assert seen == [] and "gradient hook" in profile.notices[0]
+    assert seen == [] and "gradient hook registered at" in profile.notices[0]
+    on_weight, on_module = nn.Linear(4, 4), nn.Linear(4, 4)
+    on_weight.weight.register_hook(seen.append)
+    on_module.register_full_backward_pre_hook(lambda module, grads: seen.append(grads))
+    for model, which in ((on_weight, "parameter weight"), (on_module, "module Linear")):
+        assert which in inspector.inspect(model, torch.ones(4)).notices[0]
+    assert seen == []
+
+
+def test_the_models_warnings_name_the_models_line():
+    model = Lambda(lambda m, x: nn.functional.softmax(m.layer(x)), layer=nn.Linear(4, 4))
+    shown = []
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, category, filename, *rest: shown.append(filename)
+        inspector.inspect(model, torch.ones(4))
+    assert shown == [__file__]

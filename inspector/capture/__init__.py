@@ -13,7 +13,7 @@ from inspector.capture.attempt import Attempt, StartOverError
 from inspector.capture.hollow import MissingValuesError
 from inspector.capture.recorder import Recorder, Setting
 from inspector.capture.recording import Recording
-from inspector.capture.source import line_of
+from inspector.capture.source import line_of, warnings_at_the_models_line
 from inspector.devices import input_devices, misplaced_inputs
 from inspector.errors import InspectorError, describe
 from inspector.graph import Graph
@@ -106,7 +106,11 @@ def _run_forward(step: Step, setting: Setting, recorder: Recorder) -> torch.Tens
     attempt = recorder.attempt
     torch.clear_autocast_cache()
     try:
-        with recorder.saves.installed(), recorder.interceptor.installed(attempt.finds_aliases):
+        with (
+            recorder.saves.installed(),
+            warnings_at_the_models_line(),
+            recorder.interceptor.installed(attempt.finds_aliases),
+        ):
             loss = step.forward(setting.device)
     except Exception as error:
         if attempt.next:

@@ -151,7 +151,8 @@ class Builder:
         if job := self.commit(draft):
             job.obstacle = (
                 f"its operand comes from a call that cannot be seen ({edge[0].name()}), "
-                "such as a C++ extension's, one on another thread, or one before the step"
+                "such as a C++ extension's, another thread's, one from before the step, or one "
+                "inside a region that did not return it"
             )
         if self._registry.find_slot(edge) is None:
             self._registry.add_slot(edge)
@@ -160,12 +161,12 @@ class Builder:
         written, bases = [], {}
         for index, version, base_value in draft.writable:
             tensor = draft.arguments.tensors[index]
-            if compat.version_of(tensor) == version and not tensor.is_inference():
+            grew = self._registry.renew_if_resized(tensor)
+            if compat.version_of(tensor) == version and not (grew or tensor.is_inference()):
                 continue
             written.append(tensor)
             for saver in self._saves.spoiled_by(tensor):
                 self._graph.spoiled[saver] = current_line()
-            self._registry.renew_if_resized(tensor)
             draft.operands[index] = draft.operands[index]._replace(written=True)
             base = compat.base_of(tensor)
             if (

@@ -74,6 +74,7 @@ class Interceptor:
                 patches.attribute(cls, "__call__", self._script)
             for function in compat.checkpoint_functions():
                 patches.function(function, self._region_handler("checkpoint"))
+            patches.attribute(torch.overrides, "has_torch_function", self._as_if_absent)
             patches.function(torch.func.jvp, self._region_handler("jvp"))
             patches.function(torch.func.vjp, self._vjp)
             patches.function(torch.compile, self._first_compile)
@@ -86,6 +87,11 @@ class Interceptor:
 
     def blind(self) -> contextlib.AbstractContextManager[None]:
         return compat.without_mode(self.mode)
+
+    def _as_if_absent(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
+        """torch's transformer layers ask this, and leave their fused path if any mode is on."""
+        with self.blind():
+            return original(*args, **kwargs)
 
     def _region_handler(self, op: str) -> Any:
         return functools.partial(self._listener.on_region, Region(op))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -24,14 +26,14 @@ from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Reg
 from inspector.capture.recording import Job, Live, Recording
 from inspector.capture.registry import Registry
 from inspector.capture.saves import Saves
-from inspector.capture.snippet import flat_view
 from inspector.capture.source import current_line
+from inspector.capture.watch import Watch
 from inspector.collectives import refuse_collective_operator
 from inspector.errors import InspectorError
 from inspector.graph import ModuleCall, Target
 from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory, refused_bytes
 from inspector.preserve import Guard, PythonState
-from inspector.tensors import edge_of, find_tensors, layout_of, shape_of
+from inspector.tensors import contents, edge_of, find_tensors, layout_of
 
 _AUTOGRAD_GRAD = Region("autograd_grad", sealed=True)
 # TorchScript profiles its first runs and then changes its graph; inductor compiles backward late.
@@ -49,20 +51,6 @@ class Setting:
     measure_now: Callable[[Recording, int], None]  # given the number of a job that is live
     report: Callable[[int], None]  # given the number of nodes so far
     live_targets: set[Target] = field(default_factory=set)  # failed on made-up operands
-
-
-@dataclass
-class _Watch:
-    """What was seen inside a region."""
-
-    first_storage: int
-    module_depth: int
-    calls: list[object] = field(default_factory=list)
-    made: set[int] = field(default_factory=set)  # ids of tensors
-    outsiders: dict[int, Tensor] = field(default_factory=dict)
-    outermost_modules: set[str] = field(default_factory=set)
-    before_writes: dict[int, Tensor] = field(default_factory=dict)  # operands' values, by id
-    operands: list[Tensor] = field(default_factory=list)
 
 
 class Recorder:
@@ -83,7 +71,7 @@ class Recorder:
         self._names = {id(module): name for name, module in setting.model.named_modules()}
         self._running: list[tuple[torch.nn.Module, int]] = [(setting.model, 0)]  # and since when
         self._switches = compat.kernel_switches()
-        self._watch: _Watch | None = None
+        self._watch: Watch | None = None
         self._busy = False  # inside a call that is already being recorded or replayed
         self._sealed_seen: set[object] = set()
 
@@ -102,6 +90,8 @@ class Recorder:
     def register_module(self, module: torch.nn.Module, prefix: str) -> None:
         for name, parameter in module.named_parameters(prefix):
             self.register(parameter, "parameter", name)
+            if self._guard.has_muted_hooks(parameter):
+                self._graph.note_unrun_hook(f"of the parameter {name}")
         for name, buffer in module.named_buffers(prefix):
             self.register(buffer, "buffer", name)
 
@@ -114,14 +104,16 @@ class Recorder:
         name = self._names.get(id(module))
         if name is None or compat.is_pending_lazy(module):
             self._meet(module, name, args[1:], kwargs)
+        if compat.has_backward_hooks(module):
+            self._graph.note_unrun_hook(f"of the module {name or type(module).__name__}")
         if name is None:
             return call(*args, **kwargs)
         with compat.overrides_off():
             tensors = [t for t in find_tensors((args[1:], kwargs)) if not t.is_meta]
             inputs = tuple([s for t in tensors for s in self.registry.known_storages(t)])
             del tensors
-        if self._watch and len(self._running) == self._watch.module_depth:
-            self._watch.outermost_modules.add(name)
+        if self._watch:
+            self._watch.note_module(name, len(self._running))
         start, outer = len(self._graph.nodes), self.builder.module
         self._running.append((module, start))
         self.builder.module = name
@@ -139,7 +131,10 @@ class Recorder:
         with self._occupied(), self.interceptor.blind():
             if compat.is_pending_lazy(module):
                 compat.initialize_lazy(module, args, kwargs)
-            self._guard.protect_module(module)
+            held = [item for m in module.modules() for item in contents(vars(m), object_depth=0)]
+            # One that forward has just built must be free to go.
+            if not any(isinstance(item, Tensor) and self._is_activation(item) for item in held):
+                self._guard.protect_module(module)
             if name is not None:
                 self.register_module(module, name)
 
@@ -189,9 +184,7 @@ class Recorder:
         if kwargs.get("generator") is not None:
             self._guard.protect(kwargs["generator"])
         if self._watch:
-            if writes:
-                self._copy_written_operands(self._watch, tensors_in((args, kwargs)))
-            return self._watch_call(self._watch, func, target, args, kwargs)
+            return self._watch_call(self._watch, func, target, args, kwargs, writes)
         if compat.is_inside_function_forward():
             self.attempt.need_aliases()
         if func is torch.autograd.grad:
@@ -202,16 +195,16 @@ class Recorder:
 
     def _keep_values(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            known = self.registry.known_storages(tensor)
-            if not known or any(self._graph.storages[s].kind != "activation" for s in known):
+            if not self._is_activation(tensor):
                 self._guard.before_write(compat.outside_transforms(tensor))
+
+    def _is_activation(self, tensor: Tensor) -> bool:
+        known = [] if torch.nn.parameter.is_lazy(tensor) else self.registry.known_storages(tensor)
+        return bool(known) and all(self._graph.storages[s].kind == "activation" for s in known)
 
     def _note_gradient_use(self, func: Function, tensor: Tensor) -> None:
         if func is Tensor.register_hook:
-            self._graph.notices[
-                f"The gradient hook registered at {current_line()} was not run. "
-                "What it allocates or keeps is not in the peak."
-            ] = None
+            self._graph.note_unrun_hook(f"registered at {current_line()}")
         elif (slot := self.builder.value_of(tensor).slot) is not None and not tensor.is_leaf:
             self.retaining.append((slot, weakref.ref(tensor)))
 
@@ -230,7 +223,7 @@ class Recorder:
             target.form == "object"
             or bool(draft.arguments.objects)
             or target in self._setting.live_targets
-            or targets.reads_values(target)
+            or targets.needs_real_operands(target, self._device)
             or any(operand.layout.kind != "dense" for operand in draft.operands)
             or any(layout_of(tensor).kind != "dense" for tensor in draft.outputs)
             or self.saves.users_hook() is not None
@@ -265,7 +258,7 @@ class Recorder:
         if self._watch:
             self._watch.calls.append(region)
             with self.interceptor.blind():
-                self._note_outsiders(self._watch, tensors_in((args, kwargs)))
+                self._watch.note_operands(tensors_in((args, kwargs)))
             with self._unseen_writes(region):
                 return func(*args, **kwargs)
         try:
@@ -279,8 +272,9 @@ class Recorder:
         arguments = Arguments(args, kwargs)
         self._keep_values(arguments.tensors)
         draft = self.builder.begin(targets.object_target(region.op), arguments, may_write=True)
-        watch = _Watch(draft.first_storage, len(self._running), operands=arguments.tensors)
+        watch = Watch(self._graph, self.registry, arguments.tensors, len(self._running))
         before = PythonState()
+        before.add_default_generators(self._device)  # a replay must take the same random branches
         if region.sealed:
             module, since = self._running[-1]
             self._graph.sealed_modules.add(self.builder.module)
@@ -303,8 +297,8 @@ class Recorder:
                     draft.live[index] = draft.live[index]._replace(
                         values=watch.before_writes[id(tensor)]
                     )
-            if len(watch.outermost_modules) == 1:
-                (draft.module,) = watch.outermost_modules
+            draft.module = watch.only_module
+            self.certain.update(watch.allocated)
             draft.traits += [region.identity, tuple(watch.calls)]
             hidden = list(watch.outsiders.values())
             self._finish(draft, func, live=True, region=region, hidden=hidden, before=before)
@@ -329,49 +323,17 @@ class Recorder:
             with compat.overrides_off():
                 stack.close()
 
-    def _copy_written_operands(self, watch: _Watch, tensors: list[Tensor]) -> None:
-        """The region must be replayed on the values that it was given."""
-        touched = {s for tensor in tensors for s in self.registry.known_storages(tensor)}
-        for operand in watch.operands:
-            if (
-                id(operand) not in watch.before_writes
-                and layout_of(operand).kind == "dense"
-                and touched.intersection(self.registry.known_storages(operand))
-            ):
-                watch.before_writes[id(operand)] = flat_view(operand).clone()
-
     def _watch_call(
-        self, watch: _Watch, func: Function, target: Target, args: Args, kwargs: Kwargs
+        self, watch: Watch, func: Function, target: Target, args: Args, kwargs: Kwargs, writes: bool
     ) -> Any:
         operands = tensors_in((args, kwargs))
-        self._note_outsiders(watch, operands)
-        if len(self._running) == watch.module_depth:
-            watch.outermost_modules.add(self.builder.module)
-        known = len(self._graph.storages)
+        watch.note_operands(operands)
+        watch.note_module(self.builder.module, len(self._running))
+        if writes:
+            watch.note_write(operands)
         result = self._runnable(func, target)(*args, **kwargs)
-        outputs = tensors_in(result)
-        for tensor in outputs:
-            watch.made.add(id(tensor))
-            self.registry.storages(tensor, "activation")
-        self.certain.update(range(known, len(self._graph.storages)))
-        flags = [v for v in (*args, *kwargs.values()) if type(v) in (bool, float, str)]
-        described = [(shape_of(t), t.dtype, t.requires_grad) for t in (*operands, *outputs)]
-        watch.calls.append((target, *flags, *described))
+        watch.note_call(target, (*args, *kwargs.values()), operands, tensors_in(result))
         return result
-
-    def _note_outsiders(self, watch: _Watch, tensors: list[Tensor]) -> None:
-        for wrapped in tensors:
-            if id(wrapped) in watch.made:
-                continue
-            tensor = compat.outside_transforms(wrapped)
-            storages = self.registry.storages(tensor, "activation")
-            old = any(
-                s < watch.first_storage or self._graph.storages[s].kind != "activation"
-                for s in storages
-            )
-            edge = tensor.grad_fn
-            if old and (edge is None or self.registry.slots_of(edge) or tensor is wrapped):
-                watch.outsiders.setdefault(id(tensor), tensor)
 
     def _finish(
         self,
@@ -420,12 +382,19 @@ class Recorder:
         """Measure a call on its real operands, and leave no trace on the rest of the forward."""
         assert job.live
         self._guard.protect_gradients(
-            o.tensor for o in job.live.operands if isinstance(o.tensor, torch.nn.Parameter)
+            o.tensor
+            for o in job.live.operands
+            if isinstance(o.tensor, torch.nn.Parameter) and not self._is_activation(o.tensor)
         )
         state = PythonState()
         state.add_default_generators(self._device)
         state.add(job.live.objects)
         if runs_model_code:
+            # Where a region may collect what it does not return, such as a router's logits.
+            cells = [
+                c for o in job.live.objects.values() for c in getattr(o, "__closure__", None) or ()
+            ]
+            state.add([gc.get_referents(*cells), *contextvars.copy_context().values()], 0)
             state.add_modules(self._setting.model.modules())
         job.live.restore = state.restore
         try:

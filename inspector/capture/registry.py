@@ -70,8 +70,9 @@ class Registry:
     def live_storage(self, index: int) -> torch.UntypedStorage | None:
         return self._references[index]()
 
-    def renew_if_resized(self, tensor: Tensor) -> None:
+    def renew_if_resized(self, tensor: Tensor) -> bool:
         """`resize_` and `out=` put a new allocation behind the same storage object."""
+        grew = False
         for part in parts_of(tensor):
             key = compat.storage_key(part.untyped_storage())
             known = self._alive.get(key)
@@ -79,6 +80,8 @@ class Registry:
             if known is not None and size > self._graph.storages[known].nbytes:
                 self._references[known] = lambda: None
                 self._release(key)
+                grew = True
+        return grew
 
     def _release(self, key: int, reference: object = None) -> None:
         index = self._alive.pop(key)

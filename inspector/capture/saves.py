@@ -13,17 +13,20 @@ from torch import Tensor
 from inspector import _torch_compat as compat
 from inspector.capture.attempt import Attempt
 from inspector.capture.registry import Registry
+from inspector.tensors import storages_of
 
 
 class _Dropped:
     """What autograd holds in a tensor's place."""
 
-    __slots__ = ("__weakref__", "node", "owner", "storages")
+    __slots__ = ("__weakref__", "borrower", "node", "owner", "storages")
 
     def __init__(self, tensor: Tensor, storages: tuple[int, ...]) -> None:
         self.owner = weakref.ref(_version_owner(tensor))
         self.storages = storages
         self.node = -1
+        # Memory that came back from NumPy or DLPack may be another tensor's, and keeps it alive.
+        self.borrower = [s for s in storages_of(tensor) if not s.resizable()]
 
 
 def _version_owner(tensor: Tensor) -> Tensor:

@@ -7,8 +7,10 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -28,7 +30,7 @@ _TORCH_PLUMBING = tuple(
 @functools.cache
 def _rank(filename: str) -> int:
     """Lower is a better place to send the user to."""
-    if filename.startswith(_OURS) or filename == contextlib.__file__:
+    if filename.startswith(_OURS) or filename in (contextlib.__file__, warnings.__file__):
         return 3
     if filename.startswith(_TORCH_PLUMBING):
         return 2
@@ -49,6 +51,24 @@ def _best_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
 
 def current_line() -> str:
     return _best_line(traceback.walk_stack(sys._getframe(1)))
+
+
+@contextlib.contextmanager
+def warnings_at_the_models_line() -> Iterator[None]:
+    """Torch blames its warnings on its caller, which during a recording is us."""
+    show = warnings.showwarning
+
+    def show_elsewhere(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+        if filename.startswith(_OURS):
+            filename, _, number = current_line().rpartition(":")
+            lineno = int(number)
+        show(message, category, filename, lineno, *rest)
+
+    try:
+        warnings.showwarning = show_elsewhere  # type: ignore[assignment]
+        yield
+    finally:
+        warnings.showwarning = show
 
 
 def line_of(error: BaseException) -> str:

@@ -34,7 +34,10 @@ _IN_PLACE_OPERATORS = frozenset(
 ) | {"__setitem__"}
 # Whatever hands out a tensor's memory may be followed by a write that nothing sees.
 _MAY_WRITE = frozenset(
-    ("batch_norm instance_norm numpy __array__ __dlpack__ data_ptr untyped_storage storage").split()
+    (
+        "batch_norm instance_norm fused_moving_avg_obs_fake_quant "
+        "numpy __array__ __dlpack__ data_ptr untyped_storage storage"
+    ).split()
 )
 # Random operands would change what these do or make them fail.
 _READS_VALUES = frozenset(
@@ -98,7 +101,8 @@ def may_write(func: Any, target: Target, kwargs: dict[str, Any]) -> bool:
     )
 
 
-def reads_values(target: Target) -> bool:
-    """Whether the call should be measured on its real operands."""
+def needs_real_operands(target: Target, device: torch.device) -> bool:
+    if device.type == "cuda" and target.op in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        return True  # cuDNN copies weights that do not lie in one storage, as the model's do
     custom = target.path.startswith("torch.ops.") and not target.path.startswith("torch.ops.aten.")
     return custom or target.op in _READS_VALUES or target.op.startswith("linalg_")

@@ -91,7 +91,7 @@ class _Forward:
         for keep in keeps:
             self._checkpointable[index, keep.block] = keep.checkpointable
             self._schedule_release(index, node, keep)
-        self._cross_check(index, node)
+        self._cross_check(index, node, keeps)
 
     def _bind(
         self, index: int, node: Node, block: Block, unmatched: list[int], own: list[int]
@@ -163,19 +163,17 @@ class _Forward:
         for index, block in self._autograd_releases.pop(time, ()):
             self._heap.release([self.kept[index].pop(block)])
 
-    def _cross_check(self, index: int, node: Node) -> None:
-        """The snippet must keep what the model's own call was seen to keep."""
-        call = self._graph.calls[node.call]
-        if call.target.op != "script" and not self._graph.is_hollow:
-            kept = set(self.kept[index].values())
-            storages = self._graph.storages
-            missed = [
-                n
-                for n in node.saved
-                if n not in kept and storages[n].kind == "activation" and storages[n].nbytes
-            ]
-            if missed:
-                self._doubts[index] = "run alone, it did not keep all that it kept in the model"
+    def _cross_check(self, index: int, node: Node, keeps: list[Keep]) -> None:
+        """The snippet must keep what the model's own call was seen to keep, and no more."""
+        graph, kept = self._graph, self.kept[index]
+        # Fake kernels save other tensors than real ones, and TorchScript changes as it settles.
+        if graph.is_hollow or graph.calls[node.call].target.op == "script":
+            return
+        seen = {kept[keep.block] for keep in keeps if keep.checkpointable}
+        missed = [graph.storages[n] for n in set(node.saved).difference(kept.values())]
+        extra = [self._heap.alive[n] for n in seen if n >= len(graph.storages)]
+        if any(s.nbytes for s in missed if s.kind == "activation") or any(a.nbytes for a in extra):
+            self._doubts[index] = "run alone, it kept other tensors than it kept in the model"
 
     def finish(self) -> Ledger:
         graph = self._graph

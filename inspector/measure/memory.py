@@ -151,6 +151,8 @@ class _Probe:
         if len(trial.outputs) != len(expected):
             raise MismatchError(f"it gave {len(trial.outputs)} tensors, not {len(expected)}")
         for position, (output, spec) in enumerate(zip(trial.outputs, expected, strict=True)):
+            if not parts_of(output):
+                raise MismatchError(f"it gave a {output.layout} tensor, whose memory is hidden")
             if compat.is_fake(output):
                 raise MismatchError("it still depends on tensors that have no memory")
             known = len(self._blocks.all)

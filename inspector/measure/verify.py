@@ -38,11 +38,17 @@ def plain_step(step: Step, meter: Meter, guard: Guard) -> Verification:
 
 
 def _run(step: Step, meter: Meter, guard: Guard) -> None:
+    first = compat.next_sequence_number()
     meter.mark()
     loss = step.forward(meter.device)
     meter.mark()
+    leaves = [compat.leaf_of(grad_fn) for grad_fn, _ in walk_graph([loss.grad_fn], first)[1]]
+    if any(leaf is None for leaf in leaves):
+        raise InspectorError(
+            "The loss depends on a tensor that was computed with gradients before the step, and a "
+            "plain step would use up that history. Detach the tensor, or inspect without verifying."
+        )
     # The loss function may have weights of its own.
-    leaves = [compat.leaf_of(grad_fn) for grad_fn, _ in walk_graph([loss.grad_fn], 0)[1]]
     guard.protect_gradients(leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter))
     loss.backward()
     meter.mark()
