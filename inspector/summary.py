@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -16,125 +16,120 @@ from inspector.sizes import format_size
 
 _ROWS = 8
 _MOST_MESSAGES = 3
+_NARROW = 100  # below this width the columns that say least are left out
+_OPTIONAL_COLUMNS = ("share", "tensor", "type")
+_SIZE_COLUMNS = ("total", "held", "share", "checkpointing frees")
+
+_Cells = dict[str, str]
 
 
 def summary_text(document: Document, width: int) -> str:
-    console = Console(file=io.StringIO(), width=width, color_system=None, force_jupyter=False)
-    with console.capture() as captured:
-        for part in (_totals(document), *_tables(document), *_messages(document)):
-            console.print(Text(part) if isinstance(part, str) else part)
-            console.print()
-    return "\n".join(line.rstrip() for line in captured.get().rstrip().splitlines())
+    held = document["held_bytes"]
+    activations = [row for row in document["saved"] if row["kind"] == "activation"]
+    tables = {
+        "Largest saved tensors": _saved_cells(activations, held),
+        "Modules, children included": _module_cells(document["modules"], held),
+    }
+    parts = [
+        Text(_totals(document)),
+        *(_table(title, rows, width) for title, rows in tables.items() if rows),
+        *map(Text, _messages(document)),
+    ]
+    output = io.StringIO()
+    console = Console(file=output, width=width, color_system=None, force_jupyter=False)
+    for part in parts:
+        console.print(part)
+        console.print()
+    return "\n".join(line.rstrip() for line in output.getvalue().rstrip().splitlines())
 
 
 def _totals(document: Document) -> str:
-    nodes, plain = document["nodes"], document["verification"]
-    meter = f"{document['meter']} meter"
-    if document["resolution_bytes"] > 1:
-        meter += f" (resolution {format_size(document['resolution_bytes'])})"
-    device = document["environment"].get("device")
-    if document["environment"].get("weights") == "meta":
-        device = f"{device}, weights on meta"
-    lines = [f"{document['model']} on {device}: {len(nodes):,} nodes, {meter}"]
-    for label, ours, theirs, meaning in (
-        (
-            "held",
-            document["held_bytes"],
-            plain and plain["held_bytes"],
-            "alive at the end of forward",
-        ),
-        (
-            "peak",
-            document["peak_bytes"],
-            plain and plain["peak_bytes"],
-            "highest in forward and backward",
-        ),
-    ):
-        line = f"  {label:<9}{format_size(ours):>11}  {meaning}"
-        if document["unmeasured"]:
-            line += " (ESTIMATE, see below)"
-        if isinstance(theirs, int):
-            difference = "the same" if ours == theirs else f"{ours - theirs:+,} B here"
-            line += f"; plain step: {format_size(theirs)} ({difference})"
-        lines.append(line)
-    resident = format_size(document["resident_bytes"])
-    lines.append(f"  {'resident':<9}{resident:>11}  weights, buffers and inputs, on top of both")
-    root = document["modules"][0] if document["modules"] else None
-    if root and root["time_fwd_ms"] is not None and root["time_bwd_ms"] is not None:
+    held, peak = document["held_bytes"], document["peak_bytes"]
+    caveat = " (ESTIMATE, see below)" if document["unmeasured"] else ""
+    rows = [
+        ("held", format_size(held), f"alive at the end of forward{caveat}"),
+        ("peak", format_size(peak), f"highest in forward and backward{caveat}"),
+        ("resident", format_size(document["resident_bytes"]), "weights and inputs, on top of both"),
+    ]
+    for root in document["modules"][:1]:
         forward, backward = root["time_fwd_ms"], root["time_bwd_ms"]
-        parts = f"forward {forward:,.1f}, backward {backward:,.1f}"
-        lines.append(f"  {'time':<9}{forward + backward:>8,.1f} ms  {parts}")
+        if forward is not None and backward is not None:
+            parts = f"forward {forward:,.1f}, backward {backward:,.1f}"
+            rows.append(("time", f"{forward + backward:,.1f} ms", parts))
+    lines = [_heading(document), *(f"  {name:<9}{size:>11}  {text}" for name, size, text in rows)]
+    if plain := document["verification"]:
+        lines.append(
+            f"A plain step holds {_compared(plain['held_bytes'], held)} "
+            f"and peaks at {_compared(plain['peak_bytes'], peak)}."
+        )
     return "\n".join(lines)
 
 
-def _tables(document: Document) -> list[Table]:
-    held = document["held_bytes"]
-    activations = [row for row in document["saved"] if row["kind"] == "activation"]
-    tables = [_saved_table(activations, held), _module_table(document["modules"], held)]
-    return [table for table in tables if table.row_count]
+def _heading(document: Document) -> str:
+    device = document["environment"].get("device")
+    if document["environment"].get("weights") == "meta":
+        device = f"{device}, weights on meta"
+    meter = f"{document['meter']} meter"
+    if document["resolution_bytes"] > 1:
+        meter += f" (resolution {format_size(document['resolution_bytes'])})"
+    return f"{document['model']} on {device}: {len(document['nodes']):,} nodes, {meter}"
 
 
-def _saved_table(rows: list[SavedRow], held: int) -> Table:
+def _compared(plain: int, ours: int) -> str:
+    difference = f"{format_size(abs(plain - ours))} {'more' if plain > ours else 'less'}"
+    return f"{format_size(plain)} ({'the same' if plain == ours else difference})"
+
+
+def _saved_cells(rows: list[SavedRow], held: int) -> list[_Cells]:
     groups = collections.defaultdict(list)
     for row in rows:
-        groups[
-            _pattern(row["module"] or ""), row["op"], row["source"], row["shape"], row["dtype"]
-        ].append(row)
+        key = (_pattern(row["module"] or ""), row["op"], row["source"], row["shape"], row["dtype"])
+        groups[key].append(row)
     ranked = sorted(groups.values(), key=lambda group: -sum(row["bytes"] for row in group))
-    table = _new_table(
-        "Largest saved tensors", "total", "share", "tensor", "made by", "module", "line"
-    )
+    cells = []
     for group in ranked[:_ROWS]:
-        first, total = group[0], sum(row["bytes"] for row in group)
-        shape = "" if first["shape"] is None else f"[{','.join(map(str, first['shape']))}]"
-        _add_row(
-            table,
-            format_size(total),
-            _share(total, held),
-            _counted(len(group), f"{_short_dtype(first['dtype'])}{shape}"),
-            (first["op"] or "").replace("scaled_dot_product_attention", "sdpa"),
-            _folded([row["module"] or "" for row in group]),
-            re.split(r"[/\\]", first["source"] or "")[-1],
+        first = group[0]
+        op = (first["op"] or "").replace("scaled_dot_product_attention", "sdpa")
+        cells.append(
+            {
+                **_size_cells("total", sum(row["bytes"] for row in group), held),
+                "made by": _counted(len(group), op),
+                "tensor": _tensor_text(first),
+                "module": _folded([row["module"] or "" for row in group]),
+                "line": re.split(r"[/\\]", first["source"] or "")[-1],
+            }
         )
-    rest = [row["bytes"] for group in ranked[_ROWS:] for row in group]
-    if rest:
-        _add_row(table, format_size(sum(rest)), _share(sum(rest), held), f"{len(rest):,} others")
+    if rest := [row["bytes"] for group in ranked[_ROWS:] for row in group]:
+        cells.append({**_size_cells("total", sum(rest), held), "made by": f"{len(rest):,} others"})
     # Besides the loss, this is what the model's own attributes and caches refer to.
-    unsaved = held - sum(row["bytes"] for row in rows)
-    if unsaved > 1024:
-        _add_row(
-            table,
-            format_size(unsaved),
-            _share(unsaved, held),
-            "not saved:",
-            "",
-            "held by the model itself",
-            "see nodes.mem_held",
-        )
-    return table
+    if (unsaved := held - sum(row["bytes"] for row in rows)) > 1024:
+        text = {"made by": "not saved:", "module": "held by the model", "line": "see mem_held"}
+        cells.append({**_size_cells("total", unsaved, held), **text})
+    return cells
 
 
-def _module_table(rows: list[ModuleRow], held: int) -> Table:
+def _module_cells(rows: list[ModuleRow], held: int) -> list[_Cells]:
     groups = collections.defaultdict(list)
     for row in rows:
         # A container that is never called only repeats the total of its children.
         if row["module"] and row["calls"] and row["mem_held"]:
             groups[_pattern(row["module"]), row["type"]].append(row)
     totals = {key: sum(row["mem_held"] or 0 for row in group) for key, group in groups.items()}
-    table = _new_table(
-        "Modules, children included", "held", "share", "module", "type", "checkpointing frees"
-    )
+    cells = []
     for key in sorted(groups, key=lambda key: -totals[key])[:_ROWS]:
+        names = [row["module"] for row in groups[key]]
         freed = [row["mem_freed_by_checkpoint"] for row in groups[key]]
-        _add_row(
-            table,
-            format_size(totals[key]),
-            _share(totals[key], held),
-            _counted(len(groups[key]), _folded([row["module"] for row in groups[key]])),
-            key[1],
-            "" if None in freed else format_size(sum(size or 0 for size in freed)),
+        cells.append(
+            {
+                **_size_cells("held", totals[key], held),
+                "module": _counted(len(names), _folded(names)),
+                "type": key[1],
+                "checkpointing frees": ""
+                if None in freed
+                else format_size(sum(filter(None, freed))),
+            }
         )
-    return table
+    return cells
 
 
 def _messages(document: Document) -> list[str]:
@@ -144,27 +139,36 @@ def _messages(document: Document) -> list[str]:
         ("Note", "notices", document["notices"]),
     ):
         lines = [f"{label}: {message}" for message in messages[:_MOST_MESSAGES]]
-        if len(messages) > _MOST_MESSAGES:
-            lines.append(
-                f"... and {len(messages) - _MOST_MESSAGES} more, in the profile's {field!r}."
-            )
+        if (more := len(messages) - _MOST_MESSAGES) > 0:
+            lines.append(f"... and {more} more, in the profile's {field!r}.")
         if lines:
             blocks.append("\n".join(lines))
     return blocks
 
 
-def _new_table(title: str, *headers: str) -> Table:
+def _table(title: str, rows: list[_Cells], width: int) -> Table:
     table = Table(title=title, title_justify="left", box=None, pad_edge=False, padding=(0, 1))
-    for index, header in enumerate(headers):
-        is_size = index < 2 or header == "checkpointing frees"
+    headers = [name for name in rows[0] if width >= _NARROW or name not in _OPTIONAL_COLUMNS]
+    for name in headers:
+        is_size = name in _SIZE_COLUMNS
         table.add_column(
-            header, justify="right" if is_size else "left", no_wrap=index < 2, overflow="fold"
+            name, justify="right" if is_size else "left", no_wrap=is_size, overflow="fold"
         )
+    for row in rows:
+        # As Text, so that a name with brackets is not read as markup.
+        table.add_row(*(Text(row.get(name, "")) for name in headers))
     return table
 
 
-def _add_row(table: Table, *cells: str) -> None:
-    table.add_row(*map(Text, cells))  # as Text, so that a name with brackets is not markup
+def _size_cells(header: str, size: int, held: int) -> _Cells:
+    return {header: format_size(size), "share": f"{size / held:.0%}" if held else ""}
+
+
+def _tensor_text(row: SavedRow) -> str:
+    if row["shape"] is None or row["dtype"] is None:
+        return "opaque"
+    dtype = row["dtype"].replace("float", "f").replace("int", "i").replace("complex", "c")
+    return f"{dtype}[{','.join(map(str, row['shape']))}]"
 
 
 def _pattern(name: str) -> str:
@@ -173,17 +177,9 @@ def _pattern(name: str) -> str:
 
 def _folded(names: Sequence[str]) -> str:
     """One name for several that differ only in their numbers."""
-    columns: Iterable[tuple[str, ...]] = zip(*(name.split(".") for name in names), strict=True)
+    columns = zip(*(name.split(".") for name in names), strict=True)
     return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns) or "(top level)"
 
 
 def _counted(count: int, text: str) -> str:
     return text if count == 1 else f"{count} × {text}"
-
-
-def _share(part: int, whole: int) -> str:
-    return f"{part / whole:.0%}" if whole else ""
-
-
-def _short_dtype(dtype: str | None) -> str:
-    return (dtype or "opaque").replace("float", "f").replace("int", "i").replace("complex", "c")
