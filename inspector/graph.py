@@ -17,7 +17,7 @@ class Layout(NamedTuple):
     stride: tuple[int, ...]
     dtype: str
     device: str
-    kind: str = "dense"  # or a sparse layout, or the name of a subclass
+    kind: str = "dense"  # or "jagged", "nested", a sparse layout, or the name of a subclass
     parts: tuple[tuple[int, ...], ...] = ()  # shapes of the tensors inside, unless dense
 
     @property

@@ -120,26 +120,30 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
     if tensor.layout is torch.jagged:
         return tuple(size if type(size) is int else -1 for size in tensor.shape)
-    return (tensor.size(0), *[-1] * (tensor.dim() - 1))
+    sizes = compat.nested_parts(tensor)[0].t().tolist()
+    return (tensor.size(0), *(row[0] if len(set(row)) == 1 else -1 for row in sizes))
 
 
 def layout_of(tensor: Tensor) -> Layout:
     kind = _kind(tensor)
     strided = tensor.layout is torch.strided and not tensor.is_nested
+    parts = () if kind == "dense" else tuple(shape_of(part) for part in parts_of(tensor))
     return Layout(
         shape_of(tensor),
         tensor.stride() if strided else (),
         dtype_name(tensor.dtype),
         str(tensor.device),
         kind,
-        () if kind == "dense" else tuple(shape_of(part) for part in parts_of(tensor)),
+        ((tensor.numel(),),) if kind == "nested" else parts,
     )
 
 
 def _kind(tensor: Tensor) -> str:
     if tensor.layout is not torch.strided:
         return str(tensor.layout).removeprefix("torch.")
-    if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+    if tensor.is_nested:
+        return "nested"
+    if tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return "special"
     if type(tensor) in (Tensor, torch.nn.Parameter) or compat.is_fake(tensor):
         return "dense" if compat.has_storage(tensor) else "special"

@@ -175,6 +175,36 @@ def test_a_region_that_keeps_something_else_alone_is_named(keeps_at_first):
     assert reason.startswith("Fickle_1") and "kept other tensors" in reason
 
 
+def test_a_call_that_differs_on_made_up_operands_gets_its_real_ones():
+    def body(model, x):
+        h = model.layer(x)
+        return h[torch.where(h.detach().relu())].sum()
+
+    model, x = Lambda(body, layer=nn.Linear(16, 16)), torch.randn(16, 16)
+    profile = inspector.inspect(model, x)
+    assert profile.unmeasured == []
+    assert (profile.held_bytes, profile.peak_bytes) == oracle.step(model, (x,))
+
+
+def test_regions_whose_operands_share_differently_are_measured_apart():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(a, b)
+            return a * b
+
+        backward = staticmethod(lambda ctx, grad: (grad * ctx.saved_tensors[1], grad))
+
+    def body(model, x):
+        h = model.layer(x)
+        h = Product.apply(h, h.view_as(h))
+        return Product.apply(h, h + 1).sum()
+
+    model, x = Lambda(body, layer=nn.Linear(16, 16)), torch.randn(16, 16)
+    profile = inspector.inspect(model, x)
+    assert (profile.unmeasured, profile.held_bytes) == ([], 3 * 16 * 16 * 4 + 4)
+
+
 def test_a_region_that_fails_alone_is_named():
     class Broken(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)

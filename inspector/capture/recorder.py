@@ -53,6 +53,12 @@ class Setting:
     live_targets: set[Target] = field(default_factory=set)  # failed on made-up operands
 
 
+def _sharing(draft: Draft) -> tuple[int, ...]:
+    """Which operands share a storage. Real ones may, unlike those that a snippet makes."""
+    first: dict[int, int] = {}
+    return tuple(first.setdefault(s, len(first)) for value in draft.values for s in value.storages)
+
+
 class Recorder:
     def __init__(self, setting: Setting, attempt: Attempt) -> None:
         self._setting = setting
@@ -358,7 +364,7 @@ class Recorder:
         if live:
             self.builder.add_hidden_operands(draft, hidden)
             draft.traits += [*map(identity, draft.arguments.objects.values()), identity(users_hook)]
-            draft.traits.append(compat.kernel_switches())
+            draft.traits += [compat.kernel_switches(), _sharing(draft)]
             if draft.target.form == "object":
                 draft.traits.append(identity(func))
                 draft.arguments.objects[draft.target.path] = func

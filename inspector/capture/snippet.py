@@ -100,6 +100,10 @@ def _make_tensor(layout: Layout, example: Tensor | None, invertible: bool) -> st
         values, rows = layout.parts[0], layout.shape[0]
         offsets = f"torch.linspace(0, {values[0]}, {rows + 1}, device='{layout.device}').long()"
         return f"torch.nested.nested_tensor_from_jagged(torch.rand({values}{options}), {offsets})"
+    if layout.kind == "nested":
+        ragged = max(layout.parts[0][0] // max(abs(math.prod(layout.shape)), 1), 1)
+        rows, *shape = (ragged if size < 0 else size for size in layout.shape)
+        return f"torch.nested.nested_tensor([torch.rand({tuple(shape)}{options})] * {rows})"
     if layout.kind.startswith("sparse_"):
         size, stored = math.prod(layout.shape), math.prod(layout.parts[-1])
         dense = f"(torch.arange({size}) < {stored}).view({layout.shape})"

@@ -100,9 +100,8 @@ class _Forward:
         allocation = Allocation(block.nbytes, index, block.shape, block.dtype)
         number = None
         if block.role in ("operand", "output"):
-            parts = (node.operands if block.role == "operand" else node.outputs)[
-                block.position
-            ].storages
+            values = node.operands if block.role == "operand" else node.outputs
+            parts = values[block.position].storages
             number = parts[block.part] if block.part < len(parts) else None
             if block.role == "operand" or number is None:
                 return number
