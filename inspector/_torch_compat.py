@@ -1,4 +1,4 @@
-"""Every private torch API that Inspector uses. Tested on torch 2.11 to 2.14."""
+"""Every private torch API that Inspector uses. Tested on torch 2.11, 2.13 and 2.14."""
 
 from __future__ import annotations
 
@@ -95,8 +95,8 @@ def is_fake(tensor: Tensor) -> bool:
 def fake_tensor_maker(device: torch.device) -> Callable[[Tensor], Tensor]:
     """A function that gives a meta tensor a valueless twin, which claims to be on `device`."""
     mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
-    return lambda meta: torch._subclasses.FakeTensor(
-        mode, meta.detach(), device, requires_grad=meta.requires_grad
+    return lambda meta: torch._subclasses.FakeTensor(mode, meta.detach(), device).requires_grad_(
+        meta.requires_grad
     )
 
 
