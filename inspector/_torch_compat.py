@@ -27,6 +27,10 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def base_or_self(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

@@ -233,8 +233,7 @@ class Guard:
             self.overwritten.append(tensor)
         if state.is_leaf:
             if not tensor.is_leaf:  # an in-place op gave it a history
-                base = compat.base_of(tensor)
-                (tensor if base is None else base).detach_()
+                compat.base_or_self(tensor).detach_()
             if tensor.is_leaf:
                 _disarm(tensor)
         if state.data is not None and not _same_view(tensor, state.data):

@@ -115,9 +115,11 @@ class Builder:
     def _is_remade_view(self, edge: Edge, view: Tensor, base: Tensor) -> bool:
         if edge[0].name() == "AsStridedBackward0":
             return True
+        if type(view) is Tensor or view.dtype is not base.dtype:
+            return False
         # For a fake tensor or a subclass, autograd repeats the view ops instead.
         exits = walk_graph([edge[0]], self._first_grad_fn, self._registry.slots_of)[1]
-        return type(view) is not Tensor and view.dtype is base.dtype and exits == [edge_of(base)]
+        return exits == [edge_of(base)]
 
     def _add_inner_slot(self, edge: Edge, owner: int) -> None:
         self._graph.slots[self._registry.add_slot(edge)].inside = owner

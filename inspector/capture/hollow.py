@@ -104,47 +104,44 @@ class Hollow:
 
     def watched(self, func: Callable[..., Any], target: Target) -> Callable[..., Any]:
         """`func`, made to track which values are unknown, and to refuse to read those."""
+        return lambda *args, **kwargs: self._call(func, target, args, kwargs)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if (
-                target.op.startswith("new_") and target.form == "method"
-            ):  # uses only dtype and device
-                return func(
-                    torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs
-                )
-            operands = tensors_in((args, kwargs))
-            unknown = [tensor for tensor in operands if self.lacks_values(tensor)]
-            self.computes_indices |= any(
-                compat.is_fake(t) and t.dtype in (torch.int64, torch.int32) for t in unknown
-            )
-            if unknown and self._reads(target, operands, unknown):
-                raise MissingValuesError
-            if unknown:
-                _refuse_unless_dense(operands)
-            try:
-                result = func(*args, **kwargs)
-            except RuntimeError as error:
-                custom = target.form == "object" or target.path.startswith("torch.ops.")
-                if (
-                    custom
-                    or compat.is_missing_values_error(error)
-                    or not any(map(compat.is_fake, operands))
-                ):
-                    raise
-                result = self._without_fake_kernel(func, target, args, kwargs)
-            if unknown:
-                _refuse_unless_dense(tensors_in(result))
-                for output in tensors_in(operands[0] if target.op == "setitem" else result):
-                    # A conversion that returns its operand has not learned anything unknown.
-                    unchanged = any(output is t for t in operands) and target.op in (
-                        "to",
-                        "type_as",
-                    )
-                    if not (compat.is_fake(output) or unchanged):
-                        self.note_invented(self._registry.storages(output, "activation"))
-            return result
+    def _call(
+        self,
+        func: Callable[..., Any],
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if target.op.startswith("new_") and target.form == "method":
+            # These use only their operand's dtype and device.
+            like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            return func(like, *args[1:], **kwargs)
+        operands = tensors_in((args, kwargs))
+        unknown = [tensor for tensor in operands if self.lacks_values(tensor)]
+        if not unknown:
+            return func(*args, **kwargs)
 
-        return call
+        fakes = list(filter(compat.is_fake, unknown))
+        self.computes_indices |= any(fake.dtype in (torch.int64, torch.int32) for fake in fakes)
+        if self._reads(target, operands, unknown):
+            raise MissingValuesError
+        _refuse_unless_dense(operands)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            custom = target.form == "object" or target.path.startswith("torch.ops.")
+            if custom or not fakes or compat.is_missing_values_error(error):
+                raise
+            result = self._without_fake_kernel(func, target, args, kwargs)
+        _refuse_unless_dense(tensors_in(result))
+        converts = target.op in ("to", "type_as")
+        for output in tensors_in(operands[0] if target.op == "setitem" else result):
+            # A conversion that returns its operand has not learned anything unknown.
+            unchanged = converts and any(output is operand for operand in operands)
+            if not (compat.is_fake(output) or unchanged):
+                self.note_invented(self._registry.storages(output, "activation"))
+        return result
 
     def _without_fake_kernel(
         self,

@@ -53,8 +53,7 @@ class Registry:
         key = compat.storage_key(storage)
         if (known := self._alive.get(key)) is not None:
             return known
-        base = compat.base_of(part)
-        if isinstance(part if base is None else base, torch.nn.Parameter) and kind != "buffer":
+        if isinstance(compat.base_or_self(part), torch.nn.Parameter) and kind != "buffer":
             kind = "parameter"
         nbytes = allocated_bytes(part, self._device, self._graph.is_hollow)
         if kind != "activation" and part.device == self._device:

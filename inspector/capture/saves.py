@@ -22,16 +22,11 @@ class _Dropped:
     __slots__ = ("__weakref__", "borrower", "node", "owner", "storages")
 
     def __init__(self, tensor: Tensor, storages: tuple[int, ...]) -> None:
-        self.owner = weakref.ref(_version_owner(tensor))
+        self.owner = weakref.ref(compat.base_or_self(tensor))
         self.storages = storages
         self.node = -1
         # Memory that came back from NumPy or DLPack may be another tensor's, and keeps it alive.
         self.borrower = [s for s in storages_of(tensor) if not s.resizable()]
-
-
-def _version_owner(tensor: Tensor) -> Tensor:
-    base = compat.base_of(tensor)
-    return tensor if base is None else base
 
 
 class Saves:
@@ -87,4 +82,4 @@ class Saves:
         """The nodes that had saved this tensor. Under a pack hook autograd no longer checks."""
         storages = self._registry.known_storages(written)
         handles = [reference() for s in storages for reference in self._taken.pop(s, ())]
-        return [h.node for h in handles if h and h.owner() is _version_owner(written)]
+        return [h.node for h in handles if h and h.owner() is compat.base_or_self(written)]

@@ -17,9 +17,8 @@ UNNAMED = -1  # in place of a block: the bytes that a node keeps without a tenso
 class Block(NamedTuple):
     """One storage that took part. Everything else refers to it by its place in `Cost.blocks`."""
 
-    role: (
-        str  # "operand", "output", "internal", "incoming", "gradient", or an estimate's "recorded"
-    )
+    # "operand", "output", "internal", "incoming", "gradient", or an estimate's "recorded"
+    role: str
     position: int  # which operand, output or incoming gradient
     part: int  # which of that tensor's storages
     nbytes: int

@@ -139,8 +139,7 @@ class Trial:
         self.outputs = outputs_of(self._namespace["out"], self._written, self._bases)
         for spec in self._job.call.outputs:
             if spec.base_of is not None and spec.base_of < len(self.outputs):
-                view = self.outputs[spec.base_of]
-                self.outputs.append(view if (base := compat.base_of(view)) is None else base)
+                self.outputs.append(compat.base_or_self(self.outputs[spec.base_of]))
         self.roots = [
             t.grad_fn if t.grad_fn and compat.made_since(t.grad_fn, self.first_grad_fn) else None
             for t in self.outputs
