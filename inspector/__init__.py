@@ -10,12 +10,21 @@ from inspector.errors import InspectorError
 
 if TYPE_CHECKING:
     from inspector.inspection import inspect
-    from inspector.profile import Profile, load
+    from inspector.loading import load
+    from inspector.profile import Profile
+    from inspector.run import Run
+    from inspector.tracking import track
 
-__all__ = ["InspectorError", "Profile", "inspect", "load"]
+__all__ = ["InspectorError", "Profile", "Run", "inspect", "load", "track"]
 
 # Imported on first use, so that `--help` and reading a profile do not pay for torch.
-_HOMES = {"inspect": "inspection", "Profile": "profile", "load": "profile"}
+_HOMES = {
+    "inspect": "inspection",
+    "track": "tracking",
+    "load": "loading",
+    "Profile": "profile",
+    "Run": "run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import heapq
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -318,3 +320,100 @@ def checkpoint_functions() -> list[Any]:
     """The public function, and from torch 2.14 the one that its decorator form calls."""
     names = ("checkpoint", "_checkpoint_impl")
     return [vars(torch.utils.checkpoint)[n] for n in names if n in vars(torch.utils.checkpoint)]
+
+
+# A user's own step
+
+
+ENGINE_ENTRY = torch.autograd.graph._engine_run_backward  # (roots, gradients, retain, create, ...)
+AFTER_OPTIMIZER_STEP = "_optimizer_step_code"  # an empty method, there for profilers
+# Names in a trace.
+ENGINE_TASK = "autograd::engine::evaluate_function: "
+ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
+OPTIMIZER_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#")
+
+named_range = _C._profiler._RecordFunctionFast
+
+
+class Entered(NamedTuple):
+    """An operator, an autograd node or a named range begins. None in a trace ends the latest."""
+
+    name: str
+    sequence: int  # of the autograd node that it is or would make; -1 if grad mode is off
+    fields: Any
+
+
+class Memory(NamedTuple):
+    address: int
+    nbytes: int  # negative for a free, and then unreliable
+    device: torch.device
+
+
+class TracedTensor(NamedTuple):
+    address: int  # of its storage
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def has_mode(mode: TorchFunctionMode) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def start_trace() -> None:
+    """Unlike the legacy profiler's events, Kineto's have addresses, and operators' inputs."""
+    profiler = _C._profiler
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.KINETO,
+        True,
+        True,
+        False,
+        False,
+        False,
+        profiler._ExperimentalConfig(),
+    )
+    activities = {profiler.ProfilerActivity.CPU}  # the CUDA allocator reports under it too
+    _C._autograd._prepare_profiler(config, activities)
+    _C._autograd._enable_profiler(config, activities)
+
+
+def stop_trace() -> Any:
+    return _C._autograd._disable_profiler()
+
+
+def read_trace(trace: Any, first_name: str) -> Iterator[Entered | Memory | None]:
+    """All events of the thread that has a range `first_name`, and other threads' allocations."""
+    roots = trace.experimental_event_tree()
+    thread = next(root.start_tid for root in roots if root.name == first_name)
+    own = _flattened([root for root in roots if root.start_tid == thread])
+    others = _flattened([root for root in roots if root.start_tid != thread])
+    time = operator.itemgetter(0)
+    elsewhere = sorted((pair for pair in others if type(pair[1]) is Memory), key=time)
+    return (event for _, event in heapq.merge(own, elsewhere, key=time))
+
+
+def _flattened(roots: list[Any]) -> Iterator[tuple[int, Entered | Memory | None]]:
+    operation, allocation = _C._profiler._ExtraFields_TorchOp, _C._profiler._ExtraFields_Allocation
+    pending, time = [iter(roots)], 0
+    while pending:
+        for event in pending[-1]:
+            fields, time = event.extra_fields, event.start_time_ns
+            if type(fields) is allocation:
+                yield time, Memory(fields.ptr, fields.alloc_size, fields.device)
+            elif type(fields) is operation:
+                yield time, Entered(event.name, fields.sequence_number, fields)
+                pending.append(iter(event.children))
+                break
+        else:
+            pending.pop()
+            if pending:
+                yield time, None
+
+
+def traced_inputs(event: Entered) -> list[TracedTensor]:
+    """The dense tensors among an operator's arguments, or among a node's incoming gradients."""
+    return [
+        TracedTensor(item.storage_data_ptr, tuple(item.sizes), item.dtype)
+        for argument in event.fields.inputs
+        for item in (argument if type(argument) is list else (argument,))
+        if type(item) is _C._profiler._TensorMetadata and item.storage_data_ptr
+    ]

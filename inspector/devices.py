@@ -49,7 +49,7 @@ def place(step: Step, requested: Any) -> tuple[torch.device, bool]:
     if len(real) > 1:
         raise InspectorError(
             f"The model is spread over several devices ({_listed(real)}), which cannot be "
-            "measured. Move it to one device, or build it on 'meta' and pass device=."
+            "measured. Move it to one device, or inspect it on 'meta' with device=."
         )
     device = parse_device(requested) if requested is not None else None
     if real:
@@ -103,6 +103,6 @@ def _refuse_sharded(model: torch.nn.Module) -> None:
         if sharded or replicated:
             raise InspectorError(
                 f"{name or 'The model'} ({type(module).__name__}) is sharded or spread over "
-                "several devices, which cannot be measured. Inspect the model before it is "
-                "wrapped; build it on 'meta' if it does not fit one device."
+                "several devices, which cannot be measured. Use the model before it is wrapped. "
+                "If it does not fit one device, inspect it on 'meta'."
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import uuid
 from collections.abc import Mapping
@@ -42,6 +43,10 @@ def write_files(texts: Mapping[Path, str]) -> None:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def json_text(document: Mapping[str, Any]) -> str:
+    return json.dumps(document, allow_nan=False) + "\n"
 
 
 def csv_text(table: pd.DataFrame) -> str:

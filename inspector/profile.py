@@ -1,22 +1,18 @@
-"""The result of an inspection: its totals and tables, and how it is saved and loaded."""
+"""The result of an inspection: its totals and tables."""
 
 from __future__ import annotations
 
 import functools
-import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-import pydantic
 
 from inspector import schema
-from inspector.errors import InspectorError
-from inspector.files import csv_text, write_files
-from inspector.summary import summary_text
+from inspector.files import csv_text, json_text, write_files
+from inspector.frames import frame_of
+from inspector.screen.profile import profile_text
 
 
 class Profile:
@@ -48,17 +44,17 @@ class Profile:
     @functools.cached_property
     def nodes(self) -> pd.DataFrame:
         """A row per call, in execution order."""
-        return _table(self._document["nodes"], schema.NodeRow)
+        return frame_of(self._document["nodes"], schema.NodeRow)
 
     @functools.cached_property
     def saved(self) -> pd.DataFrame:
         """A row per storage that backward keeps, largest first."""
-        return _table(self._document["saved"], schema.SavedRow)
+        return frame_of(self._document["saved"], schema.SavedRow)
 
     @functools.cached_property
     def modules(self) -> pd.DataFrame:
         """A row per module, children included."""
-        return _table(self._document["modules"], schema.ModuleRow)
+        return frame_of(self._document["modules"], schema.ModuleRow)
 
     @property
     def meter(self) -> str:
@@ -92,11 +88,11 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the profile as JSON, for `inspector.load`."""
-        write_files({Path(path): _json_text(self._document)})
+        write_files({Path(path): json_text(self._document)})
 
     def summary(self, width: int = 120) -> str:
         """The totals, the largest saved tensors and the modules, as `print` shows them."""
-        return summary_text(self._document, width)
+        return profile_text(self._document, width)
 
     def __repr__(self) -> str:
         return self.summary()
@@ -109,59 +105,12 @@ class Profile:
             )
 
 
-def _table(rows: Sequence[Mapping[str, Any]], row_type: type) -> pd.DataFrame:
-    dtypes = {schema.Bytes: "int64", schema.Bytes | None: "Int64", float | None: "float64"}
-    return pd.DataFrame(
-        {
-            name: pd.Series([row[name] for row in rows], dtype=dtypes.get(kind, object))
-            for name, kind in row_type.__annotations__.items()
-        }
-    )
-
-
-def _json_text(document: schema.Document) -> str:
-    return json.dumps(document, allow_nan=False) + "\n"
-
-
 def write_folder(profile: Profile, folder: Path) -> None:
     write_files(
         {
             folder / "nodes.csv": csv_text(profile.nodes),
             folder / "saved.csv": csv_text(profile.saved),
             folder / "modules.csv": csv_text(profile.modules),
-            folder / "profile.json": _json_text(profile._document),
+            folder / "profile.json": json_text(profile._document),
         }
     )
-
-
-def load(path: str | os.PathLike[str]) -> Profile:
-    """Read a profile that `Profile.save` or `inspector run --out` wrote."""
-    remedy = "Restore it from a copy, or run the inspection again."
-    try:
-        data = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise InspectorError(
-            f"Cannot read {path}: {error.strerror}. Give the path of a profile's JSON file."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise InspectorError(f"{path} is damaged, or is not JSON ({error}). {remedy}") from error
-    if not isinstance(data, dict) or data.get("format") != schema.FORMAT:
-        raise InspectorError(
-            f"{path} is not an Inspector profile. Give a file written by Profile.save, or the "
-            "profile.json of 'inspector run --out'."
-        )
-    version = data.get("version")
-    if isinstance(version, int) and version > schema.VERSION:
-        raise InspectorError(
-            f"{path} has format version {version}, which is newer than the {schema.VERSION} that "
-            "this Inspector reads. Upgrade Inspector."
-        )
-    try:
-        document = pydantic.TypeAdapter(schema.Document).validate_python(data)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise InspectorError(f"{path} is damaged at {place}: {first['msg']}. {remedy}") from error
-    if sum(node["mem_held"] for node in document["nodes"]) != document["held_bytes"]:
-        raise InspectorError(f"{path} is damaged: its nodes do not add up to held_bytes. {remedy}")
-    return Profile(document)

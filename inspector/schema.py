@@ -1,6 +1,7 @@
-"""The profile's file format. The tables' columns are the fields of their rows, in order.
+"""The file formats of a profile and of a run. A table's columns are its rows' fields, in order.
 
-Version 1 is the first. A change that old files would fail needs a new version and a migration.
+Version 1 is the first of each. A change that old files would fail needs a new version and a
+migration.
 """
 
 from typing import Annotated, Literal
@@ -77,3 +78,69 @@ class Document(TypedDict):
     nodes: list[NodeRow]
     saved: list[SavedRow]
     modules: list[ModuleRow]
+
+
+RUN_FORMAT = "inspector-run"
+RUN_VERSION = 1
+
+Phase = Literal["forward", "backward", "optimizer"]
+Category = Literal[
+    "parameter",
+    "buffer",
+    "input",
+    "activation",
+    "gradient",
+    "activation_gradient",
+    "temporary",
+    "optimizer_state",
+]
+
+
+class TensorRow(TypedDict):
+    bytes: Bytes
+    category: Category
+    op: str | None
+    module: str | None
+    parameter: str | None
+    name: str | None
+    source: str | None
+    shape: Shape | None
+    dtype: str | None
+    recomputed: bool
+    allocated_at: Bytes
+    freed_at: Bytes | None
+
+
+class EventRow(TypedDict):
+    phase: Phase
+    op: str | None
+    module: str | None
+    source: str | None
+
+
+class Gap(TypedDict):
+    system_bytes: NonNegativeInt | None
+    tensor_bytes: NonNegativeInt
+    other_tensor_bytes: NonNegativeInt | None
+    reserve_bytes: NonNegativeInt | None
+    rest_bytes: NonNegativeInt | None
+    context_bytes: NonNegativeInt | None
+    other_process_bytes: NonNegativeInt | None
+
+
+class RunTotals(TypedDict):
+    peak_bytes: NonNegativeInt
+    resident_bytes: NonNegativeInt
+    peak_event: NonNegativeInt
+    at_peak: dict[Category, NonNegativeInt]
+
+
+class RunDocument(RunTotals):
+    format: Literal["inspector-run"]
+    version: Literal[1]
+    model: str
+    environment: dict[str, str | int | None]
+    gap: Gap
+    notices: list[str]
+    tensors: list[TensorRow]
+    events: list[EventRow]

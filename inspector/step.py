@@ -37,6 +37,13 @@ class Step:
         _check_loss(loss)
         return loss
 
+    def train(self, device: torch.device, optimizer: torch.optim.Optimizer | None) -> None:
+        """A whole step, which leaves no gradients behind."""
+        self.forward(device).backward()
+        if optimizer:
+            optimizer.step()
+        (optimizer or self.model).zero_grad()
+
 
 def make_step(model: Any, args: Any, kwargs: Any, loss: Any) -> Step:
     """Check what a caller handed over."""

@@ -64,7 +64,7 @@ class Interceptor:
         self.mode = _Mode(listener)
 
     @contextlib.contextmanager
-    def installed(self, find_aliases: bool) -> Iterator[None]:
+    def installed(self, find_aliases: bool) -> Iterator[Patches]:
         with self._patches as patches:
             patches.attribute(torch.nn.Module, "__call__", self._listener.on_module)
             patches.class_method(
@@ -83,7 +83,7 @@ class Interceptor:
             if find_aliases:
                 self._divert_aliases()
             with self.mode:
-                yield
+                yield patches
 
     def blind(self) -> contextlib.AbstractContextManager[None]:
         return compat.without_mode(self.mode)

@@ -51,8 +51,7 @@ class CudaAllocatorMeter(Meter):
     def block_size(self, nbytes: int) -> int:
         return -(-nbytes // _BLOCK) * _BLOCK
 
-    def check_counters(self) -> None:
-        """Refuse the allocator settings under which the counters mean nothing."""
+    def check_backend(self) -> None:
         backend = self._counters.get_allocator_backend()
         if backend != "native":
             raise InspectorError(
@@ -60,6 +59,10 @@ class CudaAllocatorMeter(Meter):
                 "tensors request. Remove 'backend:...' from PYTORCH_ALLOC_CONF and "
                 "PYTORCH_CUDA_ALLOC_CONF, and do not install a custom allocator, for this run."
             )
+
+    def check_counters(self) -> None:
+        """Refuse the allocator settings under which the counters mean nothing."""
+        self.check_backend()
         size = 1000
         with self.session() as readings:
             self.mark()

@@ -1,0 +1,29 @@
+"""The `inspector` command. Torch is imported only once there is work for it."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from inspector.cli.run import run
+from inspector.cli.track import track
+from inspector.errors import InspectorError
+
+app = typer.Typer(
+    help="What a PyTorch training step keeps in memory, and which line keeps it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (run, track):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="inspector")
+    except InspectorError as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(1)

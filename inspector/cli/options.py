@@ -1,0 +1,72 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import ast
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from inspector.errors import InspectorError
+
+Target = Annotated[
+    str,
+    typer.Argument(
+        metavar="TARGET",
+        help="file.py:function or package.module:function, returning (model, args) or "
+        "(model, args, kwargs); or hf:NAME, timm:NAME or torchvision:NAME, built with random "
+        "weights.",
+    ),
+]
+Batch = Annotated[int | None, typer.Option(min=1, metavar="N", help="Batch size.")]
+Seq = Annotated[int | None, typer.Option(min=1, metavar="N", help="Sequence length.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="A keyword of the factory, or a field of the configuration. Repeatable.",
+    ),
+]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="T", help="Convert weights and inputs, e.g. to bfloat16.")
+]
+Autocast = Annotated[
+    str | None, typer.Option(metavar="T", help="Run forward under autocast to this dtype.")
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. Default: the model's.")
+]
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def target_options(
+    batch: int | None, seq: int | None, settings: list[str] | None
+) -> dict[str, Any]:
+    options = parse_settings(settings, "--set")
+    for name, value in (("batch", batch), ("seq", seq)):
+        if value is not None and options.setdefault(name, value) != value:
+            raise InspectorError(f"--{name} and --set {name}=... disagree. Give only one of them.")
+    return options
+
+
+def parse_settings(settings: list[str] | None, flag: str) -> dict[str, Any]:
+    options = {}
+    for setting in settings or ():
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not key or not equals:
+            raise InspectorError(f"Cannot read {flag} {setting!r}. Write {flag} KEY=VALUE.")
+        try:
+            options[key] = (
+                _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+            )
+        except (ValueError, SyntaxError):
+            options[key] = text
+    return options
+
+
+def check_folder(out: Path | None) -> None:
+    if out is not None and out.exists() and not out.is_dir():
+        raise InspectorError(f"--out needs a folder, but {out} is a file. Choose another path.")

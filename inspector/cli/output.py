@@ -1,0 +1,49 @@
+"""What commands show: progress on stderr, and a summary on stdout."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def screen_width() -> int:
+    return max(shutil.get_terminal_size((120, 40)).columns, 80)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str, int, int | None], None]]:
+    """One bar per phase on stderr, once the phase has taken a moment."""
+    from tqdm import tqdm
+
+    bars: dict[str, Any] = {}
+
+    def report(phase: str, done: int, total: int | None) -> None:
+        if phase not in bars:
+            close()
+            # No estimate of the time left: a few distinct nodes take nearly all of it.
+            counted = (
+                ": {n:,} of {total:,} nodes, {elapsed}" if total else ": {n:,} nodes, {elapsed}"
+            )
+            counts = phase in ("Recording", "Measuring")
+            bars[phase] = tqdm(
+                desc=phase,
+                total=total,
+                leave=False,
+                delay=1 if counts or not sys.stderr.isatty() else 0,
+                mininterval=0.1 if sys.stderr.isatty() else 2,
+                miniters=1,
+                bar_format="{desc}" + (counted if counts else "..."),
+            )
+        bars[phase].update(done - bars[phase].n)
+
+    def close() -> None:
+        while bars:
+            bars.popitem()[1].close()
+
+    try:
+        yield report
+    finally:
+        close()

@@ -1,0 +1,66 @@
+"""`inspector track`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inspector.cli import options
+from inspector.cli.output import progress, screen_width
+
+
+def track(
+    target: options.Target,
+    batch: options.Batch = None,
+    seq: options.Seq = None,
+    settings: options.Settings = None,
+    dtype: options.Dtype = None,
+    autocast: options.Autocast = None,
+    device: options.Device = None,
+    optimizer: Annotated[
+        str, typer.Option(metavar="NAME", help="A class of torch.optim, such as sgd; or none.")
+    ] = "adamw",
+    optimizer_settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--optimizer-set",
+            metavar="KEY=VALUE",
+            help="A keyword of the optimizer, such as foreach=true. Repeatable.",
+        ),
+    ] = None,
+    warmup: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=100,
+            metavar="N",
+            help="Steps to run first. With 0, the tracked step makes the optimizer's state.",
+        ),
+    ] = 1,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write at_peak.csv, timeline.csv, tensors.csv, run.json."),
+    ] = None,
+) -> None:
+    """Run a whole step, optimizer included, and say what every byte is."""
+    keywords = options.target_options(batch, seq, settings)
+    optimizer_keywords = options.parse_settings(optimizer_settings, "--optimizer-set")
+    options.check_folder(out)
+    with progress() as report:
+        report("Building the model", 0, None)
+        from inspector.run import write_folder
+        from inspector.tracking.training import find_optimizer, track_training
+        from inspector.workload import Workload, build
+
+        make_optimizer = find_optimizer(optimizer, optimizer_keywords)
+        step, _ = build(Workload(target, keywords, dtype, autocast, device))
+        run, failure = track_training(step, make_optimizer, warmup, report)
+    if run:
+        typer.echo(run.summary(screen_width()))
+    if run and out is not None:
+        write_folder(run, out)
+        typer.echo(f"\nWrote at_peak.csv, timeline.csv, tensors.csv and run.json to {out}")
+    if failure:
+        raise failure

@@ -1,0 +1,22 @@
+"""Rows of plain data as a DataFrame."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from inspector.schema import Bytes
+
+_DTYPES = {Bytes: "int64", Bytes | None: "Int64", float | None: "float64", bool: "bool"}
+
+
+def frame_of(rows: Sequence[Mapping[str, Any]], row_type: type) -> pd.DataFrame:
+    """The columns are the fields of `row_type`, also if there are no rows."""
+    return pd.DataFrame(
+        {
+            name: pd.Series([row[name] for row in rows], dtype=_DTYPES.get(kind, object))
+            for name, kind in row_type.__annotations__.items()
+        }
+    )

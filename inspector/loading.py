@@ -1,0 +1,76 @@
+"""Reading a saved profile or run, and refusing a file that is not whole."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from inspector import schema, timeline
+from inspector.errors import InspectorError
+from inspector.profile import Profile
+from inspector.run import Run
+
+_REMEDY = "Restore it from a copy, or measure again."
+_FORMATS = {
+    schema.FORMAT: (schema.VERSION, schema.Document),
+    schema.RUN_FORMAT: (schema.RUN_VERSION, schema.RunDocument),
+}
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read the `Profile` or the `Run` that its `save` or a command's `--out` wrote."""
+    document = _read(path)
+    is_run = document["format"] == schema.RUN_FORMAT
+    if fault := _fault_of_run(document) if is_run else _fault_of_profile(document):
+        raise InspectorError(f"{path} is damaged: {fault}. {_REMEDY}")
+    return Run(document) if is_run else Profile(document)
+
+
+def _read(path: str | os.PathLike[str]) -> Any:
+    try:
+        data = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise InspectorError(
+            f"Cannot read {path}: {error.strerror}. Give the path of a profile's or a run's JSON "
+            "file."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InspectorError(f"{path} is damaged, or is not JSON ({error}). {_REMEDY}") from error
+    if not isinstance(data, dict) or str(data.get("format")) not in _FORMATS:
+        raise InspectorError(
+            f"{path} is not an Inspector profile or run. Give a file written by their save, or the "
+            "JSON file of a command's --out."
+        )
+    latest, document_type = _FORMATS[data["format"]]
+    version = data.get("version")
+    if isinstance(version, int) and version > latest:
+        raise InspectorError(
+            f"{path} has format version {version}, which is newer than the {latest} that this "
+            "Inspector reads. Upgrade Inspector."
+        )
+    try:
+        return pydantic.TypeAdapter(document_type).validate_python(data)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InspectorError(f"{path} is damaged at {place}: {first['msg']}. {_REMEDY}") from error
+
+
+def _fault_of_profile(document: schema.Document) -> str | None:
+    if sum(node["mem_held"] for node in document["nodes"]) != document["held_bytes"]:
+        return "its nodes do not add up to held_bytes"
+    return None
+
+
+def _fault_of_run(document: schema.RunDocument) -> str | None:
+    tensors, events = document["tensors"], len(document["events"])
+    times = [time for row in tensors for time in (row["allocated_at"], row["freed_at"] or 0)]
+    if not all(0 <= time < events for time in (0, *times)):
+        return "its tensors refer to events that it does not have"
+    if not timeline.totals(tensors, events).items() <= document.items():
+        return "its tensors do not add up to its totals"
+    return None

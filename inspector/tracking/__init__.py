@@ -1,0 +1,136 @@
+"""Watching a user's own training step, and saying what every byte of it is."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from inspector import _torch_compat as compat
+from inspector import schema, timeline
+from inspector.devices import place
+from inspector.environment import describe_environment
+from inspector.errors import InspectorError, describe
+from inspector.meters import CpuAllocatorMeter, CudaAllocatorMeter, Meter
+from inspector.run import Run
+from inspector.step import make_step
+from inspector.tracking import observer as observing
+from inspector.tracking.gap import SystemReading, gap_between, read_system
+from inspector.tracking.history import History
+from inspector.tracking.notes import Notebook
+from inspector.tracking.replay import replay
+from inspector.tracking.tables import rows_of
+from inspector.tracking.trace import Trace
+
+
+@contextlib.contextmanager
+def track(
+    model: torch.nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None
+) -> Iterator[Run]:
+    """Watch the code in a `with` block, and give every storage that it uses a category.
+
+    The code runs as it would alone. The `Run` has its results once the block has ended, also if
+    the block raised.
+
+    Args:
+        model: Gives modules and weights their names, and decides the device.
+        optimizer: One or several. Their state is counted even if the block does not step them.
+
+    Raises:
+        InspectorError: The block cannot be tracked. The message says why, and what to do.
+    """
+    meter, optimizers = _choose_meter(device_of(model)), _check_optimizers(optimizer)
+    run, notebook = Run(), Notebook()
+    trace = Trace(meter.device, notebook)
+    observer = observing.Observer(model, meter.device, notebook, trace.cut_short)
+    first_sequence = compat.next_sequence_number()
+    failure: Exception | None = None
+    with trace.running(), observer.installed():
+        observer.owners.census()
+        for each in optimizers:
+            observer.owners.count_optimizer(each)
+        try:
+            yield run
+        except Exception as error:  # what was alive is most wanted when memory has run out
+            failure = error
+        observer.owners.census()
+        reading = read_system(meter.device)
+    try:
+        if trace.was_cut_short:
+            raise InspectorError(
+                f"The block made more than {observing.MAX_CALLS:,} torch calls, which is the "
+                "limit. It ran to its end, but there are no results. Track one step, not the loop."
+            )
+        history = replay(trace.events(), notebook, meter, first_sequence)
+        if failure:
+            history.notices[f"The block raised {describe(failure)}. The figures end there."] = None
+        run._document = _assemble(model, meter, history, reading)
+    except InspectorError:
+        if failure is None:
+            raise
+    if failure:
+        try:
+            raise failure
+        finally:
+            failure = None  # its traceback holds this frame, and the block's tensors
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    step = make_step(model, (), None, None)
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        raise InspectorError(
+            "The model's weights are on 'meta', by choice or because they do not fit, and tracking "
+            "runs a real step. Use a smaller model, or `inspect` (`inspector run`), which does not."
+        )
+    return place(step, None)[0]
+
+
+def _choose_meter(device: torch.device) -> Meter:
+    if compat.profiler_is_running():
+        raise InspectorError(
+            "A torch profiler or another track is running, and torch allows only one at a time. "
+            "Track before or after its block."
+        )
+    if device.type == "cpu":
+        return CpuAllocatorMeter(device)
+    meter = CudaAllocatorMeter(device)
+    meter.check_backend()
+    return meter
+
+
+def _check_optimizers(given: Any) -> list[Optimizer]:
+    optimizers = (
+        list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    )
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise InspectorError(
+                f"optimizer must be a torch.optim.Optimizer or a list of them, not "
+                f"{type(each).__name__}. Pass the one inside a wrapper, or leave it out."
+            )
+    return optimizers
+
+
+def _assemble(
+    model: torch.nn.Module, meter: Meter, history: History, reading: SystemReading
+) -> schema.RunDocument:
+    tensors, events = rows_of(history)
+    totals = timeline.totals(tensors, len(events))
+    alive = sum(row["bytes"] for row in tensors if row["freed_at"] is None)
+    return schema.RunDocument(
+        format="inspector-run",
+        version=1,
+        model=type(model).__name__,
+        environment=describe_environment(meter.device, on_meta=False),
+        peak_bytes=totals["peak_bytes"],
+        resident_bytes=totals["resident_bytes"],
+        peak_event=totals["peak_event"],
+        at_peak=totals["at_peak"],
+        gap=gap_between(alive, reading),
+        notices=list(history.notices),
+        tensors=tensors,
+        events=events,
+    )

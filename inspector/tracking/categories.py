@@ -1,0 +1,75 @@
+"""The rules that give each op its phase and each block its category."""
+
+from __future__ import annotations
+
+from inspector.schema import Category, Phase
+from inspector.tracking.history import Block, Op
+from inspector.tracking.notes import Label
+
+# One storage can have several owners. Optimizers also list weights among their attributes.
+_PRECEDENCE = ("parameter", "buffer", "gradient", "optimizer_state", None)
+
+
+def apply_label(block: Block, label: Label) -> None:
+    old = block.label
+    rank, old_rank = _PRECEDENCE.index(label.category), _PRECEDENCE.index(old.category)
+    if rank < old_rank or (rank == old_rank and old.parameter is None and old.name is None):
+        block.label = label
+
+
+def label_gradient(block: Block, label: Label) -> None:
+    """What was added into a gradient is a part of it."""
+    pending = [block]
+    while pending:
+        apply_label(part := pending.pop(), label)
+        pending += part.addends
+        part.addends = []
+
+
+def phase_by_data(op: Op, differentiable: bool, previous: Phase) -> Phase | None:
+    """For an op outside modules, backward and the optimizer's methods: a loss, or clipping."""
+    if differentiable:
+        return "forward"
+    if any(map(_belongs_to_update, op.reads)):
+        return "optimizer"
+    if not any(block.has_weights for block in op.reads):
+        return None
+    # After backward, work on the weights alone is an update too, such as their moving average.
+    is_update = previous != "forward" and not any(b.computed or b.is_argument for b in op.reads)
+    return "optimizer" if is_update else "forward"
+
+
+def _belongs_to_update(block: Block) -> bool:
+    if block.label.category:
+        return block.label.category in ("gradient", "optimizer_state")
+    return block.maker is not None and block.maker.phase == "optimizer"
+
+
+def category_of(block: Block) -> Category:
+    """The first rule that applies decides."""
+    maker = block.maker
+    reader = block.first_reader
+    # A sparse gradient's indices can be the very storage that forward was given.
+    is_forwards_index = block.dtype == "int64" and reader and reader.phase == "forward"
+    if block.label.category and not (block.label.category == "gradient" and is_forwards_index):
+        return block.label.category
+    if block.is_leaf:
+        return "input" if block.is_argument else "parameter"
+    if block.flows and not (block.computed or is_forwards_index):
+        return "activation_gradient"
+    if maker is None:
+        if block.computed:
+            return "activation"
+        is_state = reader and reader.phase == "optimizer" and not block.is_argument
+        return "optimizer_state" if is_state else "input"
+    # cuBLAS takes its workspace inside its first product, and keeps it. No tensor ever shows it.
+    is_workspace = block.made_by_blas and block.shape is None and block.freer is None
+    if block.freer is maker or is_workspace:
+        return "temporary"
+    if maker.recomputed:
+        return "activation"
+    if maker.phase == "backward":
+        return "activation_gradient"
+    if maker.phase == "optimizer" and not block.is_argument:
+        return "temporary"
+    return "activation" if block.computed else "input"

@@ -1,0 +1,59 @@
+"""A tracked step as plain data: ops, the blocks of memory that they made, and events."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inspector.schema import Phase
+from inspector.tracking.notes import Label
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """A torch call, a region, a backward node, or a moment between them, which has no name."""
+
+    name: str | None
+    module: str | None
+    source: str | None
+    phase: Phase | None  # None if the op itself does not tell, as with `torch.randn`
+    recomputed: bool = False
+    uses_weights: bool = False  # or anything computed from one
+    reads: list[Block] = field(default_factory=list)
+    made: list[Block] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """One allocation, from its making or the start of the step, to its freeing or the end."""
+
+    nbytes: int
+    maker: Op | None  # None if it was there before
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    label: Label = Label(None)  # noqa: RUF009
+    freer: Op | None = None
+    first_reader: Op | None = None
+    computed: bool = False  # from a weight
+    is_leaf: bool = False  # it wants a gradient, and was not computed from anything that does
+    is_argument: bool = False  # of an outermost module
+    flows: bool = False  # it reached a backward node as a gradient
+    made_by_blas: bool = False
+    addends: list[Block] = field(default_factory=list)  # gradients that ended in this one
+
+    @property
+    def has_weights(self) -> bool:
+        return self.computed or self.is_leaf or self.label.category == "parameter"
+
+
+class Event(NamedTuple):
+    op: Op
+    block: Block
+    is_free: bool
+
+
+@dataclass
+class History:
+    blocks: list[Block] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    notices: dict[str, None] = field(default_factory=dict)  # an ordered set

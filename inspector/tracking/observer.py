@@ -1,0 +1,192 @@
+"""Taking notes while the user's code runs, and passing each call on as it came.
+
+No dispatch mode and no saved-tensor hook is used: either would change which kernels run and what
+they allocate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inspector import _torch_compat as compat
+from inspector.capture import targets
+from inspector.capture.arguments import tensors_in
+from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Region
+from inspector.capture.source import current_line, warnings_at_the_models_line
+from inspector.tensors import find_tensors, walk_graph
+from inspector.tracking.notes import Accumulated, Backward, Call, Notebook, Scope
+from inspector.tracking.owners import Owners
+from inspector.tracking.sight import Sight
+
+MAX_CALLS = 200_000
+
+
+class Observer:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        device: torch.device,
+        notebook: Notebook,
+        on_limit: Callable[[], None],
+    ) -> None:
+        self._notebook = notebook
+        self._sight = Sight(device, notebook)
+        self.owners = Owners(model, self._sight, notebook)
+        self._interceptor = Interceptor(self)
+        self._on_limit = on_limit
+        self._calls = self._backwards_running = 0
+        self._modules_running: list[str] = []
+        self._hooked: set[int] = set()  # ids of leaves
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            contextlib.closing(self._sight),
+            warnings_at_the_models_line(),
+            self._interceptor.installed(find_aliases=False) as patches,
+        ):
+            patches.function(compat.ENGINE_ENTRY, self._on_backward)
+            patches.attribute(torch.optim.Optimizer, compat.AFTER_OPTIMIZER_STEP, self._after_step)
+            yield
+
+    def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        target = targets.target_of(func)
+        # The profiler's own ranges begin in one call and end in another.
+        if target is None or target.path.startswith("torch.ops.profiler."):
+            return func(*args, **kwargs)
+        writes = targets.may_write(func, target, kwargs)
+        result = self._note_call(target.op, func, args, kwargs, writes=writes)
+        if func is torch.autograd.grad and len(args) > 1:
+            self.owners.count_gradients(zip(_listed(args[1]), _listed(result), strict=False))
+        return result
+
+    def on_region(self, region: Region, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if region.op == "checkpoint" and args and callable(args[0]):
+            args = (self._scoped(args[0]), *args[1:])
+        return self._note_call(region.op, func, args, kwargs, sealed=region.sealed)
+
+    def _note_call(
+        self,
+        op: str,
+        func: Function,
+        args: Args,
+        kwargs: Kwargs,
+        writes: bool = False,
+        sealed: bool = False,
+    ) -> Any:
+        self._calls += 1
+        # When backward ends, the engine puts back the profiler's state that it began with.
+        if self._calls > MAX_CALLS and self._notebook.is_open and not self._backwards_running:
+            self._on_limit()
+        if not self._notebook.is_open:
+            return func(*args, **kwargs)
+        sequence = compat.next_sequence_number()
+        operands = self._sight.of(tensors_in((args, kwargs)))
+        call = Call(op, current_line(), sequence, operands, sealed)
+        with self._notebook.during(call):
+            result = func(*args, **kwargs)
+            call.outputs = self._sight.of(find_tensors(result) if sealed else tensors_in(result))
+            if writes:
+                call.written = self._sight.of(tensors_in(kwargs.get("out", args[:1])))
+        return result
+
+    def on_module(self, call: Function, args: Args, kwargs: Kwargs) -> Any:
+        module = args[0]
+        # In backward, a graph module is the compiled backward itself and recomputes nothing.
+        if not self._notebook.is_open or (
+            self._backwards_running and isinstance(module, torch.fx.GraphModule)
+        ):
+            return call(*args, **kwargs)
+        arguments = []
+        if not self._modules_running and not self._backwards_running:
+            if self.owners.name_of(module) is None:
+                self.owners.adopt(module)
+            arguments = self._sight.of(find_tensors((args[1:], kwargs)))
+        name = self.owners.name_of(module)
+        return self._run_in(
+            Scope(self._module() if name is None else name, arguments), call, args, kwargs
+        )
+
+    def _module(self) -> str:
+        return self._modules_running[-1] if self._modules_running else ""
+
+    def _scoped(self, function: Function) -> Function:
+        """The function, such that its second run, in backward, is seen and has its module."""
+        scope = Scope(self._module(), [])
+        return lambda *args, **kwargs: self._run_in(scope, function, args, kwargs)
+
+    def _run_in(self, scope: Scope, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        mode = self._interceptor.mode
+        # Function modes are off inside backward, and a recomputation needs ours.
+        is_blind = self._backwards_running and not compat.has_mode(mode)
+        self._modules_running.append(scope.module)
+        try:
+            with self._notebook.during(scope), mode if is_blind else contextlib.nullcontext():
+                return function(*args, **kwargs)
+        finally:
+            self._modules_running.pop()
+
+    def _on_backward(self, run: Function, args: Args, kwargs: Kwargs) -> Any:
+        if not self._notebook.is_open:
+            return run(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if not self._backwards_running:
+                self.owners.census()
+            if kwargs.get("accumulate_grad"):
+                self._hook_leaves(args[0], stack)
+            stack.enter_context(self._notebook.during(Backward(makes_graph=bool(args[3]))))
+            stack.enter_context(self._interceptor.blind())
+            # On CUDA, backward would move to a thread of its own, which numbers its nodes anew.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self._backwards_running += 1
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self._backwards_running -= 1
+
+    def _hook_leaves(self, roots: Iterable[Any], stack: contextlib.ExitStack) -> None:
+        """This kind of hook never touches the incoming gradient, so a leaf can still take it."""
+        with compat.overrides_off():
+            leaves = [leaf for leaf in _leaves_behind(roots) if id(leaf) not in self._hooked]
+            if not self._backwards_running:
+                self.owners.count_leaves(leaves)
+            for leaf in leaves:
+                if leaf.requires_grad:  # it may have been frozen since forward
+                    stack.enter_context(leaf.register_post_accumulate_grad_hook(self._accumulated))
+                    stack.callback(self._hooked.discard, id(leaf))
+                    self._hooked.add(id(leaf))
+
+    def _accumulated(self, leaf: Tensor) -> None:
+        addresses = self._sight.addresses
+        label = self.owners.label_of(leaf)._replace(category="gradient")
+        self._notebook.add(Accumulated(label, addresses(leaf), addresses(leaf.grad)))
+
+    def _after_step(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
+        if self._notebook.is_open:
+            self.owners.count_optimizer(args[0])
+        return original(*args, **kwargs)
+
+
+def _listed(tensors: Any) -> list[Any]:
+    if isinstance(tensors, dict):
+        return list(tensors.values())
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+
+
+def _leaves_behind(roots: Iterable[Any]) -> list[Tensor]:
+    """A root is a tensor or a gradient edge."""
+    nodes, leaves = [], []
+    for root in roots:
+        if not isinstance(root, Tensor):
+            nodes.append(root.node)
+        elif root.is_leaf:
+            leaves.append(root)
+        else:
+            nodes.append(root.grad_fn)
+    exits = [compat.leaf_of(node) for node, _ in walk_graph(nodes, 0)[1]]
+    return [*leaves, *(leaf for leaf in exits if leaf is not None)]

@@ -1,0 +1,116 @@
+"""The names of modules and weights, and which storages belong to them and to optimizers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from inspector import _torch_compat as compat
+from inspector.tensors import contents, find_tensors
+from inspector.tracking.notes import Label, Labels, Notebook
+from inspector.tracking.sight import Sight
+
+_Entries = Iterator[tuple[Tensor | None, Label]]
+
+
+class Owners:
+    """Holds everything weakly. Whatever has several names keeps its first."""
+
+    def __init__(self, model: Module, sight: Sight, notebook: Notebook) -> None:
+        self._sight, self._notebook = sight, notebook
+        self._roots = {"": weakref.ref(model)}  # by the prefix of their names
+        self._modules: dict[int, tuple[weakref.ref[Module], str]] = {}
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._weights: dict[int, Label] = {}  # by id, as of the last census
+        self._leaves: dict[int, Label] = {}
+
+    def name_of(self, module: Module) -> str | None:
+        known = self._modules.get(id(module))
+        return known[1] if known and known[0]() is module else None
+
+    def adopt(self, module: Module) -> None:
+        """Take in a module that the step calls beside the model: a loss, a teacher, a wrapper."""
+        self._roots = {prefix: root for prefix, root in self._roots.items() if root() is not None}
+        kind = type(module).__name__
+        prefix, count = f"<{kind}>", 1
+        while prefix in self._roots:
+            count += 1
+            prefix = f"<{kind} {count}>"
+        self._roots[prefix] = weakref.ref(module)
+        self.census()
+
+    def label_of(self, leaf: Tensor) -> Label:
+        """Its name and module, in a label that has no category yet."""
+        unowned = Label(None, f"<leaf {len(self._leaves) + 1}>")
+        return self._weights.get(id(leaf)) or self._leaves.setdefault(id(leaf), unowned)
+
+    def census(self) -> None:
+        """Label all that is known to have an owner. Lazy modules and updates bring new storages."""
+        self._note(self._of_modules())
+        for optimizer in list(self._optimizers):
+            self.count_optimizer(optimizer)
+
+    def count_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers.add(optimizer)
+        self._note(self._of_optimizer(optimizer))
+
+    def count_leaves(self, leaves: Iterable[Tensor]) -> None:
+        unowned = [leaf for leaf in leaves if id(leaf) not in self._weights]
+        self._note(entry for leaf in unowned for entry in _with_gradient(leaf, self.label_of(leaf)))
+
+    def count_gradients(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
+        """Of the results of `autograd.grad`, only those for weights are gradients."""
+        self._note(
+            (gradient, self.label_of(leaf)._replace(category="gradient"))
+            for leaf, gradient in pairs
+            if isinstance(leaf, torch.nn.Parameter)
+        )
+
+    def _note(self, entries: _Entries) -> None:
+        with compat.overrides_off():
+            labelled = [
+                (sighting, label)
+                for tensor, label in entries
+                if tensor is not None
+                for sighting in self._sight.of([tensor])
+            ]
+        self._notebook.add(Labels(labelled))
+
+    def _of_modules(self) -> _Entries:
+        self._modules, self._weights = {}, {}
+        for prefix, reference in self._roots.items():
+            root = reference()
+            for path, module in () if root is None else root.named_modules(prefix=prefix):
+                if id(module) in self._modules:
+                    continue
+                self._modules[id(module)] = (weakref.ref(module), path)
+                for name, weight in module.named_parameters(path, recurse=False):
+                    label = self._weights.setdefault(id(weight), Label("parameter", name, path))
+                    yield from _with_gradient(weight, label)
+                for name, buffer in module.named_buffers(path, recurse=False):
+                    yield buffer, Label("buffer", None, path, name)
+
+    def _of_optimizer(self, optimizer: Optimizer) -> _Entries:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                label = self.label_of(weight)
+                yield from _with_gradient(weight, label._replace(category="parameter"))
+                state = optimizer.state.get(weight, {})
+                for key, value in state.items() if isinstance(state, dict) else [("state", state)]:
+                    for tensor in find_tensors(value):
+                        yield tensor, label._replace(category="optimizer_state", name=str(key))
+        # Such as a learning rate, or copies of the weights that it keeps beside its state.
+        for item in contents(vars(optimizer), object_depth=0):
+            if isinstance(item, Tensor):
+                yield item, Label("optimizer_state")
+
+
+def _with_gradient(leaf: Tensor, label: Label) -> _Entries:
+    yield leaf, label
+    if not torch.nn.parameter.is_lazy(leaf) and leaf.is_leaf:
+        yield leaf.grad, label._replace(category="gradient")

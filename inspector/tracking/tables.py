@@ -1,0 +1,56 @@
+"""The rows of a run's tables."""
+
+from __future__ import annotations
+
+from inspector import _torch_compat as compat
+from inspector.schema import EventRow, TensorRow
+from inspector.tracking.categories import category_of
+from inspector.tracking.history import Block, History, Op
+from inspector.tracking.notes import Label
+
+
+def rows_of(history: History) -> tuple[list[TensorRow], list[EventRow]]:
+    """Event 0 is the start of the block."""
+    times: dict[tuple[Block, bool], int] = {
+        (event.block, event.is_free): time for time, event in enumerate(history.events, 1)
+    }
+    events = [_event_row(event.op) for event in history.events]
+    start = EventRow(
+        phase=events[0]["phase"] if events else "forward", op=None, module=None, source=None
+    )
+    tensors = [
+        _tensor_row(block, times.get((block, False), 0), times.get((block, True)))
+        for block in sorted(history.blocks, key=lambda block: -block.nbytes)
+    ]
+    return tensors, [start, *events]
+
+
+def _name(op: Op | None) -> str | None:
+    if op is None:
+        return None
+    return "AccumulateGrad" if op.name == compat.ACCUMULATE_GRAD else op.name
+
+
+def _event_row(op: Op) -> EventRow:
+    assert op.phase
+    return EventRow(phase=op.phase, op=_name(op), module=op.module, source=op.source)
+
+
+def _tensor_row(block: Block, allocated_at: int, freed_at: int | None) -> TensorRow:
+    maker, label, category = block.maker, block.label, category_of(block)
+    if label.category not in (None, category):
+        label = Label(None)
+    return TensorRow(
+        bytes=block.nbytes,
+        category=category,
+        op=_name(maker),
+        module=maker.module if maker and label.module is None else label.module,
+        parameter=label.parameter,
+        name=label.name,
+        source=maker.source if maker else None,
+        shape=block.shape,
+        dtype=block.dtype,
+        recomputed=category == "activation" and maker is not None and maker.recomputed,
+        allocated_at=allocated_at,
+        freed_at=freed_at,
+    )
