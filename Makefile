@@ -20,6 +20,7 @@ lint: $(READY)
 results: $(READY)
 	$(BIN)/python -m experiments.accuracy
 	$(BIN)/python -m experiments.architectures
+	$(BIN)/python -m experiments.tracking
 	$(BIN)/python -m experiments.benchmark
 
 $(READY): pyproject.toml

@@ -1,4 +1,4 @@
-"""What an inspection costs in time and memory. Run it on an idle machine.
+"""What each command costs in time and memory. Run it on an idle machine.
 
 Every figure is a ratio within this run, or a size. Memory is measured in a new process each time.
 """
@@ -27,6 +27,7 @@ from tests.support import Lambda, gpt2_small
 ROUNDS = 5
 
 Row = dict[str, Any]
+Run = Callable[[], object]
 
 
 def row(measure: str, value: float, unit: str, target: str = "", spread: Any = ()) -> Row:
@@ -41,7 +42,7 @@ def row(measure: str, value: float, unit: str, target: str = "", spread: Any = (
     }
 
 
-def seconds(run: Callable[[], object]) -> float:
+def seconds(run: Run) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
@@ -50,6 +51,24 @@ def seconds(run: Callable[[], object]) -> float:
 def ratio_row(measure: str, tops: list[float], bottoms: list[float], unit: str, target: str) -> Row:
     ratios = [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
     return row(measure, statistics.median(ratios), unit, target, ratios)
+
+
+def in_turns(
+    subject: str, step: Run, runs: dict[str, tuple[Run, str]]
+) -> tuple[list[Row], list[float]]:
+    """Each run and its target, in plain steps; and the plain steps' seconds.
+
+    Taking turns spreads any drift of the machine over all of them.
+    """
+    plain: list[float] = []
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(ROUNDS):
+        step()  # as in training, the timed step finds the heap that another step has left
+        plain.append(seconds(step))
+        for name, (run, _) in runs.items():
+            times[name].append(seconds(run))
+    rows = [ratio_row(f"{subject}: {n}", times[n], plain, "plain steps", runs[n][1]) for n in runs]
+    return rows, plain
 
 
 def cost_in_steps() -> list[Row]:
@@ -77,7 +96,6 @@ def cost_in_steps() -> list[Row]:
         session.key_averages()
 
     runs = {
-        "plain": (step, ""),
         "inspect, memory only": (
             lambda: inspector.inspect(model, args, kwargs, timing=False),
             "<= 1.0",
@@ -86,22 +104,37 @@ def cost_in_steps() -> list[Row]:
         "MemTracker": (tracked, ""),
         "torch.profiler with memory": (profiled, ""),
     }
-    # Taking turns spreads any drift of the machine over all of them.
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(ROUNDS):
-        step()  # as in training, the timed step finds the heap that another step has left
-        for name, (run, _) in runs.items():
-            times[name].append(seconds(run))
-    plain = times.pop("plain")
+    rows, plain = in_turns("GPT-2 small", step, runs)
     return [
-        *(
-            ratio_row(f"GPT-2 small: {n}", t, plain, "plain steps", runs[n][1])
-            for n, t in times.items()
-        ),
+        *rows,
         ratio_row(
             "GPT-2 small: sum of node times", node_seconds, plain, "plain steps", "0.85 to 1.15"
         ),
     ]
+
+
+def cost_of_tracking() -> list[Row]:
+    model, args, kwargs = gpt2_small()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step() -> None:
+        model(*args, **kwargs).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def tracked() -> None:
+        with inspector.track(model, optimizer) as run:
+            step()
+        repr(run)
+
+    def with_mem_tracker() -> None:
+        tracker = MemTracker()
+        tracker.track_external(model, optimizer)
+        with tracker:
+            step()
+
+    runs = {"track": (tracked, "<= 1.3"), "MemTracker": (with_mem_tracker, "")}
+    return in_turns("GPT-2 small with AdamW", step, runs)[0]
 
 
 def growth_with_nodes() -> list[Row]:
@@ -118,7 +151,7 @@ def growth_with_nodes() -> list[Row]:
     ]
 
 
-def highest_rss(run: Callable[[], object]) -> int:
+def highest_rss(run: Run) -> int:
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 
@@ -182,6 +215,7 @@ def main() -> None:
         *in_new_process(encoder_memory),
         *llama_on_meta(),
         *cost_in_steps(),
+        *cost_of_tracking(),
         *growth_with_nodes(),
     ]
     write_table("benchmark", rows)

@@ -359,6 +359,14 @@ def has_mode(mode: TorchFunctionMode) -> bool:
     return mode in torch.overrides._get_current_function_mode_stack()
 
 
+def is_inside_transform() -> bool:
+    return _C._are_functorch_transforms_active()
+
+
+def trace_operators(enabled: bool) -> None:
+    _C._autograd._enable_record_function(enabled)
+
+
 def start_trace() -> None:
     """Unlike the legacy profiler's events, Kineto's have addresses, and operators' inputs."""
     profiler = _C._profiler

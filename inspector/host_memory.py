@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import functools
+import gc
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -53,3 +55,14 @@ class Trimmer:
             self._floor = self._process.memory_info().rss
             self._samples.clear()
         self._checked = time.monotonic()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -21,7 +21,7 @@ from inspector.environment import describe_environment
 from inspector.errors import InspectorError
 from inspector.graph import Graph, Target
 from inspector.headroom import failing_allocations
-from inspector.host_memory import Trimmer
+from inspector.host_memory import Trimmer, collector_paused
 from inspector.measure import tables
 from inspector.measure.costs import Cost
 from inspector.measure.ledger import Ledger, add_up
@@ -197,9 +197,7 @@ def _controlled(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        if gc.isenabled():  # a collection would free unrelated tensors under the meter
-            stack.callback(gc.enable)
-            gc.disable()
+        stack.enter_context(collector_paused())  # it would free unrelated tensors under the meter
         logger = logging.getLogger(compat.FAKE_TENSOR_LOGGER)  # it logs what it is about to raise
         stack.callback(setattr, logger, "disabled", logger.disabled)
         logger.disabled = True

@@ -7,6 +7,7 @@ import functools
 import gc
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ class Patches:
     def __init__(self) -> None:
         self._thread: int | None = threading.get_ident()
         self._changes: list[tuple[Callable[[Any], object], Any, Any]] = []
+        # Weakly, because a closure that is made and dropped meanwhile must take its tensors along.
+        self._codes: weakref.WeakKeyDictionary[Any, types.CodeType] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Patches:
         return self
@@ -29,6 +32,7 @@ class Patches:
     def __exit__(self, *exception: object) -> None:
         self._undo()
         self._changes.clear()
+        self._codes.clear()
         self._thread = None  # for anyone who took a reference to a replacement
 
     def attribute(self, owner: Any, name: str, handler: Handler) -> None:
@@ -58,7 +62,8 @@ class Patches:
         routed = self._routed(original, handler)
         trampoline = _trampoline(len(code.co_freevars))
         constants = tuple(routed if c == _PLACEHOLDER else c for c in trampoline.co_consts)
-        self._set(function, "__code__", code, trampoline.replace(co_consts=constants))
+        self._codes[function] = code
+        function.__code__ = trampoline.replace(co_consts=constants)
 
     def references(self, replacements: dict[int, tuple[Any, Any]]) -> None:
         """Replace objects in the variables, attributes and containers that hold them.
@@ -72,12 +77,15 @@ class Patches:
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
+        trampolines = [(function, function.__code__) for function in self._codes]
         try:
             self._undo()
             yield
         finally:
             for assign, _, replacement in self._changes:
                 assign(replacement)
+            for function, trampoline in trampolines:
+                function.__code__ = trampoline
 
     def _routed(self, original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
         def routed(*args: Any, **kwargs: Any) -> Any:
@@ -97,6 +105,8 @@ class Patches:
     def _undo(self) -> None:
         for assign, original, _ in reversed(self._changes):
             assign(original)
+        for function, code in list(self._codes.items()):
+            function.__code__ = code
 
 
 def _assign_attribute(owner: Any, name: str, value: Any) -> None:

@@ -1,9 +1,37 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import settings
 
+from inspector import cli
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+FACTORIES = """
+import torch
+from neighbour import WIDTH
+
+def build(batch=2, seq=3, act="Tanh", bias=True):
+    model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH, bias), getattr(torch.nn, act)())
+    return model, (torch.ones(batch, seq, WIDTH),)
+
+def keywords():
+    return torch.nn.Linear(4, 4), (), {"input": torch.ones(4)}
+
+def only_the_model():
+    return torch.nn.Linear(4, 4)
+
+def swapped():
+    return torch.ones(4), torch.nn.Linear(4, 4)
+
+def raises():
+    return 1 / 0
+
+def mismatched():
+    return torch.nn.Linear(4, 4), torch.ones(5)
+"""
 
 
 def pytest_collection_modifyitems(items):
@@ -16,3 +44,22 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder with a user's files. Gives its status, stdout and stderr."""
+    (tmp_path / "mine.py").write_text(FACTORIES)
+    (tmp_path / "neighbour.py").write_text("WIDTH = 16")
+    (tmp_path / "typo.py").write_text("def build(:")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def invoke(*arguments, command="run"):
+        monkeypatch.setattr(sys, "argv", ["inspector", command, *arguments])
+        with pytest.raises(SystemExit) as exit_info:
+            cli.main()
+        return exit_info.value.code, *capsys.readouterr()
+
+    return invoke

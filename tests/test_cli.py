@@ -13,55 +13,13 @@ import torchvision
 import transformers
 
 import inspector
-from inspector import cli, workload
+from inspector import workload
 from tests import oracle
 from tests.support import Lambda
 
-FACTORIES = """
-import torch
-from neighbour import WIDTH
-
-def build(batch=2, seq=3, act="Tanh", bias=True):
-    model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH, bias), getattr(torch.nn, act)())
-    return model, (torch.ones(batch, seq, WIDTH),)
-
-def keywords():
-    return torch.nn.Linear(4, 4), (), {"input": torch.ones(4)}
-
-def only_the_model():
-    return torch.nn.Linear(4, 4)
-
-def swapped():
-    return torch.ones(4), torch.nn.Linear(4, 4)
-
-def raises():
-    return 1 / 0
-
-def mismatched():
-    return torch.nn.Linear(4, 4), torch.ones(5)
-"""
 SMALL = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 GPT2 = f"hf:{Path(__file__).parent.parent / 'examples' / 'gpt2-small'}"
 TINY = ["--set", "n_layer=1", "--set", "n_embd=24", "--seq", "8"]
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs `inspector run` in a folder with a user's files. Gives its status, stdout and stderr."""
-    (tmp_path / "mine.py").write_text(FACTORIES)
-    (tmp_path / "neighbour.py").write_text("WIDTH = 16")
-    (tmp_path / "typo.py").write_text("def build(:")
-    (tmp_path / "empty").mkdir()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def invoke(*arguments):
-        monkeypatch.setattr(sys, "argv", ["inspector", "run", *arguments])
-        with pytest.raises(SystemExit) as exit_info:
-            cli.main()
-        return exit_info.value.code, *capsys.readouterr()
-
-    return invoke
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from inspector import schema, timeline
 from inspector.devices import place
 from inspector.environment import describe_environment
 from inspector.errors import InspectorError, describe
+from inspector.host_memory import collector_paused
 from inspector.meters import CpuAllocatorMeter, CudaAllocatorMeter, Meter
 from inspector.run import Run
 from inspector.step import make_step
@@ -64,10 +65,11 @@ def track(
                 f"The block made more than {observing.MAX_CALLS:,} torch calls, which is the "
                 "limit. It ran to its end, but there are no results. Track one step, not the loop."
             )
-        history = replay(trace.events(), notebook, meter, first_sequence)
-        if failure:
-            history.notices[f"The block raised {describe(failure)}. The figures end there."] = None
-        run._document = _assemble(model, meter, history, reading)
+        with collector_paused():  # the replay's objects would set off a walk of the whole heap
+            history = replay(trace.events(), notebook, meter, first_sequence)
+            run._document = _assemble(model, meter, history, reading, failure)
+            history.clear()
+            notebook.clear()
     except InspectorError:
         if failure is None:
             raise
@@ -115,11 +117,16 @@ def _check_optimizers(given: Any) -> list[Optimizer]:
 
 
 def _assemble(
-    model: torch.nn.Module, meter: Meter, history: History, reading: SystemReading
+    model: torch.nn.Module,
+    meter: Meter,
+    history: History,
+    reading: SystemReading,
+    failure: Exception | None,
 ) -> schema.RunDocument:
     tensors, events = rows_of(history)
     totals = timeline.totals(tensors, len(events))
     alive = sum(row["bytes"] for row in tensors if row["freed_at"] is None)
+    ending = [f"The block raised {describe(failure)}. The figures end there."] if failure else []
     return schema.RunDocument(
         format="inspector-run",
         version=1,
@@ -130,7 +137,7 @@ def _assemble(
         peak_event=totals["peak_event"],
         at_peak=totals["at_peak"],
         gap=gap_between(alive, reading),
-        notices=list(history.notices),
+        notices=[*ending, *history.notices],
         tensors=tensors,
         events=events,
     )

@@ -26,10 +26,8 @@ def label_gradient(block: Block, label: Label) -> None:
         part.addends = []
 
 
-def phase_by_data(op: Op, differentiable: bool, previous: Phase) -> Phase | None:
+def phase_by_data(op: Op, previous: Phase) -> Phase | None:
     """For an op outside modules, backward and the optimizer's methods: a loss, or clipping."""
-    if differentiable:
-        return "forward"
     if any(map(_belongs_to_update, op.reads)):
         return "optimizer"
     if not any(block.has_weights for block in op.reads):
@@ -40,7 +38,7 @@ def phase_by_data(op: Op, differentiable: bool, previous: Phase) -> Phase | None
 
 
 def _belongs_to_update(block: Block) -> bool:
-    if block.label.category:
+    if block.label.category or block.is_argument:
         return block.label.category in ("gradient", "optimizer_state")
     return block.maker is not None and block.maker.phase == "optimizer"
 
@@ -48,9 +46,10 @@ def _belongs_to_update(block: Block) -> bool:
 def category_of(block: Block) -> Category:
     """The first rule that applies decides."""
     maker = block.maker
-    reader = block.first_reader
+    first_use = block.first_reader.phase if block.first_reader else None
+    is_forwards = block.is_argument or first_use == "forward"
     # A sparse gradient's indices can be the very storage that forward was given.
-    is_forwards_index = block.dtype == "int64" and reader and reader.phase == "forward"
+    is_forwards_index = block.dtype == "int64" and is_forwards
     if block.label.category and not (block.label.category == "gradient" and is_forwards_index):
         return block.label.category
     if block.is_leaf:
@@ -60,8 +59,7 @@ def category_of(block: Block) -> Category:
     if maker is None:
         if block.computed:
             return "activation"
-        is_state = reader and reader.phase == "optimizer" and not block.is_argument
-        return "optimizer_state" if is_state else "input"
+        return "optimizer_state" if first_use == "optimizer" and not is_forwards else "input"
     # cuBLAS takes its workspace inside its first product, and keeps it. No tensor ever shows it.
     is_workspace = block.made_by_blas and block.shape is None and block.freer is None
     if block.freer is maker or is_workspace:
@@ -70,6 +68,6 @@ def category_of(block: Block) -> Category:
         return "activation"
     if maker.phase == "backward":
         return "activation_gradient"
-    if maker.phase == "optimizer" and not block.is_argument:
+    if maker.phase == "optimizer" and not is_forwards:
         return "temporary"
     return "activation" if block.computed else "input"

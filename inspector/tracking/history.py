@@ -57,3 +57,9 @@ class History:
     blocks: list[Block] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     notices: dict[str, None] = field(default_factory=dict)  # an ordered set
+
+    def clear(self) -> None:
+        """Ops and blocks refer to each other, and would wait for the cycle collector."""
+        for event in self.events:
+            event.op.made = event.op.reads = []
+        self.blocks, self.events = [], []

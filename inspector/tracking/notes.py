@@ -101,3 +101,6 @@ class Notebook:
     def find(self, range_name: str) -> Note | None:
         number = range_name.removeprefix(_PREFIX)
         return None if number == range_name else self._notes[int(number)]
+
+    def clear(self) -> None:
+        self._notes.clear()

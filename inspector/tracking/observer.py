@@ -7,6 +7,8 @@ they allocate.
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,6 +24,7 @@ from inspector.tensors import find_tensors, walk_graph
 from inspector.tracking.notes import Accumulated, Backward, Call, Notebook, Scope
 from inspector.tracking.owners import Owners
 from inspector.tracking.sight import Sight
+from inspector.tracking.veil import Veil, has_compressed, needs_veil
 
 MAX_CALLS = 200_000
 
@@ -35,7 +38,8 @@ class Observer:
         on_limit: Callable[[], None],
     ) -> None:
         self._notebook = notebook
-        self._sight = Sight(device, notebook)
+        self._veil = Veil()
+        self._sight = Sight(device, notebook, self._veil)
         self.owners = Owners(model, self._sight, notebook)
         self._interceptor = Interceptor(self)
         self._on_limit = on_limit
@@ -47,6 +51,7 @@ class Observer:
     def installed(self) -> Iterator[None]:
         with (
             contextlib.closing(self._sight),
+            contextlib.closing(self._veil),
             warnings_at_the_models_line(),
             self._interceptor.installed(find_aliases=False) as patches,
         ):
@@ -68,7 +73,7 @@ class Observer:
     def on_region(self, region: Region, func: Function, args: Args, kwargs: Kwargs) -> Any:
         if region.op == "checkpoint" and args and callable(args[0]):
             args = (self._scoped(args[0]), *args[1:])
-        return self._note_call(region.op, func, args, kwargs, sealed=region.sealed)
+        return self._note_call(region.op, func, args, kwargs, writes=True, sealed=region.sealed)
 
     def _note_call(
         self,
@@ -86,13 +91,20 @@ class Observer:
         if not self._notebook.is_open:
             return func(*args, **kwargs)
         sequence = compat.next_sequence_number()
-        operands = self._sight.of(tensors_in((args, kwargs)))
-        call = Call(op, current_line(), sequence, operands, sealed)
+        operands = tensors_in((args, kwargs))
+        call = Call(op, current_line(), sequence, self._sight.of(operands), sealed)
+        writable = operands if writes else []
+        versions = _versions(writable)
+        veiled = needs_veil(op, operands, kwargs)
         with self._notebook.during(call):
-            result = func(*args, **kwargs)
-            call.outputs = self._sight.of(find_tensors(result) if sealed else tensors_in(result))
-            if writes:
-                call.written = self._sight.of(tensors_in(kwargs.get("out", args[:1])))
+            with self._veil.drawn() if veiled else contextlib.nullcontext():
+                result = func(*args, **kwargs)
+            outputs = find_tensors(result) if sealed else tensors_in(result)
+            call.outputs = self._sight.of(outputs)
+            if veiled and has_compressed((*operands, *outputs)):
+                self._veil.draw_for_backward(outputs, sequence)
+            changed = map(operator.ne, versions, _versions(writable))
+            call.written = self._sight.of(itertools.compress(writable, changed))
         return result
 
     def on_module(self, call: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -170,6 +182,11 @@ class Observer:
         if self._notebook.is_open:
             self.owners.count_optimizer(args[0])
         return original(*args, **kwargs)
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    with compat.overrides_off():
+        return [compat.version_of(tensor) for tensor in tensors]
 
 
 def _listed(tensors: Any) -> list[Any]:

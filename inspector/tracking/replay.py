@@ -93,23 +93,32 @@ class _Replay:
             context.task.freed.append(block)
 
     def _op_at(self, context: _Context) -> Op:
-        phase = context.phase or self._phase
-        return context.op or Op(None, context.module, context.source, phase, context.recomputing)
+        if context.op:
+            return context.op
+        # An optimizer's closure runs a whole forward inside its range.
+        phase = self._phase if context.phase in (None, "optimizer") else context.phase
+        between = Op(None, context.module, context.source, phase, context.recomputing)
+        if self._undecided and context.phase is None:
+            self._undecided.append(between)
+        return between
 
     def _enter(self, event: Entered, parent: str, context: _Context) -> tuple[_Context, _Leave]:
         if (note := self._notebook.find(event.name)) is not None:
             return self._enter_note(note, context)
         if context.is_noted and not event.name.startswith(_NEW_WORK):
+            if context.op and any(b.shape is None and not b.freer for b in context.op.made[-8:]):
+                self._space.traced(compat.traced_inputs(event))  # for what the op does not return
             return context, None
         if event.name.startswith(compat.ENGINE_TASK):
             return self._enter_task(event, context)
         if event.name.startswith(compat.OPTIMIZER_RANGES):
+            self._phase = "optimizer"
             return _Context("optimizer", source=context.source), None
         task = context.task
         if task and context.op is task.op:
             return self._enter_in_task(event, parent, task, context)
-        if "::" not in event.name:
-            return context, None  # a range of the user's
+        if "::" not in event.name and event.sequence < 0:
+            return context, None  # a range of the user's, and not a custom Function's
         if context.op:
             self._read(context.op, self._space.traced(compat.traced_inputs(event)))
             return context, None
@@ -167,12 +176,17 @@ class _Replay:
             op = Op(call.op, module, call.source, phase, context.recomputing)
             self._note_origin(call.sequence, op)
         is_outermost = op is not context.op
+        op.source = op.source or call.source  # a Function that was called through an alias
         op.uses_weights = op.uses_weights or call.sealed
         self._read(op, self._sighted(call.operands, context))
         inner = dataclasses.replace(context, source=call.source, op=op, is_noted=not call.sealed)
 
         def leave() -> None:
-            self._sighted(call.outputs, context)
+            for block, output in zip(
+                self._sighted(call.outputs, context), call.outputs, strict=True
+            ):
+                if block.maker is op and is_outermost:
+                    block.shape, block.dtype = output.shape, output.dtype
             if op.uses_weights and op.phase != "backward":
                 for block in self._sighted(call.written, context):
                     block.computed = block.computed or not (block.maker is None or block.is_leaf)
@@ -183,7 +197,7 @@ class _Replay:
 
     def _enter_unseen_op(self, event: Entered, context: _Context) -> tuple[_Context, _Leave]:
         """An operator that no Python call stands for: an extension's, or a recomputation's."""
-        name = event.name.partition("::")[2]
+        name = event.name.rpartition("::")[2]
         op = Op(name, context.module, context.source, context.phase, context.recomputing)
         op.uses_weights = context.module is not None
         self._read(op, self._space.traced(compat.traced_inputs(event)))
@@ -192,7 +206,9 @@ class _Replay:
         return inner, functools.partial(self._finish, op, False)
 
     def _finish(self, op: Op, differentiable: bool) -> None:
-        op.phase = op.phase or phase_by_data(op, differentiable, self._phase)
+        if differentiable and op.phase != "backward":
+            op.phase = "forward"
+        op.phase = op.phase or phase_by_data(op, self._phase)
         if op.phase is None:
             self._undecided.append(op)
         else:

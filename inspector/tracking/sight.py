@@ -14,14 +14,16 @@ from torch import Tensor
 from inspector import _torch_compat as compat
 from inspector.tensors import dtype_name, parts_of, shape_of
 from inspector.tracking.notes import Notebook, Released, Sighting
+from inspector.tracking.veil import Veil
 
 
 class Sight:
     """Sees one device only."""
 
-    def __init__(self, device: torch.device, notebook: Notebook) -> None:
+    def __init__(self, device: torch.device, notebook: Notebook, veil: Veil) -> None:
         self._device = device
         self._notebook = notebook
+        self._veil = veil
         self._thread = threading.get_ident()
         self._watched: dict[int, tuple[int, object]] = {}  # address and weak reference, by key
         # A tensor that went through NumPy or DLPack has a second storage at the same address.
@@ -61,9 +63,13 @@ class Sight:
     def close(self) -> None:
         self._watched.clear()
 
-    @staticmethod
-    def _parts(tensor: Tensor) -> list[Tensor]:
-        return [] if torch.nn.parameter.is_lazy(tensor) else parts_of(tensor)
+    def _parts(self, tensor: Tensor) -> list[Tensor]:
+        if torch.nn.parameter.is_lazy(tensor):
+            return []
+        if tensor.layout is torch.strided:
+            return parts_of(tensor)
+        with self._veil.drawn():
+            return parts_of(tensor)
 
     def _watch(self, storage: torch.UntypedStorage, address: int) -> None:
         key = compat.storage_key(storage)
