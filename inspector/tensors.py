@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -110,6 +111,7 @@ def allocated_bytes(part: Tensor, device: torch.device, count_fakes: bool = Fals
     return storage.nbytes() if home == device and storage.resizable() else 0
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -25,7 +25,8 @@ _TORCH_PLUMBING = tuple(
     for name in ("overrides.py", "_tensor.py", "_jit_internal.py", "nn/functional.py", "_ops.py",
                  "nn/modules/module.py", "utils/_device.py", "autograd/function.py")
 )  # fmt: skip
-_OUTERMOST = (Step.forward.__code__, Step.train.__code__)  # beyond them is only our caller
+# Beyond these is only our own caller. By id, because comparing code objects is slow.
+_OUTERMOST = (id(Step.forward.__code__), id(Step.train.__code__))
 
 
 @functools.cache
@@ -45,7 +46,7 @@ def _best_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
         rank = 2 if code is default_loss.__code__ else _rank(code.co_filename)
         if rank < best_rank:
             best, best_rank = f"{code.co_filename}:{line}", rank
-        if rank == 0 or code in _OUTERMOST:
+        if rank == 0 or id(code) in _OUTERMOST:
             break
     return best
 

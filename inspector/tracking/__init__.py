@@ -50,14 +50,12 @@ def track(
     first_sequence = compat.next_sequence_number()
     failure: Exception | None = None
     with trace.running(), observer.installed():
-        observer.owners.census()
-        for each in optimizers:
-            observer.owners.count_optimizer(each)
+        observer.owners.census(optimizers)
         try:
             yield run
         except Exception as error:  # what was alive is most wanted when memory has run out
             failure = error
-        observer.owners.census()
+        observer.owners.census(optimizers)
         reading = read_system(meter.device)
     try:
         if trace.was_cut_short:

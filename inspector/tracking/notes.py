@@ -12,6 +12,8 @@ from typing import NamedTuple
 from inspector import _torch_compat as compat
 from inspector.schema import Category
 
+BACKWARD_OPS = ("backward", "grad")  # the calls that start the engine
+
 _PREFIX = "inspector: "
 
 

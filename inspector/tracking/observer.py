@@ -21,7 +21,7 @@ from inspector.capture.arguments import tensors_in
 from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Region
 from inspector.capture.source import current_line, warnings_at_the_models_line
 from inspector.tensors import find_tensors, walk_graph
-from inspector.tracking.notes import Accumulated, Backward, Call, Notebook, Scope
+from inspector.tracking.notes import BACKWARD_OPS, Accumulated, Backward, Call, Notebook, Scope
 from inspector.tracking.owners import Owners
 from inspector.tracking.sight import Sight
 from inspector.tracking.veil import Veil, has_compressed, needs_veil
@@ -65,7 +65,10 @@ class Observer:
         if target is None or target.path.startswith("torch.ops.profiler."):
             return func(*args, **kwargs)
         writes = targets.may_write(func, target, kwargs)
-        result = self._note_call(target.op, func, args, kwargs, writes=writes)
+        # An optimizer makes most of a step's calls, and the operators inside them tell nothing.
+        is_update = not (self._modules_running or torch.is_grad_enabled())
+        veiled = is_update and target.op not in BACKWARD_OPS
+        result = self._note_call(target.op, func, args, kwargs, writes=writes, veiled=veiled)
         if func is torch.autograd.grad and len(args) > 1:
             self.owners.count_gradients(zip(_listed(args[1]), _listed(result), strict=False))
         return result
@@ -83,6 +86,7 @@ class Observer:
         kwargs: Kwargs,
         writes: bool = False,
         sealed: bool = False,
+        veiled: bool = False,
     ) -> Any:
         self._calls += 1
         # When backward ends, the engine puts back the profiler's state that it began with.
@@ -95,16 +99,17 @@ class Observer:
         call = Call(op, current_line(), sequence, self._sight.of(operands), sealed)
         writable = operands if writes else []
         versions = _versions(writable)
-        veiled = needs_veil(op, operands, kwargs)
+        veiled = veiled or needs_veil(op, operands, kwargs)
         with self._notebook.during(call):
             with self._veil.drawn() if veiled else contextlib.nullcontext():
                 result = func(*args, **kwargs)
             outputs = find_tensors(result) if sealed else tensors_in(result)
             call.outputs = self._sight.of(outputs)
-            if veiled and has_compressed((*operands, *outputs)):
+            if veiled and torch.is_grad_enabled() and has_compressed((*operands, *outputs)):
                 self._veil.draw_for_backward(outputs, sequence)
-            changed = map(operator.ne, versions, _versions(writable))
-            call.written = self._sight.of(itertools.compress(writable, changed))
+            if writable:
+                changed = map(operator.ne, versions, _versions(writable))
+                call.written = self._sight.of(itertools.compress(writable, changed))
         return result
 
     def on_module(self, call: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -25,7 +25,6 @@ class Owners:
         self._sight, self._notebook = sight, notebook
         self._roots = {"": weakref.ref(model)}  # by the prefix of their names
         self._modules: dict[int, tuple[weakref.ref[Module], str]] = {}
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._weights: dict[int, Label] = {}  # by id, as of the last census
         self._leaves: dict[int, Label] = {}
 
@@ -49,14 +48,13 @@ class Owners:
         unowned = Label(None, f"<leaf {len(self._leaves) + 1}>")
         return self._weights.get(id(leaf)) or self._leaves.setdefault(id(leaf), unowned)
 
-    def census(self) -> None:
-        """Label all that is known to have an owner. Lazy modules and updates bring new storages."""
+    def census(self, optimizers: Iterable[Optimizer] = ()) -> None:
+        """Label what modules and optimizers own. Lazy modules and updates bring new storages."""
         self._note(self._of_modules())
-        for optimizer in list(self._optimizers):
+        for optimizer in optimizers:
             self.count_optimizer(optimizer)
 
     def count_optimizer(self, optimizer: Optimizer) -> None:
-        self._optimizers.add(optimizer)
         self._note(self._of_optimizer(optimizer))
 
     def count_leaves(self, leaves: Iterable[Tensor]) -> None:
@@ -105,7 +103,9 @@ class Owners:
                     for tensor in find_tensors(value):
                         yield tensor, label._replace(category="optimizer_state", name=str(key))
         # Such as a learning rate, or copies of the weights that it keeps beside its state.
-        for item in contents(vars(optimizer), object_depth=0):
+        others = {k: v for k, v in vars(optimizer).items() if k not in ("state", "param_groups")}
+        options = [v for group in optimizer.param_groups for k, v in group.items() if k != "params"]
+        for item in contents((others, options), object_depth=0):
             if isinstance(item, Tensor):
                 yield item, Label("optimizer_state")
 

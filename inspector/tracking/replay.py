@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from inspector import _torch_compat as compat
 from inspector._torch_compat import Entered, Memory
@@ -24,8 +23,7 @@ _BLAS = frozenset(
 _NEW_WORK = (compat.ENGINE_TASK, *compat.OPTIMIZER_RANGES)
 
 
-@dataclass(slots=True)
-class _Context:
+class _Context(NamedTuple):
     """Where in the step the trace is. Each range has one, or shares the one around it."""
 
     phase: Phase | None = None
@@ -137,7 +135,7 @@ class _Replay:
                 return inner, None
             case notes.Backward():
                 self._space.note_backward()
-                return dataclasses.replace(context, makes_graph=note.makes_graph), None
+                return context._replace(makes_graph=note.makes_graph), None
             case notes.Labels():
                 for sighting, label in note.entries:
                     apply_label(self._sighted([sighting], context)[0], label)
@@ -171,7 +169,7 @@ class _Replay:
     def _enter_call(self, call: notes.Call, context: _Context) -> tuple[_Context, _Leave]:
         op = context.op
         if op is None:
-            phase = "backward" if call.op in ("backward", "grad") else context.phase
+            phase = "backward" if call.op in notes.BACKWARD_OPS else context.phase
             module = "" if context.module is None else context.module
             op = Op(call.op, module, call.source, phase, context.recomputing)
             self._note_origin(call.sequence, op)
@@ -179,7 +177,7 @@ class _Replay:
         op.source = op.source or call.source  # a Function that was called through an alias
         op.uses_weights = op.uses_weights or call.sealed
         self._read(op, self._sighted(call.operands, context))
-        inner = dataclasses.replace(context, source=call.source, op=op, is_noted=not call.sealed)
+        inner = context._replace(source=call.source, op=op, is_noted=not call.sealed)
 
         def leave() -> None:
             for block, output in zip(
@@ -202,7 +200,7 @@ class _Replay:
         op.uses_weights = context.module is not None
         self._read(op, self._space.traced(compat.traced_inputs(event)))
         self._note_origin(event.sequence, op)
-        inner = dataclasses.replace(context, op=op, is_noted=True)
+        inner = context._replace(op=op, is_noted=True)
         return inner, functools.partial(self._finish, op, False)
 
     def _finish(self, op: Op, differentiable: bool) -> None:
@@ -243,8 +241,9 @@ class _Replay:
             )
         self._decide("backward")
         task = Task(op, is_nested=context.task is not None)
-        inner = _Context("backward", op.module, op.source, op, task=task)
-        inner.makes_graph = context.makes_graph
+        inner = _Context(
+            "backward", op.module, op.source, op, task=task, makes_graph=context.makes_graph
+        )
         return inner, task.finish
 
     def _enter_in_task(
@@ -253,7 +252,7 @@ class _Replay:
         is_engines = parent.startswith(compat.ENGINE_TASK)
         if event.sequence >= 0 and event.name.startswith("aten::"):  # grad mode is on
             if not context.makes_graph:
-                recomputing = dataclasses.replace(context, recomputing=True)
+                recomputing = context._replace(recomputing=True)
                 return self._enter_unseen_op(event, recomputing)
             self._note_origin(event.sequence, task.op)
         blocks = self._space.traced(compat.traced_inputs(event))
@@ -263,7 +262,7 @@ class _Replay:
             task.receive(blocks)
         elif is_engines and task.has_run and event.name in ("aten::add", "aten::add_"):
             addition = GradientSum(event.name == "aten::add_", len(task.op.made), blocks)
-            inner = dataclasses.replace(context, addition=addition)
+            inner = context._replace(addition=addition)
             return inner, functools.partial(task.finish_sum, addition)
         return context, None
 

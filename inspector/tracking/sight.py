@@ -16,6 +16,8 @@ from inspector.tensors import dtype_name, parts_of, shape_of
 from inspector.tracking.notes import Notebook, Released, Sighting
 from inspector.tracking.veil import Veil
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 class Sight:
     """Sees one device only."""
@@ -64,6 +66,8 @@ class Sight:
         self._watched.clear()
 
     def _parts(self, tensor: Tensor) -> list[Tensor]:
+        if type(tensor) in _PLAIN and compat.has_storage(tensor) and not tensor.is_nested:
+            return [tensor]
         if torch.nn.parameter.is_lazy(tensor):
             return []
         if tensor.layout is torch.strided:
@@ -96,7 +100,7 @@ def _address(storage: torch.UntypedStorage) -> int:
 
 
 def _role(tensor: Tensor) -> str:
-    if isinstance(tensor, torch.nn.Parameter):
+    if type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter):
         return "parameter"
     if not tensor.requires_grad:
         return ""
