@@ -294,9 +294,7 @@ def start_allocator_events() -> None:
 
 
 def mark_allocator_events() -> None:
-    _C._autograd._record_function_with_args_exit(
-        _C._autograd._record_function_with_args_enter(_MARK)
-    )
+    end_range(begin_range(_MARK))
 
 
 def stop_allocator_events() -> list[int | None]:
@@ -327,20 +325,19 @@ def checkpoint_functions() -> list[Any]:
 
 ENGINE_ENTRY = torch.autograd.graph._engine_run_backward  # (roots, gradients, retain, create, ...)
 AFTER_OPTIMIZER_STEP = "_optimizer_step_code"  # an empty method, there for profilers
-# Names in a trace.
-ENGINE_TASK = "autograd::engine::evaluate_function: "
 ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
 OPTIMIZER_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#")
 
-named_range = _C._profiler._RecordFunctionFast
+begin_range = _C._autograd._record_function_with_args_enter
+end_range = _C._autograd._record_function_with_args_exit
 
 
 class Entered(NamedTuple):
-    """An operator, an autograd node or a named range begins. None in a trace ends the latest."""
+    """A named range or an autograd node begins. None in a trace ends the latest."""
 
     name: str
-    sequence: int  # of the autograd node that it is or would make; -1 if grad mode is off
-    fields: Any
+    is_node: bool
+    sequence: int  # a node's number; -1 for AccumulateGrad
 
 
 class Memory(NamedTuple):
@@ -349,39 +346,27 @@ class Memory(NamedTuple):
     device: torch.device
 
 
-class TracedTensor(NamedTuple):
-    address: int  # of its storage
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
 def has_mode(mode: TorchFunctionMode) -> bool:
     return mode in torch.overrides._get_current_function_mode_stack()
 
 
-def is_inside_transform() -> bool:
-    return _C._are_functorch_transforms_active()
-
-
-def trace_operators(enabled: bool) -> None:
-    _C._autograd._enable_record_function(enabled)
+def is_compiled_node(grad_fn: GradFn) -> bool:
+    return grad_fn.name().startswith("CompiledFunction")
 
 
 def start_trace() -> None:
-    """Unlike the legacy profiler's events, Kineto's have addresses, and operators' inputs."""
+    """Kineto's allocator events have addresses, unlike the legacy profiler's.
+
+    Operators are left out. Their records fragment malloc's heap, which costs a step of GPT-2 a
+    third more time, and their operands' records keep sparse and `torch.func` tensors alive.
+    """
     profiler = _C._profiler
-    config = profiler.ProfilerConfig(
-        profiler.ProfilerState.KINETO,
-        True,
-        True,
-        False,
-        False,
-        False,
-        profiler._ExperimentalConfig(),
-    )
+    state, extras = profiler.ProfilerState.KINETO, profiler._ExperimentalConfig()
+    config = profiler.ProfilerConfig(state, False, True, False, False, False, extras)
     activities = {profiler.ProfilerActivity.CPU}  # the CUDA allocator reports under it too
+    scopes = {profiler.RecordScope.USER_SCOPE, profiler.RecordScope.BACKWARD_FUNCTION}
     _C._autograd._prepare_profiler(config, activities)
-    _C._autograd._enable_profiler(config, activities)
+    _C._autograd._enable_profiler(config, activities, scopes)
 
 
 def stop_trace() -> Any:
@@ -401,6 +386,7 @@ def read_trace(trace: Any, first_name: str) -> Iterator[Entered | Memory | None]
 
 def _flattened(roots: list[Any]) -> Iterator[tuple[int, Entered | Memory | None]]:
     operation, allocation = _C._profiler._ExtraFields_TorchOp, _C._profiler._ExtraFields_Allocation
+    node_scope = _C._profiler.RecordScope.BACKWARD_FUNCTION
     pending, time = [iter(roots)], 0
     while pending:
         for event in pending[-1]:
@@ -408,20 +394,10 @@ def _flattened(roots: list[Any]) -> Iterator[tuple[int, Entered | Memory | None]
             if type(fields) is allocation:
                 yield time, Memory(fields.ptr, fields.alloc_size, fields.device)
             elif type(fields) is operation:
-                yield time, Entered(event.name, fields.sequence_number, fields)
+                yield time, Entered(event.name, fields.scope == node_scope, fields.sequence_number)
                 pending.append(iter(event.children))
                 break
         else:
             pending.pop()
             if pending:
                 yield time, None
-
-
-def traced_inputs(event: Entered) -> list[TracedTensor]:
-    """The dense tensors among an operator's arguments, or among a node's incoming gradients."""
-    return [
-        TracedTensor(item.storage_data_ptr, tuple(item.sizes), item.dtype)
-        for argument in event.fields.inputs
-        for item in (argument if type(argument) is list else (argument,))
-        if type(item) is _C._profiler._TensorMetadata and item.storage_data_ptr
-    ]

@@ -263,14 +263,16 @@ RECOMPUTERS = {
 @pytest.mark.parametrize("recompute", RECOMPUTERS.values(), ids=RECOMPUTERS)
 def test_what_checkpointing_recomputes(recompute):
     def body(model, x):
-        return recompute(lambda h: model.inner(h).tanh(), model.stem(x)).sin().sum()
+        # Outside torch's own checkpointing, only what a module does is known to be recomputed.
+        tanh = model.act if recompute is RECOMPUTERS["by hand"] else torch.tanh
+        return recompute(lambda h: tanh(model.inner(h)), model.stem(x)).sin().sum()
 
-    model = Lambda(body, stem=nn.Linear(D, D), inner=nn.Linear(D, D))
+    model = Lambda(body, stem=nn.Linear(D, D), inner=nn.Linear(D, D), act=nn.Tanh())
     run = tracked(model, lambda: model(torch.randn(B, D)).backward())
     again = run.tensors[run.tensors["recomputed"] & (run.tensors["bytes"] == X)]
     assert again[["category", "op", "module"]].values.tolist() == [
         ["activation", "linear", "inner"],
-        ["activation", "tanh", ""],
+        ["activation", "tanh", "act" if recompute is RECOMPUTERS["by hand"] else ""],
     ]
     assert set(run.timeline["phase"][again["allocated_at"]]) == {"backward"}
     # The gradient of the checkpoint's input goes through a `.grad`, but is no parameter's.

@@ -20,7 +20,7 @@ from inspector.meters import CudaAllocatorMeter, nvml
 from inspector.run import write_folder
 from inspector.tracking import gap
 from inspector.tracking.categories import category_of
-from inspector.tracking.notes import Notebook
+from inspector.tracking.notes import Call, Notebook
 from inspector.tracking.replay import replay
 
 RELEASED = Path(__file__).parent / "data" / "run-v1.json"
@@ -154,16 +154,18 @@ def test_the_gap_without_a_driver(monkeypatch):
 
 
 def test_events_as_a_gpu_would_give_them():
-    gpu, fields = torch.device("cuda", 0), types.SimpleNamespace(inputs=[])
+    gpu, notebook = torch.device("cuda", 0), Notebook()
+    notebook.add(Call("linear", "model.py:1", 0, []))
     trace = [
-        compat.Entered("aten::mm", -1, fields),
+        compat.Entered(Notebook.FIRST_RANGE, False, -1),
         compat.Memory(0x100, 32 * MIB, gpu),  # cuBLAS's workspace
         compat.Memory(0x200, 64, torch.device("cpu")),
         compat.Memory(0x300, 512, torch.device("cuda", 1)),
         None,
     ]
-    history = replay(trace, Notebook(), CudaAllocatorMeter(gpu), 0)
-    assert [(b.nbytes, category_of(b)) for b in history.blocks] == [(32 * MIB, "temporary")]
+    history = replay(trace, notebook, CudaAllocatorMeter(gpu), 0)
+    (block,) = history.blocks
+    assert (block.nbytes, category_of(block, has_backward=True)) == (32 * MIB, "temporary")
     assert list(history.notices) == ["The block also used cuda:1, which is not counted."]
 
 

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-
-from inspector._torch_compat import TracedTensor
 from inspector.meters.base import Meter
 from inspector.sizes import format_size
-from inspector.tensors import dtype_name
 from inspector.tracking.history import Block, Event, History, Op
-from inspector.tracking.notes import Sighting
+from inspector.tracking.notes import Glimpse, Sighting
 
 
 class AddressSpace:
@@ -30,15 +25,13 @@ class AddressSpace:
 
     def free(self, address: int, op: Op) -> Block | None:
         if block := self._alive.pop(address, None):
-            block.freer = op
+            block.is_freed = True
+            block.is_scratch = block.maker is not None and block.maker.is_running
             self._history.events.append(Event(op, block, True))
         return block
 
     def is_resident(self, address: int) -> bool:
         return address in self._alive and self._alive[address].maker is None
-
-    def at(self, addresses: Iterable[int]) -> list[Block]:
-        return [self._alive[address] for address in addresses if address in self._alive]
 
     def sighted(self, sighting: Sighting) -> Block:
         """A storage that the trace did not see allocated was there before it."""
@@ -53,16 +46,15 @@ class AddressSpace:
             block.shape, block.dtype = sighting.shape, sighting.dtype
         return block
 
-    def traced(self, tensors: list[TracedTensor]) -> list[Block]:
-        """The trace has no storage sizes, so only blocks that are known already are found."""
+    def glimpsed(self, glimpses: list[Glimpse]) -> list[Block]:
+        """A glimpse has no storage size, so only blocks that are known already are found."""
         blocks = []
-        for tensor in tensors:
-            if block := self._alive.get(tensor.address):
+        for glimpse in glimpses:
+            if block := self._alive.get(glimpse.address):
                 blocks.append(block)
                 # An expanded scalar would give it a shape that has nothing to do with its size.
-                size = math.prod(tensor.shape) * tensor.dtype.itemsize
-                if block.shape is None and size <= block.nbytes:
-                    block.shape, block.dtype = tensor.shape, dtype_name(tensor.dtype)
+                if block.shape is None and glimpse.nbytes <= block.nbytes:
+                    block.shape, block.dtype = glimpse.shape, glimpse.dtype
         return blocks
 
     def note_backward(self) -> None:
@@ -72,7 +64,9 @@ class AddressSpace:
     def settle_borrowed(self) -> None:
         """No event tells when memory from outside torch's allocator came."""
         history, first = self._history, self._borrowed_before_backward
-        passing = {b for b in self._borrowed if b.freer and not (b.is_argument or b.label.category)}
+        passing = {
+            b for b in self._borrowed if b.is_freed and not (b.is_argument or b.label.category)
+        }
         history.blocks = [block for block in history.blocks if block not in passing]
         history.events = [event for event in history.events if event.block not in passing]
         late = set(() if first is None else self._borrowed[first:]) - passing

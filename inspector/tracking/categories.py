@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from inspector.schema import Category, Phase
-from inspector.tracking.history import Block, Op
+from inspector.tracking.history import Block, History, Op
 from inspector.tracking.notes import Label
 
 # One storage can have several owners. Optimizers also list weights among their attributes.
 _PRECEDENCE = ("parameter", "buffer", "gradient", "optimizer_state", None)
+_PRODUCTS = (
+    "linear",
+    "matmul",
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "einsum",
+    "multi_head_attention_forward",
+)
 
 
 def apply_label(block: Block, label: Label) -> None:
@@ -17,13 +27,10 @@ def apply_label(block: Block, label: Label) -> None:
         block.label = label
 
 
-def label_gradient(block: Block, label: Label) -> None:
-    """What was added into a gradient is a part of it."""
-    pending = [block]
-    while pending:
-        apply_label(part := pending.pop(), label)
-        pending += part.addends
-        part.addends = []
+def settle_labels(history: History) -> None:
+    for block in history.blocks:
+        if block.added_into:
+            apply_label(block, block.added_into)
 
 
 def phase_by_data(op: Op, previous: Phase) -> Phase | None:
@@ -43,8 +50,13 @@ def _belongs_to_update(block: Block) -> bool:
     return block.maker is not None and block.maker.phase == "optimizer"
 
 
-def category_of(block: Block) -> Category:
-    """The first rule that applies decides."""
+def _is_workspace(block: Block, maker: Op) -> bool:
+    """cuBLAS takes one in its first product and keeps it. It is neither returned nor saved."""
+    return maker.name in _PRODUCTS and block.shape is None and not block.is_freed
+
+
+def category_of(block: Block, has_backward: bool) -> Category:
+    """The first rule that applies decides. Only a backward shows which blocks were saved."""
     maker = block.maker
     first_use = block.first_reader.phase if block.first_reader else None
     is_forwards = block.is_argument or first_use == "forward"
@@ -60,9 +72,7 @@ def category_of(block: Block) -> Category:
         if block.computed:
             return "activation"
         return "optimizer_state" if first_use == "optimizer" and not is_forwards else "input"
-    # cuBLAS takes its workspace inside its first product, and keeps it. No tensor ever shows it.
-    is_workspace = block.made_by_blas and block.shape is None and block.freer is None
-    if block.freer is maker or is_workspace:
+    if block.is_scratch or (has_backward and _is_workspace(block, maker)):
         return "temporary"
     if maker.recomputed:
         return "activation"

@@ -19,6 +19,7 @@ class Op:
     phase: Phase | None  # None if the op itself does not tell, as with `torch.randn`
     recomputed: bool = False
     uses_weights: bool = False  # or anything computed from one
+    is_running: bool = False
     reads: list[Block] = field(default_factory=list)
     made: list[Block] = field(default_factory=list)
 
@@ -32,14 +33,14 @@ class Block:
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     label: Label = Label(None)  # noqa: RUF009
-    freer: Op | None = None
+    is_freed: bool = False
+    is_scratch: bool = False  # freed before its maker had ended
     first_reader: Op | None = None
     computed: bool = False  # from a weight
     is_leaf: bool = False  # it wants a gradient, and was not computed from anything that does
     is_argument: bool = False  # of an outermost module
     flows: bool = False  # it reached a backward node as a gradient
-    made_by_blas: bool = False
-    addends: list[Block] = field(default_factory=list)  # gradients that ended in this one
+    added_into: Label | None = None  # a leaf's gradient, unless it goes to another node too
 
     @property
     def has_weights(self) -> bool:

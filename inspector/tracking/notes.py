@@ -6,15 +6,23 @@ Each note has a range in the profiler's trace, which places it among the allocat
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inspector import _torch_compat as compat
 from inspector.schema import Category
 
-BACKWARD_OPS = ("backward", "grad")  # the calls that start the engine
+_PREFIX = "inspector#"  # short, so that C++ keeps the names in place and not on the heap
 
-_PREFIX = "inspector: "
+
+class Glimpse(NamedTuple):
+    """A tensor of the autograd engine's, whose storage may not be touched."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int  # of its elements, as if they were laid out densely
 
 
 class Sighting(NamedTuple):
@@ -43,9 +51,10 @@ class Call:
 
     op: str
     source: str
-    sequence: int  # of the first autograd node that it could make
+    first_node: int  # its autograd nodes are numbered from here
     operands: list[Sighting]
     sealed: bool = False  # it may use weights that are not among its operands
+    end_node: int = 0  # and up to here
     outputs: list[Sighting] = field(default_factory=list)
     written: list[Sighting] = field(default_factory=list)
 
@@ -58,7 +67,20 @@ class Scope(NamedTuple):
 
 
 class Backward(NamedTuple):
-    makes_graph: bool
+    saved: list[Glimpse]
+
+
+class Incoming(NamedTuple):
+    """A backward node is about to run on these gradients."""
+
+    gradients: list[Glimpse]
+
+
+class Contribution(NamedTuple):
+    """The node that has just run gives a leaf one of its several gradients."""
+
+    label: Label
+    gradient: list[Glimpse]
 
 
 class Labels(NamedTuple):
@@ -69,8 +91,8 @@ class Accumulated(NamedTuple):
     """The running `AccumulateGrad` has updated a leaf's `.grad`."""
 
     label: Label
-    leaf: list[int]  # addresses
-    gradient: list[int]
+    leaf: list[Glimpse]
+    gradient: list[Glimpse]
 
 
 class Released(NamedTuple):
@@ -79,7 +101,7 @@ class Released(NamedTuple):
     address: int
 
 
-Note = Call | Scope | Backward | Labels | Accumulated | Released
+Note = Call | Scope | Backward | Incoming | Contribution | Labels | Accumulated | Released
 
 
 class Notebook:
@@ -89,20 +111,28 @@ class Notebook:
         self._notes: list[Note] = []
         self.is_open = True
 
-    def during(self, note: Note) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def during(self, note: Note) -> Iterator[None]:
         if not self.is_open:
-            return contextlib.nullcontext()
-        number = len(self._notes)
-        self._notes.append(note)
-        return compat.named_range(f"{_PREFIX}{number}")
+            yield
+            return
+        handle = self._begin(note)
+        try:
+            yield
+        finally:
+            compat.end_range(handle)
 
     def add(self, note: Note) -> None:
-        with self.during(note):
-            pass
+        if self.is_open:
+            compat.end_range(self._begin(note))
+
+    def _begin(self, note: Note) -> object:
+        self._notes.append(note)
+        return compat.begin_range(f"{_PREFIX}{len(self._notes) - 1:x}")
 
     def find(self, range_name: str) -> Note | None:
         number = range_name.removeprefix(_PREFIX)
-        return None if number == range_name else self._notes[int(number)]
+        return None if number == range_name else self._notes[int(number, 16)]
 
     def clear(self) -> None:
         self._notes.clear()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,11 +20,11 @@ from inspector.capture import targets
 from inspector.capture.arguments import tensors_in
 from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Region
 from inspector.capture.source import current_line, warnings_at_the_models_line
-from inspector.tensors import find_tensors, walk_graph
-from inspector.tracking.notes import BACKWARD_OPS, Accumulated, Backward, Call, Notebook, Scope
+from inspector.tensors import find_tensors
+from inspector.tracking.hooks import GraphHooks
+from inspector.tracking.notes import Backward, Call, Notebook, Scope
 from inspector.tracking.owners import Owners
 from inspector.tracking.sight import Sight
-from inspector.tracking.veil import Veil, has_compressed, needs_veil
 
 MAX_CALLS = 200_000
 
@@ -38,20 +38,19 @@ class Observer:
         on_limit: Callable[[], None],
     ) -> None:
         self._notebook = notebook
-        self._veil = Veil()
-        self._sight = Sight(device, notebook, self._veil)
+        self._sight = Sight(device, notebook)
         self.owners = Owners(model, self._sight, notebook)
         self._interceptor = Interceptor(self)
         self._on_limit = on_limit
-        self._calls = self._backwards_running = 0
+        self._calls = 0
+        self._backwards_running: list[int] = []  # how many modules were running as each began
         self._modules_running: list[str] = []
-        self._hooked: set[int] = set()  # ids of leaves
+        self._hooks = GraphHooks(self.owners, self._sight, notebook)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with (
             contextlib.closing(self._sight),
-            contextlib.closing(self._veil),
             warnings_at_the_models_line(),
             self._interceptor.installed(find_aliases=False) as patches,
         ):
@@ -65,10 +64,7 @@ class Observer:
         if target is None or target.path.startswith("torch.ops.profiler."):
             return func(*args, **kwargs)
         writes = targets.may_write(func, target, kwargs)
-        # An optimizer makes most of a step's calls, and the operators inside them tell nothing.
-        is_update = not (self._modules_running or torch.is_grad_enabled())
-        veiled = is_update and target.op not in BACKWARD_OPS
-        result = self._note_call(target.op, func, args, kwargs, writes=writes, veiled=veiled)
+        result = self._note_call(target.op, func, args, kwargs, writes)
         if func is torch.autograd.grad and len(args) > 1:
             self.owners.count_gradients(zip(_listed(args[1]), _listed(result), strict=False))
         return result
@@ -84,32 +80,31 @@ class Observer:
         func: Function,
         args: Args,
         kwargs: Kwargs,
-        writes: bool = False,
+        writes: bool,
         sealed: bool = False,
-        veiled: bool = False,
     ) -> Any:
+        if self._backwards_running[-1:] == [len(self._modules_running)]:
+            return func(*args, **kwargs)  # part of a node, and its operands are gradients
         self._calls += 1
         # When backward ends, the engine puts back the profiler's state that it began with.
         if self._calls > MAX_CALLS and self._notebook.is_open and not self._backwards_running:
             self._on_limit()
         if not self._notebook.is_open:
             return func(*args, **kwargs)
-        sequence = compat.next_sequence_number()
         operands = tensors_in((args, kwargs))
-        call = Call(op, current_line(), sequence, self._sight.of(operands), sealed)
-        writable = operands if writes else []
-        versions = _versions(writable)
-        veiled = veiled or needs_veil(op, operands, kwargs)
+        call = Call(
+            op, current_line(), compat.next_sequence_number(), self._sight.of(operands), sealed
+        )
+        versions = _versions(operands) if writes else []
         with self._notebook.during(call):
-            with self._veil.drawn() if veiled else contextlib.nullcontext():
+            try:
                 result = func(*args, **kwargs)
-            outputs = find_tensors(result) if sealed else tensors_in(result)
-            call.outputs = self._sight.of(outputs)
-            if veiled and torch.is_grad_enabled() and has_compressed((*operands, *outputs)):
-                self._veil.draw_for_backward(outputs, sequence)
-            if writable:
-                changed = map(operator.ne, versions, _versions(writable))
-                call.written = self._sight.of(itertools.compress(writable, changed))
+            finally:
+                call.end_node = compat.next_sequence_number()
+            call.outputs = self._sight.of(find_tensors(result) if sealed else tensors_in(result))
+            if versions:
+                changed = map(operator.ne, versions, _versions(operands))
+                call.written = self._sight.of(itertools.compress(operands, changed))
         return result
 
     def on_module(self, call: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -154,34 +149,20 @@ class Observer:
         with contextlib.ExitStack() as stack:
             if not self._backwards_running:
                 self.owners.census()
-            if kwargs.get("accumulate_grad"):
-                self._hook_leaves(args[0], stack)
-            stack.enter_context(self._notebook.during(Backward(makes_graph=bool(args[3]))))
+            accumulates, is_nested = (
+                kwargs.get("accumulate_grad", False),
+                bool(self._backwards_running),
+            )
+            saved = self._hooks.attach(args[0], accumulates, is_nested, stack)
+            stack.enter_context(self._notebook.during(Backward(saved)))
             stack.enter_context(self._interceptor.blind())
             # On CUDA, backward would move to a thread of its own, which numbers its nodes anew.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            self._backwards_running += 1
+            self._backwards_running.append(len(self._modules_running))
             try:
                 return run(*args, **kwargs)
             finally:
-                self._backwards_running -= 1
-
-    def _hook_leaves(self, roots: Iterable[Any], stack: contextlib.ExitStack) -> None:
-        """This kind of hook never touches the incoming gradient, so a leaf can still take it."""
-        with compat.overrides_off():
-            leaves = [leaf for leaf in _leaves_behind(roots) if id(leaf) not in self._hooked]
-            if not self._backwards_running:
-                self.owners.count_leaves(leaves)
-            for leaf in leaves:
-                if leaf.requires_grad:  # it may have been frozen since forward
-                    stack.enter_context(leaf.register_post_accumulate_grad_hook(self._accumulated))
-                    stack.callback(self._hooked.discard, id(leaf))
-                    self._hooked.add(id(leaf))
-
-    def _accumulated(self, leaf: Tensor) -> None:
-        addresses = self._sight.addresses
-        label = self.owners.label_of(leaf)._replace(category="gradient")
-        self._notebook.add(Accumulated(label, addresses(leaf), addresses(leaf.grad)))
+                self._backwards_running.pop()
 
     def _after_step(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         if self._notebook.is_open:
@@ -198,17 +179,3 @@ def _listed(tensors: Any) -> list[Any]:
     if isinstance(tensors, dict):
         return list(tensors.values())
     return list(tensors) if isinstance(tensors, list | tuple) else [tensors]
-
-
-def _leaves_behind(roots: Iterable[Any]) -> list[Tensor]:
-    """A root is a tensor or a gradient edge."""
-    nodes, leaves = [], []
-    for root in roots:
-        if not isinstance(root, Tensor):
-            nodes.append(root.node)
-        elif root.is_leaf:
-            leaves.append(root)
-        else:
-            nodes.append(root.grad_fn)
-    exits = [compat.leaf_of(node) for node, _ in walk_graph(nodes, 0)[1]]
-    return [*leaves, *(leaf for leaf in exits if leaf is not None)]

@@ -43,6 +43,9 @@ class Owners:
         self._roots[prefix] = weakref.ref(module)
         self.census()
 
+    def is_weight(self, leaf: Tensor) -> bool:
+        return id(leaf) in self._weights
+
     def label_of(self, leaf: Tensor) -> Label:
         """Its name and module, in a label that has no category yet."""
         unowned = Label(None, f"<leaf {len(self._leaves) + 1}>")
@@ -58,7 +61,7 @@ class Owners:
         self._note(self._of_optimizer(optimizer))
 
     def count_leaves(self, leaves: Iterable[Tensor]) -> None:
-        unowned = [leaf for leaf in leaves if id(leaf) not in self._weights]
+        unowned = [leaf for leaf in leaves if not self.is_weight(leaf)]
         self._note(entry for leaf in unowned for entry in _with_gradient(leaf, self.label_of(leaf)))
 
     def count_gradients(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:

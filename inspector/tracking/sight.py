@@ -13,8 +13,7 @@ from torch import Tensor
 
 from inspector import _torch_compat as compat
 from inspector.tensors import dtype_name, parts_of, shape_of
-from inspector.tracking.notes import Notebook, Released, Sighting
-from inspector.tracking.veil import Veil
+from inspector.tracking.notes import Glimpse, Notebook, Released, Sighting
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -22,10 +21,9 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 class Sight:
     """Sees one device only."""
 
-    def __init__(self, device: torch.device, notebook: Notebook, veil: Veil) -> None:
+    def __init__(self, device: torch.device, notebook: Notebook) -> None:
         self._device = device
         self._notebook = notebook
-        self._veil = veil
         self._thread = threading.get_ident()
         self._watched: dict[int, tuple[int, object]] = {}  # address and weak reference, by key
         # A tensor that went through NumPy or DLPack has a second storage at the same address.
@@ -35,9 +33,11 @@ class Sight:
         sightings = []
         with compat.overrides_off():
             for tensor in tensors:
-                for part in self._parts(tensor):
+                for part in _parts(tensor):
                     storage = part.untyped_storage()
-                    if storage.device != self._device or not (address := _address(storage)):
+                    if storage.device != self._device or not (
+                        address := storage.nbytes() and _address(storage)
+                    ):
                         continue
                     self._watch(storage, address)
                     sightings.append(
@@ -52,28 +52,24 @@ class Sight:
                     )
         return sightings
 
-    def addresses(self, tensor: Tensor | None) -> list[int]:
-        """For a gradient in flight. A Python object for its storage would count as one more user
-        of it, and the engine would then stop adding to it in place."""
+    def glimpses(self, tensors: Iterable[Tensor | None]) -> list[Glimpse]:
+        """A Python object for a gradient's storage would count as one more user of it, and the
+        engine would then stop adding to it in place."""
         with compat.overrides_off():
             return [
-                part.data_ptr() - int(part.storage_offset()) * part.element_size()
-                for part in ([] if tensor is None else self._parts(tensor))
-                if part.device == self._device and not compat.is_wrapper(part)
+                Glimpse(
+                    address - int(part.storage_offset()) * part.element_size(),
+                    shape_of(part),
+                    dtype_name(part.dtype),
+                    part.numel() * part.element_size(),
+                )
+                for tensor in tensors
+                for part in ([] if tensor is None else _parts(tensor))
+                if part.device == self._device and (address := _address(part))
             ]
 
     def close(self) -> None:
         self._watched.clear()
-
-    def _parts(self, tensor: Tensor) -> list[Tensor]:
-        if type(tensor) in _PLAIN and compat.has_storage(tensor) and not tensor.is_nested:
-            return [tensor]
-        if torch.nn.parameter.is_lazy(tensor):
-            return []
-        if tensor.layout is torch.strided:
-            return parts_of(tensor)
-        with self._veil.drawn():
-            return parts_of(tensor)
 
     def _watch(self, storage: torch.UntypedStorage, address: int) -> None:
         key = compat.storage_key(storage)
@@ -92,9 +88,15 @@ class Sight:
                 self._notebook.add(Released(known[0]))
 
 
-def _address(storage: torch.UntypedStorage) -> int:
+def _parts(tensor: Tensor) -> list[Tensor]:
+    if type(tensor) in _PLAIN and compat.has_storage(tensor) and not tensor.is_nested:
+        return [tensor]  # what `parts_of` would give, and sooner
+    return [] if torch.nn.parameter.is_lazy(tensor) else parts_of(tensor)
+
+
+def _address(memory: torch.UntypedStorage | Tensor) -> int:
     try:
-        return storage.data_ptr() if storage.nbytes() else 0
+        return memory.data_ptr()
     except RuntimeError:  # a subclass's storage can be a mere description
         return 0
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inspector import _torch_compat as compat
-from inspector.schema import EventRow, TensorRow
+from inspector.schema import Category, EventRow, TensorRow
 from inspector.tracking.categories import category_of
 from inspector.tracking.history import Block, History, Op
 from inspector.tracking.notes import Label
@@ -18,8 +18,14 @@ def rows_of(history: History) -> tuple[list[TensorRow], list[EventRow]]:
     start = EventRow(
         phase=events[0]["phase"] if events else "forward", op=None, module=None, source=None
     )
+    has_backward = any(event["phase"] == "backward" for event in events)
     tensors = [
-        _tensor_row(block, times.get((block, False), 0), times.get((block, True)))
+        _tensor_row(
+            block,
+            category_of(block, has_backward),
+            times.get((block, False), 0),
+            times.get((block, True)),
+        )
         for block in sorted(history.blocks, key=lambda block: -block.nbytes)
     ]
     return tensors, [start, *events]
@@ -36,8 +42,10 @@ def _event_row(op: Op) -> EventRow:
     return EventRow(phase=op.phase, op=_name(op), module=op.module, source=op.source)
 
 
-def _tensor_row(block: Block, allocated_at: int, freed_at: int | None) -> TensorRow:
-    maker, label, category = block.maker, block.label, category_of(block)
+def _tensor_row(
+    block: Block, category: Category, allocated_at: int, freed_at: int | None
+) -> TensorRow:
+    maker, label = block.maker, block.label
     if label.category not in (None, category):
         label = Label(None)
     return TensorRow(

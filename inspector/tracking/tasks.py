@@ -5,34 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from inspector import _torch_compat as compat
-from inspector.tracking.categories import label_gradient
+from inspector.tracking.categories import apply_label
 from inspector.tracking.history import Block, Op
 from inspector.tracking.notes import Label
-
-
-@dataclass
-class GradientSum:
-    """The engine's own `add` or `add_`. A sparse one shows its parts only to the ops inside it."""
-
-    in_place: bool
-    first_made: int  # its place in `Op.made`
-    operands: list[Block] = field(default_factory=list)
-    results: list[Block] = field(default_factory=list)
 
 
 @dataclass
 class Task:
     op: Op
     is_nested: bool  # in a backward that a node started, as reentrant checkpointing does
-    has_run: bool = False
     freed: list[Block] = field(default_factory=list)
-    sums: list[GradientSum] = field(default_factory=list)
     _label: Label | None = None
+    _contributions: list[tuple[Label, list[int], int]] = field(default_factory=list)
 
-    def receive(self, gradients: list[Block]) -> None:
-        self.has_run = True
-        for block in gradients:
-            block.flows = True
+    def contribute(self, label: Label, gradient: list[Block]) -> None:
+        for block in gradient:
+            block.added_into = label
+        self._contributions.append((label, [b.nbytes for b in gradient], len(self.op.made)))
 
     def accumulate(self, label: Label, leaf: list[Block], gradient: list[Block]) -> None:
         # A nested backward's other leaves are a checkpoint's inputs, whose gradients flow on.
@@ -40,26 +29,17 @@ class Task:
             return
         self._label, self.op.module = label, label.module
         for block in gradient:
-            label_gradient(block, label)
-
-    def finish_sum(self, addition: GradientSum) -> None:
-        made = self.op.made[addition.first_made :]
-        addition.operands = [block for block in addition.operands if block not in made]
-        survivors = [block for block in made if block.freer is None]
-        addition.results = survivors or addition.operands[: addition.in_place]
-        self.sums.append(addition)
+            apply_label(block, label)
 
     def finish(self) -> None:
-        """A gradient that outlives the task also goes elsewhere, and is not one leaf's alone."""
-        for addition in self.sums:
-            for block in (*addition.operands, *addition.results):
-                block.flows = True
-            for result in addition.results:
-                result.addends += [b for b in addition.operands if b.freer and b is not result]
-        if self.op.name == compat.ACCUMULATE_GRAD and self.has_run:
-            if self._label is None and self.is_nested:
-                return
+        self.op.is_running = False
+        for label, sizes, made_before in self._contributions:
+            for block in self.op.made[made_before:]:  # after the node, the engine only makes sums
+                if block.nbytes in sizes:
+                    block.added_into = block.added_into or label
+        if self.op.name == compat.ACCUMULATE_GRAD and (self._label or not self.is_nested):
+            # What ends here was copied or added. A gradient that lives on also goes elsewhere.
             for block in self.freed:
                 maker = block.maker
-                if maker and maker.phase == "backward" and (block.flows or maker is not self.op):
-                    label_gradient(block, self._label or Label("gradient"))
+                if maker and maker is not self.op and maker.phase == "backward":
+                    apply_label(block, self._label or Label("gradient"))
