@@ -21,6 +21,8 @@ results: $(READY)
 	$(BIN)/python -m experiments.accuracy
 	$(BIN)/python -m experiments.architectures
 	$(BIN)/python -m experiments.tracking
+	$(BIN)/python -m experiments.waste
+	$(BIN)/python -m experiments.catalogue
 	$(BIN)/python -m experiments.benchmark
 
 $(READY): pyproject.toml

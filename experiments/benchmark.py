@@ -101,6 +101,7 @@ def cost_in_steps() -> list[Row]:
             "<= 1.0",
         ),
         "inspect, with timing": (timed_inspection, "<= 3"),
+        "audit": (lambda: inspector.audit(model, args, kwargs), "<= 5"),
         "MemTracker": (tracked, ""),
         "torch.profiler with memory": (profiled, ""),
     }

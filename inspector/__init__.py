@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Any
 from inspector.errors import InspectorError
 
 if TYPE_CHECKING:
+    from inspector.auditing import audit
     from inspector.inspection import inspect
     from inspector.loading import load
     from inspector.profile import Profile
     from inspector.run import Run
     from inspector.tracking import track
 
-__all__ = ["InspectorError", "Profile", "Run", "inspect", "load", "track"]
+__all__ = ["InspectorError", "Profile", "Run", "audit", "inspect", "load", "track"]
 
 # Imported on first use, so that `--help` and reading a profile do not pay for torch.
 _HOMES = {
     "inspect": "inspection",
     "track": "tracking",
+    "audit": "auditing",
     "load": "loading",
     "Profile": "profile",
     "Run": "run",

@@ -376,7 +376,7 @@ def stop_trace() -> Any:
 def read_trace(trace: Any, first_name: str) -> Iterator[Entered | Memory | None]:
     """All events of the thread that has a range `first_name`, and other threads' allocations."""
     roots = trace.experimental_event_tree()
-    thread = next(root.start_tid for root in roots if root.name == first_name)
+    thread = next((root.start_tid for root in roots if root.name == first_name), None)
     own = _flattened([root for root in roots if root.start_tid == thread])
     others = _flattened([root for root in roots if root.start_tid != thread])
     time = operator.itemgetter(0)

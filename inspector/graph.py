@@ -91,6 +91,7 @@ class Value(NamedTuple):
 
     storages: tuple[int, ...]
     slot: int | None
+    offset: int = 0  # of a dense operand in its storage, in elements
 
 
 @dataclass(slots=True)

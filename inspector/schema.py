@@ -144,3 +144,15 @@ class RunDocument(RunTotals):
     notices: list[str]
     tensors: list[TensorRow]
     events: list[EventRow]
+
+
+FindingKind = Literal["unused", "oversized_view", "duplicate", "wide_mask", "dead_branch"]
+
+
+class FindingRow(TypedDict):
+    kind: FindingKind
+    bytes: Bytes
+    op: str
+    module: str
+    source: str
+    advice: str

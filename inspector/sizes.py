@@ -1,6 +1,26 @@
-"""Byte counts on screen."""
+"""Byte counts on screen, and as users type them."""
 
 from __future__ import annotations
+
+import re
+from decimal import Decimal
+
+from inspector.errors import InspectorError
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b|bytes)?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """A lone 'G' or a comma could be meant in two ways, so they are refused."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise InspectorError(
+            f"Cannot read the size {text!r}. Write bytes, or a number and a unit such as 512KiB, "
+            "1.5GiB or 200MB, with a point for decimals."
+        )
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
 def format_size(nbytes: int) -> str:

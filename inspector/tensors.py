@@ -152,6 +152,12 @@ def _kind(tensor: Tensor) -> str:
     return type(tensor).__name__
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its elements lie in its one storage, at its strides."""
+    special = tensor.is_nested or tensor.is_quantized or compat.is_wrapper(tensor)
+    return compat.has_storage(tensor) and not special
+
+
 def edge_of(tensor: Tensor) -> Edge | None:
     """Where a computed tensor's gradient goes."""
     return None if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
@@ -179,6 +185,11 @@ def walk_graph(
 
 def saved_tensors(grad_fn: GradFn) -> list[Tensor]:
     return [tensor for saved in compat.saved_by(grad_fn) for tensor in find_tensors(saved)]
+
+
+def stashed_tensors(grad_fn: GradFn) -> list[Tensor]:
+    """What a custom `Function` put on its `ctx` as attributes, where no hook sees it."""
+    return find_tensors(getattr(grad_fn, "__dict__", None))
 
 
 def outputs_of(result: Any, written: Iterable[Tensor], bases: Mapping[int, Tensor]) -> list[Tensor]:

@@ -348,6 +348,23 @@ def test_updates_by_hand_are_in_the_optimizer_phase():
     assert rows(run, "optimizer_state") == [("optimizer_state", None, W, None)]
 
 
+def test_what_is_kept_after_the_update():
+    model, x = nn.Linear(D, D), torch.randn(B, D)
+    optimizer = torch.optim.SGD(model.parameters())
+    kept = {"replay": torch.zeros(100, D), "average": torch.zeros(D, D), "log": torch.zeros(9)}
+
+    def step():
+        model(x).sum().backward()
+        kept["log"][0] = model.weight.grad.norm()
+        optimizer.step()
+        kept["average"] = 0.9 * kept["average"] + 0.1 * model.weight.data
+        kept["replay"][:B] = x
+
+    run = tracked(model, step, optimizer)
+    assert rows(run, "input", fields=["bytes"]) == [(36,), (X,), (100 * V,)]
+    assert rows(run, "optimizer_state", fields=("op", "bytes")) == [("add", W), (None, W)]
+
+
 def test_a_batch_that_is_made_before_zero_grad():
     model = nn.Linear(D, D)
     optimizer = torch.optim.Adam(model.parameters())
@@ -383,4 +400,8 @@ def test_a_compiled_backward_recomputes_nothing():
     model = nn.Sequential(torch.compile(nn.Linear(D, D), backend="aot_eager"), nn.Tanh())
     run = tracked(model, lambda: model(torch.randn(B, D)).sum().backward())
     assert not run.tensors["recomputed"].any()
+    # This is its first call, in which the compiler also traces a backward.
+    assert ("activation", "compiled", X, None) in rows(run)
+    phases = run.timeline["phase"]
+    assert phases[phases != phases.shift()].tolist() == ["forward", "backward"]
     assert {row[2] for row in gradients(run)} == {name for name, _ in model.named_parameters()}

@@ -1,5 +1,6 @@
 """A tracked step against the oracle, and against the same step untracked."""
 
+import concurrent.futures
 import contextlib
 import gc
 import subprocess
@@ -236,10 +237,7 @@ def test_everything_is_restored_however_the_block_ends(error, in_backward):
         y.register_hook(stop) if in_backward else stop()
         y.sum().backward()
     assert state() == before
-    if error is KeyboardInterrupt:
-        with pytest.raises(inspector.InspectorError, match="no results"):
-            run.peak_bytes  # noqa: B018
-    elif error:
+    if error:
         assert run.timeline["activation"].max() == 2 * x.nbytes
         assert error.__name__ in run.notices[0]
 
@@ -275,6 +273,53 @@ def test_one_profiler_at_a_time():
             inspector.inspect(model, x)
         model(x)
     assert run.peak_bytes == 2 * x.nbytes
+
+
+def test_a_profiler_that_is_started_in_the_block():
+    profiler = torch.profiler.profile()
+    with pytest.raises(inspector.InspectorError, match="took over"), inspector.track(small()[0]):
+        profiler.start()
+    assert not torch._C._autograd._profiler_enabled()
+    torch.autograd.profiler._run_on_profiler_stop()
+
+
+def test_a_step_on_another_thread_is_reported():
+    model, x = small()
+    with inspector.track(model) as run, concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(lambda: model(x).sum().backward()).result()
+    assert "this thread did not allocate" in run.notices[0]
+
+
+def test_a_step_that_is_compiled_as_a_whole_is_reported():
+    def loop(model, optimizer, forward):
+        torch.compile(plain_loop, backend="aot_eager")(model, optimizer, forward)
+
+    def factory():
+        model, x = small()
+        return Lambda(lambda m, x: m.net(x).sum(), net=model), (x,), {}
+
+    run, truth = tracked_and_truth(factory, "sgd", loop, settle=2)
+    assert run.peak_bytes == truth.peak_bytes
+    assert "runs backward itself" in run.notices[0]
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_the_buckets_of_data_parallel(tmp_path, as_view):
+    (model, x), weights = small(), 4 * 16 * 17
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_view)
+        model(x).sum().backward()
+        model.zero_grad()
+        with inspector.track(model) as run:  # in its second step it makes its buckets anew
+            model(x).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    last = run.timeline.iloc[-1]
+    assert (last["gradient"], last["activation"]) == (weights * (1 if as_view else 2), 0)
+    assert ("module.0.weight +1" in set(run.tensors["parameter"])) == as_view
+    assert any("gradient buckets" in notice for notice in run.notices) != as_view
 
 
 def test_past_the_limit_the_block_still_runs_to_its_end(monkeypatch):

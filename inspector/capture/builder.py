@@ -21,7 +21,14 @@ from inspector.capture.snippet import flat_view, write_snippet
 from inspector.capture.source import current_line
 from inspector.errors import InspectorError
 from inspector.graph import Call, Layout, Node, Operand, Output, Target, Value
-from inspector.tensors import edge_of, layout_of, outputs_of, saved_tensors, walk_graph
+from inspector.tensors import (
+    edge_of,
+    layout_of,
+    outputs_of,
+    saved_tensors,
+    stashed_tensors,
+    walk_graph,
+)
 
 MAX_NODES = 200_000
 
@@ -79,8 +86,10 @@ class Builder:
         return draft
 
     def add_operand(self, draft: Draft, tensor: Tensor) -> None:
-        draft.values.append(self.value_of(tensor))
-        draft.operands.append(Operand(layout_of(tensor), tensor.requires_grad))
+        value, layout = self.value_of(tensor), layout_of(tensor)
+        offset = int(tensor.storage_offset()) if layout.kind == "dense" else 0
+        draft.values.append(value._replace(offset=offset) if offset else value)
+        draft.operands.append(Operand(layout, tensor.requires_grad))
         draft.live.append(LiveOperand(tensor, edge=edge_of(tensor)))
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -203,6 +212,9 @@ class Builder:
         for grad_fn in grad_fns:
             for tensor in saved_tensors(grad_fn):
                 draft.saved += self._registry.storages(tensor, "activation")
+                self._saves.show(tensor)
+            for tensor in stashed_tensors(grad_fn):
+                self._saves.show(tensor)
 
     def split_off_casts(self, draft: Draft) -> list[tuple[Tensor, Tensor]]:
         """Give each cached cast a node of its own, and return those that the call used."""

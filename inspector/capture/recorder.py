@@ -25,7 +25,7 @@ from inspector.capture.hollow import Hollow, needs_real_weights
 from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Region
 from inspector.capture.recording import Job, Live, Recording
 from inspector.capture.registry import Registry
-from inspector.capture.saves import Saves
+from inspector.capture.saves import Examine, Saves
 from inspector.capture.source import current_line
 from inspector.capture.watch import Watch
 from inspector.collectives import refuse_collective_operator
@@ -51,6 +51,7 @@ class Setting:
     measure_now: Callable[[Recording, int], None]  # given the number of a job that is live
     report: Callable[[int], None]  # given the number of nodes so far
     live_targets: set[Target] = field(default_factory=set)  # failed on made-up operands
+    examiner: Callable[[], Examine] | None = None  # asked anew for each attempt
 
 
 def _sharing(draft: Draft) -> tuple[int, ...]:
@@ -67,7 +68,7 @@ class Recorder:
         self.recording = Recording()
         self._graph = self.recording.graph
         self.registry = Registry(self._graph, setting.device)
-        self.saves = Saves(self.registry, attempt)
+        self.saves = Saves(self.registry, attempt, setting.examiner() if setting.examiner else None)
         self.builder = Builder(self.recording, self.registry, self.saves)
         self.hollow = Hollow(setting.device, self.registry) if setting.on_meta else None
         self.interceptor = Interceptor(self)

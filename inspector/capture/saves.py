@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from inspector import _torch_compat as compat
 from inspector.capture.attempt import Attempt
 from inspector.capture.registry import Registry
 from inspector.tensors import storages_of
+
+Examine = Callable[[int, Tensor], None]  # given the number of the storage
 
 
 class _Dropped:
@@ -32,12 +34,14 @@ class _Dropped:
 class Saves:
     """Dropping saved tensors keeps the recording forward as small as inference."""
 
-    def __init__(self, registry: Registry, attempt: Attempt) -> None:
+    def __init__(self, registry: Registry, attempt: Attempt, examine: Examine | None) -> None:
         self._registry = registry
         self.attempt = attempt
         self.dropping = attempt.drops_saved
         self._packed: list[weakref.ref[_Dropped]] = []
         self._taken: dict[int, list[weakref.ref[_Dropped]]] = {}  # by storage
+        self._examine = examine
+        self._unexamined: list[Tensor] = []  # a kernel may fill what it has saved only afterwards
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -50,12 +54,17 @@ class Saves:
         ):
             # Selective checkpointing takes our hooks for the user's.
             warnings.filterwarnings("ignore", "A saved_tensors_hooks context")
-            yield
+            try:
+                yield
+            finally:
+                self._unexamined.clear()
 
     def _pack(self, tensor: Tensor) -> _Dropped:
         with compat.overrides_off():
             dropped = _Dropped(tensor, self._registry.storages(tensor, "activation"))
         self._packed.append(weakref.ref(dropped))
+        if self._examine:
+            self._unexamined.append(tensor)
         return dropped
 
     def users_hook(self) -> object:
@@ -76,7 +85,16 @@ class Saves:
                 for storage in handle.storages:
                     self._taken.setdefault(storage, []).append(reference)
         del self._packed[start:]
+        while self._unexamined:
+            self.show(self._unexamined.pop())
         return storages
+
+    def show(self, tensor: Tensor) -> None:
+        """Let an audit see the real values of a tensor that is kept."""
+        if self._examine:
+            with compat.overrides_off():
+                for storage in self._registry.known_storages(tensor):
+                    self._examine(storage, tensor)
 
     def spoiled_by(self, written: Tensor) -> list[int]:
         """The nodes that had saved this tensor. Under a pack hook autograd no longer checks."""

@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from inspector.cli.audit import audit
 from inspector.cli.run import run
 from inspector.cli.track import track
 from inspector.errors import InspectorError
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, track):
+for command in (run, track, audit):
     app.command()(command)
 
 

@@ -27,7 +27,7 @@ def progress() -> Iterator[Callable[[str, int, int | None], None]]:
             counted = (
                 ": {n:,} of {total:,} nodes, {elapsed}" if total else ": {n:,} nodes, {elapsed}"
             )
-            counts = phase in ("Recording", "Measuring")
+            counts = phase in ("Recording", "Measuring", "Testing")
             bars[phase] = tqdm(
                 desc=phase,
                 total=total,

@@ -22,6 +22,9 @@ class Ledger:
     keepers: dict[int, dict[int, bool]]
     held_by_python: set[int]
     doubts: dict[int, str]  # by node
+    # By node: the storage behind each of its cost's blocks, and behind those that it still keeps.
+    storages: list[dict[int, int]]
+    kept: list[dict[int, int]]
     peak_bytes: int = 0
     sums: list[tuple[int, Sum]] = field(default_factory=list)
 
@@ -186,7 +189,13 @@ class _Forward:
             if graph.storages[number].owned_by_graph:
                 self._hand_to_graph(number, keepers[number], number in leaves)
         return Ledger(
-            dict(self._heap.alive), self._sizes, dict(keepers), self._held_by_python, self._doubts
+            dict(self._heap.alive),
+            self._sizes,
+            dict(keepers),
+            self._held_by_python,
+            self._doubts,
+            self.storages,
+            self.kept,
         )
 
     def _hand_to_graph(self, number: int, keepers: dict[int, bool], is_leaf: bool) -> None:

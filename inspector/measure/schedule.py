@@ -14,7 +14,8 @@ from inspector.graph import Graph, Layout, Output, Target
 from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory, refused_bytes
 from inspector.measure.costs import Cost, Incoming, layout_bytes, summed_layout
 from inspector.measure.estimate import estimate
-from inspector.measure.memory import MismatchError, measure_memory
+from inspector.measure.inventory import MismatchError
+from inspector.measure.memory import measure_memory
 from inspector.measure.timing import measure_time, run_once
 from inspector.measure.trial import is_made, make_operands
 from inspector.meters.base import Meter
@@ -31,14 +32,16 @@ class Scheduler:
         self._live: dict[int, Cost] = {}
         self.failed_on_made_up_operands: set[Target] = set()
 
-    def measure_live(self, recording: Recording, number: int) -> None:
+    def measure_live(self, recording: Recording, number: int) -> Cost:
         """Measure a call in the middle of forward, when its gradient is not known yet."""
         job = recording.jobs[number]
         incoming = tuple(
-            _like(output.layout) if _is_returned(output) else None for output in job.call.outputs
+            gradient_like(output.layout) if _is_returned(output) else None
+            for output in job.call.outputs
         )
         job.measured = True
         self._live[number] = self._measure(recording.graph, job, job.node, incoming)
+        return self._live[number]
 
     def measure_all(self, recording: Recording, report: Callable[[int], None]) -> list[Cost]:
         """A cost for every node. Going backwards tells each node the layout of its gradient."""
@@ -83,7 +86,7 @@ class Scheduler:
         if needed > _ALWAYS_FITS and needed > (free := available_bytes(meter.device)):
             raise OutOfRoomError(graph.locate(index), needed, meter.device, free)
         try:
-            with _neutral(job, meter.device):
+            with neutral(job, meter.device):
                 for _ in range(max(meter.needs_warm_up, job.live.warm_ups if job.live else 0)):
                     run_once(job, make_operands(job), incoming, meter)
                 cost = measure_memory(job, incoming, meter)
@@ -104,7 +107,7 @@ class Scheduler:
 
 
 @contextlib.contextmanager
-def _neutral(job: Job, device: torch.device) -> Iterator[None]:
+def neutral(job: Job, device: torch.device) -> Iterator[None]:
     """The state that a snippet assumes. The recording has already shown its warnings."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -124,7 +127,7 @@ def _is_returned(output: Output) -> bool:
     return output.differentiable and output.base_of is None
 
 
-def _like(layout: Layout) -> Layout:
+def gradient_like(layout: Layout) -> Layout:
     return summed_layout(layout, layout)
 
 

@@ -48,12 +48,12 @@ def track(
     trace = Trace(meter.device, notebook)
     observer = observing.Observer(model, meter.device, notebook, trace.cut_short)
     first_sequence = compat.next_sequence_number()
-    failure: Exception | None = None
+    failure: BaseException | None = None
     with trace.running(), observer.installed():
         observer.owners.census(optimizers)
         try:
             yield run
-        except Exception as error:  # what was alive is most wanted when memory has run out
+        except (Exception, KeyboardInterrupt) as error:  # perhaps for lack of memory
             failure = error
         observer.owners.census(optimizers)
         reading = read_system(meter.device)
@@ -119,7 +119,7 @@ def _assemble(
     meter: Meter,
     history: History,
     reading: SystemReading,
-    failure: Exception | None,
+    failure: BaseException | None,
 ) -> schema.RunDocument:
     tensors, events = rows_of(history)
     totals = timeline.totals(tensors, len(events))

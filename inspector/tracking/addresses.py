@@ -30,6 +30,9 @@ class AddressSpace:
             self._history.events.append(Event(op, block, True))
         return block
 
+    def knows(self, address: int) -> bool:
+        return address in self._alive
+
     def is_resident(self, address: int) -> bool:
         return address in self._alive and self._alive[address].maker is None
 

@@ -25,12 +25,24 @@ def apply_label(block: Block, label: Label) -> None:
     rank, old_rank = _PRECEDENCE.index(label.category), _PRECEDENCE.index(old.category)
     if rank < old_rank or (rank == old_rank and old.parameter is None and old.name is None):
         block.label = label
+    elif rank == old_rank and old.parameter and label.parameter not in (None, old.parameter):
+        block.sharers = (block.sharers or {old.parameter}) | {str(label.parameter)}
 
 
 def settle_labels(history: History) -> None:
     for block in history.blocks:
         if block.added_into:
             apply_label(block, block.added_into)
+
+
+def pass_on_weights(op: Op) -> None:
+    """Follow the data through an op that has ended."""
+    if op.phase == "forward" and op.uses_weights:
+        for block in (*op.made, *op.written):
+            block.computed = block.computed or not (block.maker is None or block.is_leaf)
+    elif op.phase == "optimizer" and (op.uses_weights or any(b.is_averaged for b in op.reads)):
+        for block in (*op.made, *op.written):
+            block.is_averaged = True
 
 
 def phase_by_data(op: Op, previous: Phase) -> Phase | None:
@@ -71,7 +83,10 @@ def category_of(block: Block, has_backward: bool) -> Category:
     if maker is None:
         if block.computed:
             return "activation"
-        return "optimizer_state" if first_use == "optimizer" and not is_forwards else "input"
+        is_state = block.is_averaged or (block.is_freed and first_use == "optimizer")
+        return "optimizer_state" if is_state and not is_forwards else "input"
+    if block.is_bucket:
+        return "temporary" if block.is_freed else "gradient"
     if block.is_scratch or (has_backward and _is_workspace(block, maker)):
         return "temporary"
     if maker.recomputed:
@@ -79,5 +94,7 @@ def category_of(block: Block, has_backward: bool) -> Category:
     if maker.phase == "backward":
         return "activation_gradient"
     if maker.phase == "optimizer" and not is_forwards:
-        return "temporary"
+        # A copy of the weights that the update keeps, as opposed to their norm.
+        is_state = block.is_averaged and not block.is_freed and bool(block.shape)
+        return "optimizer_state" if is_state else "temporary"
     return "activation" if block.computed else "input"

@@ -22,6 +22,7 @@ class Op:
     is_running: bool = False
     reads: list[Block] = field(default_factory=list)
     made: list[Block] = field(default_factory=list)
+    written: list[Block] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +41,9 @@ class Block:
     is_leaf: bool = False  # it wants a gradient, and was not computed from anything that does
     is_argument: bool = False  # of an outermost module
     flows: bool = False  # it reached a backward node as a gradient
+    is_bucket: bool = False  # DistributedDataParallel made it for itself
+    is_averaged: bool = False  # the update wrote something into it that came from a weight
+    sharers: set[str] | None = None  # the weights that it serves, if there are several
     added_into: Label | None = None  # a leaf's gradient, unless it goes to another node too
 
     @property

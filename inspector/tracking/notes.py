@@ -64,6 +64,8 @@ class Scope(NamedTuple):
 
     module: str
     arguments: list[Sighting]  # given only for the outermost module
+    # Set for DistributedDataParallel: the bytes of its buckets that are no weight's `.grad`.
+    hidden_bucket_bytes: int | None = None
 
 
 class Backward(NamedTuple):

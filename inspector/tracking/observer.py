@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from inspector import _torch_compat as compat
 from inspector.capture import targets
@@ -120,9 +121,8 @@ class Observer:
                 self.owners.adopt(module)
             arguments = self._sight.of(find_tensors((args[1:], kwargs)))
         name = self.owners.name_of(module)
-        return self._run_in(
-            Scope(self._module() if name is None else name, arguments), call, args, kwargs
-        )
+        scope = Scope(self._module() if name is None else name, arguments, _bucket_bytes(module))
+        return self._run_in(scope, call, args, kwargs)
 
     def _module(self) -> str:
         return self._modules_running[-1] if self._modules_running else ""
@@ -168,6 +168,15 @@ class Observer:
         if self._notebook.is_open:
             self.owners.count_optimizer(args[0])
         return original(*args, **kwargs)
+
+
+def _bucket_bytes(module: torch.nn.Module) -> int | None:
+    if not isinstance(module, DistributedDataParallel):
+        return None
+    if module.gradient_as_bucket_view:
+        return 0
+    with compat.overrides_off():
+        return sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:

@@ -10,9 +10,10 @@ from inspector import _torch_compat as compat
 from inspector._torch_compat import Entered, Memory
 from inspector.meters.base import Meter
 from inspector.schema import Phase
+from inspector.sizes import format_size
 from inspector.tracking import notes
 from inspector.tracking.addresses import AddressSpace
-from inspector.tracking.categories import apply_label, phase_by_data, settle_labels
+from inspector.tracking.categories import apply_label, pass_on_weights, phase_by_data, settle_labels
 from inspector.tracking.history import Block, History, Op
 from inspector.tracking.tasks import Task
 
@@ -29,6 +30,7 @@ class _Context(NamedTuple):
     enclosing: Op | None = None  # a region or a node, around the module that is running
     task: Task | None = None
     recomputing: bool = False
+    is_ddp: bool = False
 
 
 class _Range(NamedTuple):
@@ -53,6 +55,7 @@ class _Replay:
         # Each op made the autograd nodes from the end before its own up to its own.
         self._node_ends = [first_node]
         self._node_makers: list[Op | None] = [None]
+        self._known_weights: dict[str | None, notes.Labels] = {}  # since which census
         self._ranges = [_Range(_Context())]
         # The engine still works for a node after the node's range has ended: it sums, and frees.
         self._lingering: _Context | None = None
@@ -82,6 +85,7 @@ class _Replay:
             block = self._space.allocate(event.address, event.nbytes, self._op_at(context))
             # Only an extension or torch itself allocates inside a module and outside any op.
             block.computed = context.op is None and context.module is not None
+            block.is_bucket = context.op is None and context.is_ddp
 
     def _free(self, address: int, context: _Context) -> None:
         block = self._space.free(address, self._op_at(context))
@@ -99,6 +103,8 @@ class _Replay:
         return between
 
     def _enter(self, event: Entered, context: _Context) -> _Range:
+        if context.op and context.op.name == "compiled" and event.is_node:
+            return self._enter_compiled(event, context.op, context)
         if event.is_node:
             return self._enter_node(event, context)
         if (note := self._notebook.find(event.name)) is not None:
@@ -129,8 +135,7 @@ class _Replay:
             case notes.Accumulated() if task:
                 task.accumulate(note.label, glimpsed(note.leaf), glimpsed(note.gradient))
             case notes.Labels():
-                for sighting, label in note.entries:
-                    apply_label(self._sighted([sighting], context)[0], label)
+                self._label(note, context)
             case notes.Released() if self._space.is_resident(note.address):
                 self._free(note.address, self._lingering or context)
         return _Range(context)
@@ -139,6 +144,12 @@ class _Replay:
         self._end_task()
         for block in self._sighted(scope.arguments, context):
             block.is_argument = True
+        if scope.hidden_bucket_bytes:
+            self._notice(
+                f"DistributedDataParallel keeps {format_size(scope.hidden_bucket_bytes)} of "
+                "gradient buckets. They are counted only in a step that makes them anew, which "
+                "is its second. gradient_as_bucket_view=True makes them the gradients themselves."
+            )
         backward = context.phase == "backward"
         return _Range(
             _Context(
@@ -147,8 +158,25 @@ class _Replay:
                 enclosing=context.op or context.enclosing,
                 task=context.task,
                 recomputing=backward,
+                is_ddp=scope.hidden_bucket_bytes is not None,
             )
         )
+
+    def _label(self, labels: notes.Labels, context: _Context) -> None:
+        for sighting, label in labels.entries:
+            is_new = not self._space.knows(sighting.address)
+            apply_label(self._sighted([sighting], context)[0], label)
+            if label.category == "parameter":
+                self._known_weights.setdefault(label.parameter, labels)
+            elif is_new and label.category == "gradient":
+                self._check_late_gradient(label, labels)
+
+    def _check_late_gradient(self, label: notes.Label, labels: notes.Labels) -> None:
+        if self._known_weights.get(label.parameter, labels) is not labels:
+            self._notice(
+                "Gradients appeared that this thread did not allocate. Only the thread that enters "
+                "the block is tracked, so they count as resident and the peak is too low."
+            )
 
     def _sighted(self, sightings: list[notes.Sighting], context: _Context) -> list[Block]:
         blocks = list(map(self._space.sighted, sightings))
@@ -179,12 +207,9 @@ class _Replay:
             op.uses_weights = op.uses_weights or block.has_weights
 
         def leave() -> None:
-            self._end_task()  # of a backward inside compiled code
             self._claim_nodes(call.end_node, op)
             self._sighted(call.outputs, context)
-            if op.uses_weights and op.phase != "backward":
-                for block in self._sighted(call.written, context):
-                    block.computed = block.computed or not (block.maker is None or block.is_leaf)
+            op.written += self._sighted(call.written, context)
             if op is not context.op:
                 self._finish(op, any(output.role == "computed" for output in call.outputs))
 
@@ -200,10 +225,8 @@ class _Replay:
             self._decide(op.phase)
         if op.phase == "optimizer":
             op.module = None
-        if op.phase == "forward" and op.uses_weights:
-            for block in op.made:
-                block.computed = True
-        op.is_running, op.reads, op.made = False, [], []
+        pass_on_weights(op)
+        op.is_running, op.reads, op.made, op.written = False, [], [], []
 
     def _decide(self, phase: Phase) -> None:
         """Ops that did not tell their phase prepare for the one that follows."""
@@ -215,6 +238,17 @@ class _Replay:
         if end > self._node_ends[-1]:
             self._node_ends.append(end)
             self._node_makers.append(op)
+
+    def _enter_compiled(self, node: Entered, op: Op, context: _Context) -> _Range:
+        """The compiler runs backward nodes while it traces, but never `AccumulateGrad`."""
+        if node.name == compat.ACCUMULATE_GRAD:
+            op.phase = "forward"
+            self._notice(
+                f"The compiled code at {op.source} runs backward itself. The totals are right, but "
+                "all of it counts as one op of forward, and its activations and gradients as "
+                "temporary. To tell them apart, compile the model and not the step."
+            )
+        return _Range(context)
 
     def _enter_node(self, event: Entered, context: _Context) -> _Range:
         self._end_task()

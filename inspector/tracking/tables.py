@@ -48,6 +48,8 @@ def _tensor_row(
     maker, label = block.maker, block.label
     if label.category not in (None, category):
         label = Label(None)
+    if block.sharers:  # a flat buffer, of which each has a part
+        label = label._replace(parameter=f"{label.parameter} +{len(block.sharers) - 1}")
     return TensorRow(
         bytes=block.nbytes,
         category=category,
@@ -56,7 +58,7 @@ def _tensor_row(
         parameter=label.parameter,
         name=label.name,
         source=maker.source if maker else None,
-        shape=block.shape,
+        shape=None if block.sharers else block.shape,
         dtype=block.dtype,
         recomputed=category == "activation" and maker is not None and maker.recomputed,
         allocated_at=allocated_at,

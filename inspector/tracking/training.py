@@ -22,13 +22,14 @@ def find_optimizer(name: str, keywords: dict[str, Any]) -> MakeOptimizer:
     classes = {
         key.lower(): cls
         for key, cls in vars(torch.optim).items()
-        # L-BFGS calls the model itself.
         if isinstance(cls, type) and key not in ("Optimizer", "LBFGS")
     }
     if name.lower() == "none":
         if keywords:
             raise InspectorError("--optimizer none takes no --optimizer-set. Drop one of them.")
         return lambda model: None
+    if name.lower() == "lbfgs":
+        raise InspectorError("L-BFGS calls the model itself. Use inspector.track in your own loop.")
     if name.lower() not in classes:
         raise InspectorError(
             f"Unknown optimizer {name!r}.{suggestion(name.lower(), classes)} Use none or one of "

@@ -1,0 +1,72 @@
+"""Finding memory that a step keeps for nothing."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from inspector.auditing.findings import Search
+from inspector.auditing.needs import Needs
+from inspector.devices import place
+from inspector.errors import InspectorError
+from inspector.frames import frame_of
+from inspector.measurement import Progress, by_place, measured
+from inspector.meters import choose_meter
+from inspector.schema import FindingRow
+from inspector.step import Step, make_step
+
+
+def audit(
+    model: torch.nn.Module,
+    args: tuple[Any, ...] | Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: Callable[[Any], Tensor] | None = None,
+) -> pd.DataFrame:
+    """Find what one training step of `model(*args, **kwargs)` keeps for nothing.
+
+    The arguments are those of `inspect`, and the model is left as it was.
+
+    Returns:
+        A row per finding, largest first: `kind, bytes, op, module, source, advice`. `bytes` is
+        what the fix would free. The table's `attrs` have the step's `held_bytes`, the calls that
+        stayed `unchecked`, and `notices`.
+
+    Raises:
+        InspectorError: The step cannot be audited. The message says why, and what to do.
+    """
+    findings = audit_step(make_step(model, args, kwargs, loss))
+    if unchecked := findings.attrs["unchecked"]:
+        warnings.warn(
+            f"There may be more findings. Not checked: {unchecked[0]} See the table's "
+            "attrs['unchecked'].",
+            stacklevel=2,
+        )
+    return findings
+
+
+def audit_step(step: Step, progress: Progress = lambda *_: None) -> pd.DataFrame:
+    weights = (*step.model.parameters(), *step.model.buffers())
+    if any(tensor.is_meta for tensor in weights) or (placed := place(step, None))[1]:
+        raise InspectorError(
+            "The model's weights are on 'meta', by choice or because they do not fit, and an audit "
+            "compares real values. Audit it with fewer layers: their findings repeat."
+        )
+    meter, notices = choose_meter("auto", placed[0])
+    needs = Needs(meter.device)
+    with measured(step, meter, False, False, progress, needs) as measurement:
+        search = Search(measurement, needs, meter.device)
+        rows = search.run(progress)
+    graph = measurement.recording.graph
+    findings = frame_of(rows, FindingRow)
+    findings.attrs = {
+        "held_bytes": sum(allocation.nbytes for allocation in measurement.ledger.held.values()),
+        "unchecked": [*measurement.unmeasured(), *by_place(graph, search.unchecked)],
+        "notices": [*notices, *measurement.notices()],
+    }
+    return findings

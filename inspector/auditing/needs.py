@@ -1,0 +1,71 @@
+"""Whether a node needs the values of a storage that it keeps. Equal calls are tested once."""
+
+from __future__ import annotations
+
+import torch
+
+from inspector.auditing.contents import SMALLEST_BYTES, Examiner
+from inspector.auditing.dependence import Dependence, UntestableError
+from inspector.auditing.makeup import live_masks
+from inspector.auditing.rig import Rig
+from inspector.capture.recording import Job
+from inspector.measure.costs import Cost
+
+_SEALED = ("compiled", "script")  # each saved tensor would cost a run of the whole region
+
+
+class Needs:
+    """Also the onlooker of the recording, because a live call can be run only then."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.examiner = Examiner()
+        self._verdicts: dict[tuple[int, int], bool | str] = {}  # by the cost's id, and block
+        self._masks: set[tuple[int, int]] = set()  # the same, of live calls
+        self._latest: tuple[Cost, Dependence] | None = None
+
+    def begin_recording(self) -> Examiner:
+        self.examiner, self._verdicts, self._masks = Examiner(), {}, set()
+        return self.examiner
+
+    def on_live_call(self, job: Job, cost: Cost) -> None:
+        assert job.live
+        for keep in cost.keeps:
+            block = cost.blocks[keep.block]
+            lent = job.live.operands[block.position].tensor if block.role == "operand" else None
+            if block.nbytes >= SMALLEST_BYTES and not isinstance(lent, torch.nn.Parameter):
+                self.verdict(job, cost, keep.block)
+        self.forget_operands()
+        if not cost.failure and job.call.target.op != "checkpoint":
+            self._masks.update(
+                (id(cost), block) for block in live_masks(Rig(job, cost, self._device))
+            )
+
+    def is_live_mask(self, cost: Cost, block: int | None) -> bool:
+        return (id(cost), block) in self._masks
+
+    def verdict(self, job: Job, cost: Cost, block: int) -> bool | str:
+        """Whether backward reads the block, or why that is not known."""
+        if (id(cost), block) not in self._verdicts:
+            self._verdicts[id(cost), block] = self._test(job, cost, block)
+        return self._verdicts[id(cost), block]
+
+    def forget_operands(self) -> None:
+        self._latest = None
+
+    def _test(self, job: Job, cost: Cost, block: int) -> bool | str:
+        # A checkpoint runs its forward again from what it keeps.
+        if cost.failure or job.call.target.op == "checkpoint" or (job.measured and not job.live):
+            return True
+        if job.call.target.op in _SEALED:
+            return "it is compiled or scripted, so audit the model without that"
+        if self._latest is None or self._latest[0] is not cost:
+            self._latest = None  # first, so that two calls' operands are never alive together
+            self._latest = (cost, Dependence(Rig(job, cost, self._device)))
+        try:
+            group = self._latest[1].group_of(block)
+            is_read = self._latest[1].reads(group)
+        except UntestableError as error:
+            return str(error)
+        self._verdicts.update({(id(cost), member): is_read for member in group})
+        return is_read

@@ -1,0 +1,160 @@
+"""Recording a step and measuring its nodes, under a guard. `inspect` and `audit` begin here."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from inspector import _torch_compat as compat
+from inspector.capture import Recording, Setting, record
+from inspector.capture.recording import Job
+from inspector.capture.saves import Examine
+from inspector.collectives import collectives_refused
+from inspector.graph import Graph, Target
+from inspector.headroom import failing_allocations
+from inspector.host_memory import Trimmer, collector_paused
+from inspector.measure.costs import Cost
+from inspector.measure.ledger import Ledger, add_up
+from inspector.measure.schedule import Scheduler
+from inspector.meters import Meter
+from inspector.preserve import Guard
+from inspector.step import Step
+
+Progress = Callable[[str, int, int | None], None]  # the phase, nodes done, and nodes in all
+
+
+class Onlooker(Protocol):
+    """Sees what exists only while the recording runs."""
+
+    def begin_recording(self) -> Examine: ...
+    def on_live_call(self, job: Job, cost: Cost) -> None: ...
+
+
+@dataclass
+class Measurement:
+    recording: Recording
+    costs: list[Cost]  # by node
+    ledger: Ledger
+    guard: Guard
+
+    def unmeasured(self) -> list[str]:
+        reasons = (cost.failure or self.ledger.doubts.get(i) for i, cost in enumerate(self.costs))
+        return by_place(self.recording.graph, {i: r for i, r in enumerate(reasons) if r})
+
+    def notices(self) -> list[str]:
+        """Complete once the guard has put everything back."""
+        overwritten = [
+            f"The forward wrote to a tensor of shape {tuple(tensor.shape)} in a call that cannot "
+            "be seen, so the tensor's values could not be put back."
+            for tensor in self.guard.overwritten[:1]
+        ]
+        return [*overwritten, *self.recording.graph.notices]
+
+
+def by_place(graph: Graph, reasons: Mapping[int, str]) -> list[str]:
+    """One line for each place and cause, given the causes by node."""
+    places: dict[tuple[str, str], list[int]] = {}
+    for index, reason in reasons.items():
+        places.setdefault((graph.nodes[index].source, reason), []).append(index)
+    return [
+        f"{graph.locate(first)}{f' and {len(others)} more like it' if others else ''}: {reason}."
+        for (_, reason), (first, *others) in places.items()
+    ]
+
+
+@contextlib.contextmanager
+def measured(
+    step: Step,
+    meter: Meter,
+    on_meta: bool,
+    timing: bool,
+    progress: Progress,
+    onlooker: Onlooker | None = None,
+) -> Iterator[Measurement]:
+    """The block may run more of the model. When it ends, everything is as it was."""
+    with _controlled(meter.device), Guard(meter.device) as guard:
+        guard.protect_module(step.model)
+        if isinstance(step.loss, torch.nn.Module):
+            guard.protect_module(step.loss)
+        guard.protect((step.args, step.kwargs))
+        with failing_allocations(meter.device), collectives_refused():
+            recording, costs = _record_and_measure(
+                step, meter, on_meta, guard, timing, progress, onlooker
+            )
+            yield Measurement(recording, costs, add_up(recording.graph, costs, meter), guard)
+
+
+def _record_and_measure(
+    step: Step,
+    meter: Meter,
+    on_meta: bool,
+    guard: Guard,
+    timing: bool,
+    progress: Progress,
+    onlooker: Onlooker | None,
+) -> tuple[Recording, list[Cost]]:
+    """A call that fails on made-up operands gets its real ones, in a second recording."""
+    trimmer, imported = Trimmer(), len(sys.modules)
+
+    def after_recording(done: int) -> None:
+        nonlocal imported
+        trimmer.check()
+        if len(sys.modules) > imported:
+            # An import leaves cycles that pin the model's frames, and a real step collects them.
+            imported = len(sys.modules)
+            gc.collect(0)
+        progress("Recording", done, None)
+
+    def attempt(live_targets: set[Target]) -> tuple[Recording, list[Cost], set[Target]]:
+        scheduler = Scheduler(meter, timing)
+
+        def measure_live(recording: Recording, number: int) -> None:
+            cost = scheduler.measure_live(recording, number)
+            if onlooker:
+                onlooker.on_live_call(recording.jobs[number], cost)
+
+        setting = Setting(
+            step.model,
+            meter.device,
+            on_meta,
+            guard,
+            measure_live,
+            after_recording,
+            live_targets,
+            onlooker.begin_recording if onlooker else None,
+        )
+        recording = record(step, setting)
+        total = len(recording.graph.nodes)
+        costs = scheduler.measure_all(recording, lambda done: progress("Measuring", done, total))
+        return recording, costs, scheduler.failed_on_made_up_operands
+
+    recording, costs, failed = attempt(set())
+    if failed:
+        guard.rewind()
+        recording, costs, _ = attempt(failed)
+    return recording, costs
+
+
+@contextlib.contextmanager
+def _controlled(device: torch.device) -> Iterator[None]:
+    """The global state that an inspection needs, whatever its caller's is."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        # Autograd numbers its nodes per thread, and cuBLAS takes a workspace per thread.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(collector_paused())  # it would free unrelated tensors under the meter
+        logger = logging.getLogger(compat.FAKE_TENSOR_LOGGER)  # it logs what it is about to raise
+        stack.callback(setattr, logger, "disabled", logger.disabled)
+        logger.disabled = True
+        yield

@@ -1,0 +1,455 @@
+"""Planted faults: found with their bytes and line, and freed by following the advice."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import inspector
+from inspector.measure.trial import Trial
+from inspector.sizes import parse_size
+from tests import oracle
+from tests.awkward import AWKWARD
+from tests.cases import CASES
+from tests.models import MODELS
+from tests.support import Lambda, activations
+from tests.test_harmless import snapshot
+from tests.test_random_graphs import build, instructions
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|nested|[Ss]parse|Profiler).*")
+
+B, D = 32, 64
+N = 4 * B * D
+
+_manual = (Path(__file__).parent.parent / "docs" / "audit.md").read_text(encoding="utf-8")
+RECIPES = {}
+exec(re.search(r"```python\n(import torch\n.*?)```", _manual, re.DOTALL)[1], RECIPES)
+without_saving = RECIPES["without_saving"]
+
+
+def model_for(body, fixed=False):
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(D, D) for name in ("a", "q", "k", "v")}
+    model = Lambda(
+        lambda m, x, mask: body(m, m.a(x), mask, fixed).float().sum(),
+        **layers,
+        narrow=nn.Linear(D, 8),
+        wide=nn.Linear(D, 8 * D),
+        frozen=nn.Linear(D, D).requires_grad_(False),
+        conv=nn.Conv1d(B, B, 3).requires_grad_(False),
+        norm=nn.BatchNorm1d(D).requires_grad_(False).eval(),
+        zero=nn.Parameter(torch.zeros(D, D)),
+        attention=nn.MultiheadAttention(D, 2, dropout=0.5, batch_first=True),
+    )
+    return model, (torch.randn(B, D), torch.rand(B, D) < 0.5), {}
+
+
+def hooked(recipe, fixed, call):
+    if not fixed:
+        return call()
+    with recipe():
+        return call()
+
+
+class Hoarder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, fixed):
+        y = x.exp()
+        ctx.save_for_backward(y, *(() if fixed else (x,)))
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+class Stasher(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, fixed):
+        ctx.notes = {"shape": x.shape} if fixed else {"order": x.argsort(), "shape": x.shape}
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.reshape(ctx.notes["shape"]) * 2, None
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, fixed):
+        ctx.save_for_backward(x > 0 if fixed else (x > 0).float())
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+PLANTED = {}
+
+
+def planted(kind, nbytes, op):
+    """The fault is on the line that ends in a comment."""
+
+    def register(body):
+        PLANTED[body.__name__] = (body, kind, nbytes, op)
+        return body
+
+    return register
+
+
+@planted("unused", N, "avg_pool1d")
+def average_pooling(m, h, mask, fixed):
+    return hooked(lambda: without_saving(h), fixed, lambda: F.avg_pool1d(h, 2))  # here
+
+
+@planted("unused", N, "conv1d")
+def frozen_convolution(m, h, mask, fixed):
+    return hooked(lambda: without_saving(h), fixed, lambda: m.conv(h))  # here
+
+
+@planted("unused", N, "batch_norm")
+def frozen_batch_norm(m, h, mask, fixed):
+    return hooked(lambda: without_saving(h), fixed, lambda: m.norm(h))  # here
+
+
+@planted("unused", N, "Hoarder")
+def function_that_saves_too_much(m, h, mask, fixed):
+    return Hoarder.apply(h, fixed)  # here
+
+
+@planted("unused", 2 * N, "Stasher")
+def indices_on_the_context(m, h, mask, fixed):
+    return Stasher.apply(h, fixed)  # here
+
+
+@planted("oversized_view", 8 * N - 4 * B * 8, "sin")
+def sliver(m, h, mask, fixed):
+    part = m.wide(h)[:, :8]
+    return (part.clone() if fixed else part).sin()  # here
+
+
+@planted("oversized_view", 6 * N, "mul")
+def two_chunks_of_eight(m, h, mask, fixed):
+    first, second = (c.clone() if fixed else c for c in m.wide(h).chunk(8, 1)[:2])
+    return first * second + first.t().cos().t()  # here
+
+
+@planted("duplicate", 2 * N, "contiguous")
+def made_contiguous_three_times(m, h, mask, fixed):
+    turned = h.view(D, B).t()
+    once = turned.contiguous() if fixed else turned
+    return sum(layer(once.contiguous()) for layer in (m.q, m.k, m.v))  # here
+
+
+@planted("duplicate", N // 2, "linear")
+def cast_by_autocast_for_layers_of_two_sizes(m, h, mask, fixed):
+    with torch.autocast("cpu", torch.bfloat16):
+        h = h.bfloat16() if fixed else h
+        return m.q(h).sum() + m.narrow(h).sum()  # here
+
+
+@planted("duplicate", N, "clone")
+def needless_clone(m, h, mask, fixed):
+    return h.sin() + (h if fixed else h.clone()).cos()  # here
+
+
+@planted("duplicate", N, "tanh")
+def computed_twice(m, h, mask, fixed):
+    first = h.tanh()
+    return m.q(first) + m.k(first if fixed else h.tanh())  # here
+
+
+@planted("wide_mask", 3 * N // 4, "dropout")
+def dropout(m, h, mask, fixed):
+    return torch.native_dropout(h, 0.5, True)[0] if fixed else F.dropout(h, 0.5)  # here
+
+
+@planted("wide_mask", 3 * N // 4, "mul")
+def scaled_comparison(m, h, mask, fixed):
+    return h * (h > 0) * 2 if fixed else h * ((h > 0).float() * 2)  # here
+
+
+@planted("wide_mask", N, "mul")
+def input_mask_as_float(m, h, mask, fixed):
+    return h * (mask if fixed else mask.float())  # here
+
+
+@planted("wide_mask", 3 * N // 4, "Gate")
+def mask_in_a_function(m, h, mask, fixed):
+    return Gate.apply(h, fixed)  # here
+
+
+@planted("dead_branch", 2 * N, "log_softmax")
+def metric(m, h, mask, fixed):
+    with torch.set_grad_enabled(not fixed):
+        m.entropy = (h.log_softmax(1) ** 2).sin().mean()  # here
+    return h.cos()
+
+
+def gradients(model, args, kwargs):
+    torch.manual_seed(1)
+    model(*args).backward()
+    return [weight.grad for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault(name):
+    body, kind, nbytes, op = PLANTED[name]
+    lines, first = inspect.getsourcelines(body)
+    (line,) = (first + i for i, text in enumerate(lines) if text.endswith("# here\n"))
+    findings = inspector.audit(*model_for(body))
+    assert findings.iloc[:, :3].values.tolist() == [[kind, nbytes, op]]
+    assert findings["source"][0] == f"{__file__}:{line}"
+
+    before, after = oracle.step(*model_for(body)), oracle.step(*model_for(body, fixed=True))
+    assert findings.attrs["held_bytes"] == before.held_bytes
+    # A Python number that a fix brings in is saved as 8 bytes.
+    assert before.held_bytes - after.held_bytes in (nbytes, nbytes - 8)
+    tolerance = {"atol": 0.3, "rtol": 0.02} if "autocast" in name else {}  # sums in bfloat16
+    expected, found = gradients(*model_for(body)), gradients(*model_for(body, fixed=True))
+    torch.testing.assert_close(found, expected, **tolerance)
+    assert inspector.audit(*model_for(body, fixed=True)).empty
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [("oversized_view", "cloning_views"), ("wide_mask", "narrowing_masks")]
+)
+def test_the_manuals_hooks_free_what_lies_inside_an_op(kind, recipe):
+    def body(m, h, mask, fixed):
+        h = h.view(2, -1, D)
+        return hooked(RECIPES[recipe], fixed, lambda: m.attention(h, h, h, need_weights=False)[0])
+
+    findings = inspector.audit(*model_for(body))
+    freed = oracle.step(*model_for(body))[0] - oracle.step(*model_for(body, fixed=True))[0]
+    assert findings[findings["kind"] == kind]["bytes"].tolist() == [freed]
+    torch.testing.assert_close(gradients(*model_for(body, True)), gradients(*model_for(body)))
+
+
+def reader(backward):
+    """A Function that saves its operands, and whose backward is `backward(gradient, *them)`."""
+
+    class Reader(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *operands):
+            ctx.save_for_backward(*operands)
+            return operands[0] * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            saved = ctx.saved_tensors
+            return backward(gradient, *saved), *[None] * (len(saved) - 1)
+
+    return Reader
+
+
+def closure_keeps_it(m, h, mask, fixed):
+    return (
+        F.avg_pool1d(h, 2).sum() + checkpoint(lambda t: t * h, m.q.bias, use_reentrant=False).sum()
+    )
+
+
+def model_keeps_it(m, h, mask, fixed):
+    m.features = h
+    return F.avg_pool1d(h, 2)
+
+
+def gradient_penalty(m, h, mask, fixed):
+    (slope,) = torch.autograd.grad(m.q(h.tanh()).sin().sum(), h, create_graph=True)
+    return slope.pow(2)
+
+
+CLEAN = {
+    "plain stack": lambda m, h, *_: m.q(F.gelu(h)),
+    "boolean mask": lambda m, h, mask, _: h * mask,
+    "frozen linear": lambda m, h, *_: m.frozen(h),
+    "relu reads only signs": lambda m, h, *_: h.relu(),
+    "another call needs it": lambda m, h, *_: m.conv(h.relu()),
+    "softmax under a sum": lambda m, h, *_: h.softmax(1),
+    "clamp that clamps nothing": lambda m, h, *_: h.clamp(-1e4, 1e4).sin(),
+    "clamp that clamps all": lambda m, h, *_: h.clamp(500, 501),
+    "nan_to_num": lambda m, h, *_: h.nan_to_num().sin(),
+    "indices": lambda m, h, *_: h.sort(1).values + h.topk(D, 0 if B > D else 1).values,
+    "zero weight": lambda m, h, *_: (h.sin() @ m.zero).sin() @ m.zero,
+    "zero branch": lambda m, h, *_: h.sin() + (h + h @ m.zero).cos(),
+    "zero weight in a Function": lambda m, h, *_: reader(lambda g, x, w: (g * x) @ w).apply(
+        h, m.zero
+    ),
+    "reads a rare range": lambda m, h, *_: reader(lambda g, x: g * (x < 1e3)).apply(h),
+    "reads only for zeros": lambda m, h, *_: reader(lambda g, x: g * x.any()).apply(h),
+    "reads behind a sign": lambda m, h, *_: reader(
+        lambda g, x, y: torch.where(y < 0, g * x, g)
+    ).apply(h, h.detach().exp()),
+    "all chunks are saved": lambda m, h, *_: sum(c.sin() for c in m.wide(h).chunk(8, 1)),
+    "nearly all is viewed": lambda m, h, *_: h[:-1].sin(),
+    "equal slices": lambda m, h, *_: sum(
+        m.q(c.contiguous()).sum() for c in (m.wide(h) * 0).chunk(8, 1)
+    ),
+    "two classes": lambda m, h, mask, _: F.cross_entropy(h, h.detach()[:, :2].argmax(1)),
+    "dropped branch": lambda m, h, *_: (h.exp().sum(), h)[1],
+    "checkpoint": lambda m, h, *_: checkpoint(m.conv, h, use_reentrant=False),
+    "a closure keeps it": closure_keeps_it,
+    "the model keeps it": model_keeps_it,
+    "gradient penalty": gradient_penalty,
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_no_finding(name):
+    findings = inspector.audit(*model_for(CLEAN[name]))
+    assert findings.values.tolist() == []
+    assert list(findings) == ["kind", "bytes", "op", "module", "source", "advice"]
+
+
+def test_an_input_of_ones_makes_no_masks_and_no_duplicates():
+    def body(m, x):
+        dropped = torch.native_dropout(x, 0.5, True)[0]
+        return m.a(dropped) + m.a(x.roll(1, 0)) + m.a(x.flip(0)) + m.a(x.abs())
+
+    assert inspector.audit(Lambda(body, a=nn.Linear(D, D)), torch.ones(B, D)).empty
+
+
+def test_a_long_recurrence_is_not_tested_tensor_by_tensor(monkeypatch):
+    def runs(length):
+        calls = []
+        monkeypatch.setattr(Trial, "backward", lambda *a, **k: calls.append(backward(*a, **k)))
+        inspector.audit(nn.GRU(16, 16), torch.randn(length, 2, 16))
+        return len(calls)
+
+    backward = Trial.backward
+    assert runs(40) == runs(10)
+
+
+def test_layers_that_start_as_copies_are_no_duplicates():
+    def body(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return m.b(m.a(x).sin()).sum()
+
+    model = Lambda(body, a=nn.Linear(D, D), b=nn.Linear(D, D))
+    model.b.load_state_dict(model.a.state_dict())
+    assert inspector.audit(model, torch.randn(B, D, requires_grad=True)).empty
+
+
+@pytest.mark.parametrize(
+    ("body", "kept"),
+    [
+        (lambda m, h, mask, _: h * mask, []),
+        (lambda m, h, *_: F.dropout2d(h.view(B, 4, 4, 4), 0.5, inplace=True), [4 * B * 4]),
+    ],
+    ids=["x * mask", "in-place Dropout2d"],
+)
+def test_the_operand_is_not_kept(body, kept):
+    assert activations(inspector.inspect(*model_for(body)))["bytes"].tolist() == kept
+    assert oracle.step(*model_for(body)).held_bytes == sum(kept) + 4
+
+
+def test_findings_of_several_kinds_add_up():
+    def body(m, h, mask, fixed):
+        mask = h > 0
+        first = hooked(lambda: without_saving(h), fixed, lambda: m.conv(h).sum() + m.norm(h).sum())
+        return first + sum(
+            (layer(m.q.bias) * (mask if fixed else mask.float())).sum() for layer in (m.k, m.v)
+        )
+
+    findings = inspector.audit(*model_for(body))
+    assert findings.groupby("kind")["bytes"].sum().to_dict() == {
+        "unused": N,
+        "duplicate": N,
+        "wide_mask": 3 * N // 4,
+    }
+    assert findings["bytes"].is_monotonic_decreasing
+    assert "other calls" in findings.query("kind == 'unused'")["advice"].item()
+    freed = oracle.step(*model_for(body))[0] - oracle.step(*model_for(body, fixed=True))[0]
+    assert findings["bytes"].sum() == freed
+
+
+def test_a_call_that_cannot_be_tested_is_named():
+    def body(m, h, *_):
+        return torch.sparse.mm(h.detach().to_sparse(), m.zero)
+
+    with pytest.warns(UserWarning, match="Not checked.*not dense"):
+        assert inspector.audit(*model_for(body)).attrs["unchecked"]
+
+
+def test_a_model_on_meta_is_refused():
+    with pytest.raises(inspector.InspectorError, match="real values"):
+        inspector.audit(nn.Linear(4, 4, device="meta"), torch.ones(4))
+
+
+@pytest.mark.filterwarnings("ignore:There may be more findings")
+@pytest.mark.parametrize("name", [*CASES, *AWKWARD, "encoder", "lstm"])
+def test_the_model_is_left_alone(name, capfd):
+    built = {**CASES, **AWKWARD, **MODELS}[name]()
+    if name == "lazy_modules":
+        oracle.step(*built)
+    before = snapshot(*built)
+    findings = inspector.audit(*built)
+    after = snapshot(*built)
+    del before["globals"], after["globals"]  # a first import of the compiler patches some
+    assert after == before
+    assert findings["bytes"].sum() < findings.attrs["held_bytes"]
+
+
+@settings(max_examples=40)
+@given(st.lists(instructions, min_size=1, max_size=8), st.tuples(*[st.booleans()] * 3))
+def test_these_ops_save_nothing_unused(program, frozen):
+    """By their derivatives: each reads all that it saves, whatever requires a gradient."""
+    try:
+        model, args, _ = build(program, frozen, "sum")
+        model(*args).backward()
+    except RuntimeError:
+        assume(False)  # it overwrites what backward needs
+    findings = inspector.audit(*build(program, frozen, "sum"))
+    assert not {"unused", "dead_branch"} & set(findings["kind"])
+
+
+WASTEFUL = """
+import torch
+from torch import nn
+def build():
+    blocks = [nn.Sequential(nn.Linear(64, 64), nn.Dropout()) for _ in range(3)]
+    return nn.Sequential(*blocks), torch.randn(32, 64)
+"""
+
+
+@pytest.mark.parametrize(("limit", "status"), [("18 KiB", 0), ("18431", 1), ("0.01mb", 1)])
+def test_the_command(run, limit, status):
+    Path("wasteful.py").write_text(WASTEFUL)
+    result = run("wasteful.py:build", "--fail-above", limit, "--out", "o", command="audit")
+    assert result[0] == status
+    assert "18.0 KiB  wide_mask: 3 × dropout in *.1" in result[1]
+    assert ("--fail-above" in result[2]) == bool(status)
+    assert pd.read_csv("o/findings.csv")["bytes"].tolist() == [3 * N // 4] * 3
+
+
+def test_the_command_without_findings(run):
+    status, output, _ = run("mine.py:build", "--fail-above", "0", command="audit")
+    assert (status, output[:11]) == (0, "No findings")
+
+
+@pytest.mark.parametrize("text", ["", "1G", "1,5GiB", "-1", "lots", "1 GiB 2", "10%"])
+def test_a_size_that_is_unclear(run, text):
+    status, _, error = run("nowhere.py:build", f"--fail-above={text}", command="audit")
+    assert (status, error[:27]) == (1, "error: Cannot read the size")
+
+
+@given(st.integers(0, 2**50))
+def test_sizes(count):
+    assert parse_size(f" {count} ") == parse_size(f"{count}B") == count
+    assert parse_size(f"{count}.5KiB") == 1024 * count + 512
+    assert parse_size(f"{count} gb") == count * 10**9
+
+
+@pytest.mark.cuda
+def test_on_a_gpu():
+    model, args, _ = model_for(frozen_convolution)
+    findings = inspector.audit(model.cuda(), tuple(x.cuda() for x in args))
+    assert findings[["kind", "bytes"]].values.tolist() == [["unused", N]]
