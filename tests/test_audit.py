@@ -8,12 +8,15 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import inspector
+from experiments import catalogue
+from experiments.operators import operators
 from inspector.measure.trial import Trial
 from inspector.sizes import parse_size
 from tests import oracle
@@ -277,6 +280,7 @@ CLEAN = {
     "clamp that clamps nothing": lambda m, h, *_: h.clamp(-1e4, 1e4).sin(),
     "clamp that clamps all": lambda m, h, *_: h.clamp(500, 501),
     "nan_to_num": lambda m, h, *_: h.nan_to_num().sin(),
+    "pow reads its exponent where the base is 0": lambda m, h, *_: h.detach().abs() ** h,
     "indices": lambda m, h, *_: h.sort(1).values + h.topk(D, 0 if B > D else 1).values,
     "zero weight": lambda m, h, *_: (h.sin() @ m.zero).sin() @ m.zero,
     "zero branch": lambda m, h, *_: h.sin() + (h + h @ m.zero).cos(),
@@ -369,6 +373,43 @@ def test_findings_of_several_kinds_add_up():
     assert "other calls" in findings.query("kind == 'unused'")["advice"].item()
     freed = oracle.step(*model_for(body))[0] - oracle.step(*model_for(body, fixed=True))[0]
     assert findings["bytes"].sum() == freed
+
+
+def test_following_the_advice_in_a_frozen_resnet():
+    def factory():
+        torch.manual_seed(0)
+        model = torchvision.models.resnet18().eval().requires_grad_(False)
+        model.conv1.requires_grad_(True)
+        return Lambda(lambda m, x: m.net(x).sum(), net=model), (torch.randn(2, 3, 64, 64),), {}
+
+    findings, fixed = inspector.audit(*factory()), factory()
+    # Each BatchNorm's input, and the pooled tensor. Every other input is a ReLU's output.
+    assert findings["op"].value_counts().to_dict() == {"batch_norm": 20, "conv2d": 1}
+    for name in findings["module"]:
+        layer = fixed[0].get_submodule(name)
+        layer.forward = lambda x, f=layer.forward: hooked(
+            lambda: without_saving(x), True, lambda: f(x)
+        )
+    assert oracle.step(*factory())[0] - oracle.step(*fixed)[0] == findings["bytes"].sum()
+    torch.testing.assert_close(gradients(*fixed), gradients(*factory()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "in_place", "saves", "needs"),
+    [
+        ("mul", "input", False, "other", "other"),
+        ("mul", "other", True, "extra", "extra"),  # a copy of the input
+        ("div", "other", False, "input other", "input other"),
+        ("addmm", "input", False, "", ""),
+        ("conv2d", "input", False, "input weight", "weight"),
+        ("max_pool2d", "input", False, "input extra", "extra"),
+        ("relu", "input", True, "result", "result"),
+    ],
+)
+def test_the_catalogue_agrees_with_the_derivatives(name, wanted, in_place, saves, needs):
+    (operator,) = (each for each in operators() if each.name == name)
+    rows = {(row["requires_grad"], row["in_place"]): row for row in catalogue.rows_of(operator)}
+    assert (rows[wanted, in_place]["saves"], rows[wanted, in_place]["needs"]) == (saves, needs)
 
 
 def test_a_call_that_cannot_be_tested_is_named():

@@ -65,7 +65,8 @@ def _draw(kind: Kind, count: int, generator: torch.Generator) -> Tensor:
         return 0.05 + 0.9 * uniform()
     normal = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")
     if kind == "normal":
-        return normal
+        # Some are whole numbers: a formula may read one tensor only where another is 0, or ties.
+        return torch.where(uniform() < 0.25, normal.round(), normal)
     spread = normal * 10 ** (12 * uniform() - 6)
     if kind == "spread":
         return spread

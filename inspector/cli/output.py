@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+_UNITS = {"Recording": "nodes", "Measuring": "nodes", "Testing": "saved tensors"}
+
 
 def screen_width() -> int:
     return max(shutil.get_terminal_size((120, 40)).columns, 80)
@@ -24,10 +26,8 @@ def progress() -> Iterator[Callable[[str, int, int | None], None]]:
         if phase not in bars:
             close()
             # No estimate of the time left: a few distinct nodes take nearly all of it.
-            counted = (
-                ": {n:,} of {total:,} nodes, {elapsed}" if total else ": {n:,} nodes, {elapsed}"
-            )
-            counts = phase in ("Recording", "Measuring", "Testing")
+            counts = _UNITS.get(phase)
+            counted = f": {{n:,}}{' of {total:,}' if total else ''} {counts}, {{elapsed}}"
             bars[phase] = tqdm(
                 desc=phase,
                 total=total,
