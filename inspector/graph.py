@@ -163,8 +163,11 @@ class Graph:
                 f"gradient hook {which}, and perhaps more."
             ] = None
 
+    def op_of(self, index: int) -> str:
+        return self.calls[self.nodes[index].call].target.op
+
     def node_name(self, index: int) -> str:
-        return f"{self.calls[self.nodes[index].call].target.op}_{index}"
+        return f"{self.op_of(index)}_{index}"
 
     def locate(self, index: int) -> str:
         node = self.nodes[index]

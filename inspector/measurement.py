@@ -34,6 +34,7 @@ class Onlooker(Protocol):
     """Sees what exists only while the recording runs."""
 
     def begin_recording(self) -> Examine: ...
+    def on_nodes(self, count: int) -> None: ...
     def on_live_call(self, job: Job, cost: Cost) -> None: ...
 
 
@@ -106,6 +107,8 @@ def _record_and_measure(
     def after_recording(done: int) -> None:
         nonlocal imported
         trimmer.check()
+        if onlooker:
+            onlooker.on_nodes(done)
         if len(sys.modules) > imported:
             # An import leaves cycles that pin the model's frames, and a real step collects them.
             imported = len(sys.modules)

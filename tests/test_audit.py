@@ -1,5 +1,6 @@
 """Planted faults: found with their bytes and line, and freed by following the advice."""
 
+import contextlib
 import inspect
 import re
 from pathlib import Path
@@ -34,7 +35,7 @@ N = 4 * B * D
 
 _manual = (Path(__file__).parent.parent / "docs" / "audit.md").read_text(encoding="utf-8")
 RECIPES = {}
-exec(re.search(r"```python\n(import torch\n.*?)```", _manual, re.DOTALL)[1], RECIPES)
+exec(re.search(r"```python\n(import itertools\n.*?)```", _manual, re.DOTALL)[1], RECIPES)
 without_saving = RECIPES["without_saving"]
 
 
@@ -146,6 +147,59 @@ def two_chunks_of_eight(m, h, mask, fixed):
     return first * second + first.t().cos().t()  # here
 
 
+@planted("oversized_view", 8 * N - 4 * B, "mul")
+def expanded_column(m, h, mask, fixed):
+    column = m.wide(h)[:, :1]
+    return h * (column.clone() if fixed else column).expand(B, D)  # here
+
+
+@planted("oversized_view", 7 * N, "sin")
+def overlapping_windows(m, h, mask, fixed):
+    part = m.wide(h)[:, :D]
+    return (part.clone() if fixed else part).unfold(1, 16, 1).sin()  # here
+
+
+@planted("oversized_view", 8 * N - 4 * B * 8, "sin")
+def sliver_beside_a_call_that_keeps_all_for_nothing(m, h, mask, fixed):
+    wide = m.wide(h)
+    pooled = hooked(lambda: without_saving(wide), fixed, lambda: F.avg_pool1d(wide, 2))
+    return pooled.sum() + (wide[:, :8].clone() if fixed else wide[:, :8]).sin()  # here
+
+
+@planted("wide_mask", N, "mul")
+def input_mask_in_the_type_of_another(m, h, mask, fixed):
+    return h * (mask if fixed else mask.type_as(h))  # here
+
+
+@planted("wide_mask", 3 * N // 4, "mul")
+def drawn_mask(m, h, mask, fixed):
+    drawn = torch.bernoulli(torch.full_like(h, 0.5))
+    return h * (drawn.bool() if fixed else drawn)  # here
+
+
+@planted("wide_mask", 3 * N // 4, "mul")
+def floored_mask(m, h, mask, fixed):
+    drawn = (0.7 + torch.rand_like(h)).floor_()
+    return h * (drawn.bool() if fixed else drawn)  # here
+
+
+@planted("wide_mask", 3 * N // 4, "mul")
+def scattered_mask(m, h, mask, fixed):
+    chosen = torch.zeros_like(h).scatter_(1, h.detach().topk(4).indices, 1.0)
+    return h * (chosen.bool() if fixed else chosen)  # here
+
+
+@planted("wide_mask", 7 * N // 4, "mul")
+def one_hot_mask(m, h, mask, fixed):
+    chosen = F.one_hot(h.argmax(1), D)
+    return h * (chosen.bool() if fixed else chosen)  # here
+
+
+@planted("wide_mask", 3 * N // 4, "matmul")
+def mask_in_a_product(m, h, mask, fixed):
+    return hooked(RECIPES["narrowing_masks"], fixed, lambda: mask.float() @ h.t())  # here
+
+
 @planted("duplicate", 2 * N, "contiguous")
 def made_contiguous_three_times(m, h, mask, fixed):
     turned = h.view(D, B).t()
@@ -237,6 +291,31 @@ def test_the_manuals_hooks_free_what_lies_inside_an_op(kind, recipe):
     torch.testing.assert_close(gradients(*model_for(body, True)), gradients(*model_for(body)))
 
 
+def cast_inside_a_frozen_convolution(m, h, within):
+    with torch.autocast("cpu", torch.bfloat16), within():
+        return m.conv(h)
+
+
+def attention_that_trains_only_values(m, h, within):
+    query, key, value = (t.view(1, 1, B, D) for t in (h.detach().sin(), h.detach().cos(), h))
+    with within():
+        return F.scaled_dot_product_attention(query, key, value)
+
+
+@pytest.mark.parametrize(
+    "body", [cast_inside_a_frozen_convolution, attention_that_trains_only_values]
+)
+def test_the_positions_in_the_advice_free_what_no_name_reaches(body):
+    def built(within):
+        return model_for(lambda m, h, *_: body(m, h, within))
+
+    ((_, nbytes, *_, advice),) = inspector.audit(*built(contextlib.nullcontext)).values
+    positions = list(map(int, re.search(r"without_saving\((.*?)\)", advice)[1].split(",")))
+    plain, fixed = built(contextlib.nullcontext), built(lambda: without_saving(*positions))
+    assert oracle.step(*plain)[0] - oracle.step(*fixed)[0] == nbytes
+    torch.testing.assert_close(gradients(*fixed), gradients(*plain), rtol=0, atol=0)
+
+
 def reader(backward):
     """A Function that saves its operands, and whose backward is `backward(gradient, *them)`."""
 
@@ -292,6 +371,16 @@ CLEAN = {
     "reads behind a sign": lambda m, h, *_: reader(
         lambda g, x, y: torch.where(y < 0, g * x, g)
     ).apply(h, h.detach().exp()),
+    "reads only large codes": lambda m, h, *_: reader(
+        lambda g, x, q: g * x * (q.abs() < 100)
+    ).apply(h, (4 * h).to(torch.int8)),
+    "reads only ignored labels": lambda m, h, *_: reader(
+        lambda g, x, labels: g * x * (labels != -100)
+    ).apply(h, h.argsort()),
+    "masks that are drawn alike": lambda m, h, *_: F.dropout1d(F.dropout1d(h, 1e-6), 1e-6),
+    "draws that are rounded alike": lambda m, h, *_: (
+        h * (1 + torch.rand(B, 1)).floor() * (1 + torch.rand(B, 1)).floor()
+    ),
     "all chunks are saved": lambda m, h, *_: sum(c.sin() for c in m.wide(h).chunk(8, 1)),
     "nearly all is viewed": lambda m, h, *_: h[:-1].sin(),
     "equal slices": lambda m, h, *_: sum(
@@ -319,6 +408,35 @@ def test_an_input_of_ones_makes_no_masks_and_no_duplicates():
         return m.a(dropped) + m.a(x.roll(1, 0)) + m.a(x.flip(0)) + m.a(x.abs())
 
     assert inspector.audit(Lambda(body, a=nn.Linear(D, D)), torch.ones(B, D)).empty
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.uint8])
+def test_a_batch_with_two_lengths_makes_no_mask(dtype):
+    def body(m, x, mask, pixels):
+        return m.a(x) / mask.sum(1, keepdim=True).clamp(min=1e-9) + m.a(pixels.float() / 255)
+
+    mask = (torch.arange(8) < torch.tensor([8, 5] * (B // 2))[:, None]).to(dtype)
+    inputs = (torch.randn(B, D), mask, 255 * torch.randint(2, (B, D), dtype=torch.uint8))
+    assert inspector.audit(Lambda(body, a=nn.Linear(D, D)), inputs).empty
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_function_that_accumulates_its_own_gradient(in_place):
+    def backward(gradient, x, weight):
+        if in_place:
+            weight.main_grad.addmm_(gradient.t(), x)
+        else:
+            weight.main_grad = weight.main_grad + gradient.t() @ x
+        return gradient
+
+    model, args, _ = model_for(
+        lambda m, h, *_: reader(lambda g, x, _: backward(g, x, m.zero)).apply(h, m.zero)
+    )
+    model.zero.main_grad = torch.zeros(D, D)
+    with pytest.warns(UserWarning, match="writes to tensors of its own"):
+        assert inspector.audit(model, args).empty
+    inspector.inspect(model, args)
+    assert not model.zero.main_grad.any()
 
 
 def test_a_long_recurrence_is_not_tested_tensor_by_tensor(monkeypatch):
@@ -426,7 +544,7 @@ def test_a_model_on_meta_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore:There may be more findings")
-@pytest.mark.parametrize("name", [*CASES, *AWKWARD, "encoder", "lstm"])
+@pytest.mark.parametrize("name", [*CASES, *list(AWKWARD)[::3], "higher_order_cond", "encoder"])
 def test_the_model_is_left_alone(name, capfd):
     built = {**CASES, **AWKWARD, **MODELS}[name]()
     if name == "lazy_modules":

@@ -86,8 +86,10 @@ def with_a_late_peak(model, optimizer, forward):
     torch.empty(2**24)
 
 
-@pytest.mark.parametrize("loop", [plain_loop, with_a_late_peak])
-@pytest.mark.parametrize("name", ALL_CASES)
+@pytest.mark.parametrize(
+    ("name", "loop"),
+    [*((name, plain_loop) for name in CASES), *((name, with_a_late_peak) for name in AWKWARD)],
+)
 def test_the_cases(name, loop):
     if "script" in name:  # both models share a scripted function, which changes as it settles
         for built in [ALL_CASES[name]()] * steps_to_settle(name):

@@ -11,7 +11,9 @@ from inspector.sizes import format_size
 
 Described = tuple[tuple[int, ...] | None, str | None]  # shape and dtype
 
-_MOST_LISTED = 3
+_MOST_LISTED, _MOST_POSITIONS = 3, 8
+_ROLES = {"operand": "its operand", "output": "its result", "internal": "its inner tensor"}
+_PRODUCTS = ("mul", "mul_", "rmul", "imul", "multiply")
 
 
 class Subject(NamedTuple):
@@ -33,32 +35,51 @@ def _tensors(tensors: Sequence[Described]) -> str:
     return _listed([counted(count, text) for text, count in counts.items()])
 
 
+def _lines(sources: list[str]) -> str:
+    return _listed(list(dict.fromkeys(map(line_text, sources))))
+
+
 def _sentence(fact: str, fix: str, subject: Subject) -> str:
-    lines = list(dict.fromkeys(map(line_text, subject.other_keepers)))
-    also = f", here and in the other calls that keep it ({_listed(lines)})" if lines else ""
+    lines = _lines(subject.other_keepers)
+    also = f", here and in the other calls that keep it ({lines})" if lines else ""
     return f"{fact}: {fix}{also}."
 
 
-def unused(subject: Subject) -> str:
-    fix = "save only its shape, with a saved-tensor hook or a custom Function"
+def unused(subject: Subject, roles: list[str], positions: list[int]) -> str:
+    """`positions` are the calls of a pack hook that get the tensors."""
     if subject.is_function:
-        fix = "leave it out of save_for_backward and ctx"
-    return _sentence(f"Backward never reads the saved {_tensors(subject.tensors)}", fix, subject)
+        fact = f"Backward never reads the saved {_tensors(subject.tensors)}"
+        return _sentence(fact, "leave it out of save_for_backward and ctx", subject)
+    pairs = zip(roles, subject.tensors, strict=True)
+    named = [f"{_ROLES[role]} {tensor_text(*tensor)}" for role, tensor in pairs]
+    recipe = f", as the manual's without_saving({', '.join(map(str, positions))}) does"
+    fix = f"save only its shape{recipe if 0 < len(positions) <= _MOST_POSITIONS else ''}"
+    return _sentence(f"Backward never reads {_listed(named)}", fix, subject)
 
 
-def oversized_view(subject: Subject, nbytes: int) -> str:
+def oversized_view(subject: Subject, nbytes: int, idle_sources: list[str]) -> str:
     fact = f"Saving the view {_tensors(subject.tensors)} keeps {format_size(nbytes)} alive"
-    fix = "clone it in a saved-tensor hook" if subject.is_inside_op else "pass a .clone() of it"
-    return _sentence(fact, fix, subject)
+    fix = "clone it once, before any expand or unfold, and use only the clone"
+    if subject.is_inside_op:
+        fix = "clone it in a saved-tensor hook, as the manual's cloning_views() does"
+    if lines := _lines(idle_sources):
+        fix += f", and stop the calls that save all of it for nothing ({lines})"
+    return f"{fact}: {fix}."
+
+
+def takes_bool(subject: Subject) -> bool:
+    return subject.op in _PRODUCTS and not subject.is_inside_op
 
 
 def wide_mask(subject: Subject) -> str:
-    if not subject.is_inside_op and not subject.is_function:
+    if takes_bool(subject):
         fix = "keep it as bool, as in x * mask or torch.where, and apply any scale afterwards"
     elif subject.op == "dropout":
         fix = "torch.native_dropout(x, p, self.training)[0] saves a boolean one"
+    elif subject.is_function:
+        fix = "save it as bool, and convert it back in backward"
     else:
-        fix = "save it as bool and convert it back, in backward or in a saved-tensor hook"
+        fix = "save it as bool in a saved-tensor hook, as the manual's narrowing_masks() does"
     return _sentence(f"The saved mask {_tensors(subject.tensors)} has two values", fix, subject)
 
 

@@ -18,7 +18,7 @@ def dead_branches(graph: Graph) -> dict[int, int]:
     for index in reversed(range(len(graph.nodes))):
         node = graph.nodes[index]
         # A backward inside forward needs the graph behind it, wherever its own result goes.
-        if slots[index] & reached or graph.calls[node.call].target.op == "autograd_grad":
+        if slots[index] & reached or graph.op_of(index) == "autograd_grad":
             reached.update(value.slot for value in node.operands)
         elif slots[index]:
             dead.append(index)

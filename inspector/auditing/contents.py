@@ -13,6 +13,7 @@ from inspector import _torch_compat as compat
 from inspector.tensors import dtype_name, is_plain
 
 SMALLEST_BYTES = 64  # below this lie wrapped Python numbers, seeds and the like
+MANY = 3  # values
 _SAMPLES = 1024
 
 
@@ -34,21 +35,18 @@ class Contents:
     version: int
     fingerprint: tuple[object, ...]
     is_two_valued: bool
-    views: dict[View, tuple[int, ...]] = field(default_factory=dict)  # each with a shape of it
-
-    @property
-    def viewed_bytes(self) -> int:
-        return sum(view.nbytes for view in self.views)
+    # Each with the first node that could have saved it, and its shape before any broadcast.
+    views: list[tuple[int, View, tuple[int, ...]]] = field(default_factory=list)
 
 
 class Examiner:
     def __init__(self) -> None:
         self.contents: dict[int, Contents | None] = {}  # None if it is part of a special tensor
 
-    def __call__(self, number: int, tensor: Tensor) -> None:
-        known = self.contents.get(number)
+    def examine(self, number: int, tensor: Tensor, node: int) -> None:
         if compat.is_fake(tensor):
             return  # a compiler is tracing
+        known = self.contents.get(number)
         if (
             not is_plain(tensor)
             or tensor.is_conj()
@@ -67,9 +65,12 @@ class Examiner:
                 tensor.element_size(),
                 version,
                 _fingerprint(flat),
-                count_values(flat) == 2,
+                flat.element_size() > 1 and not flat.is_complex() and count_values(flat) == 2,
             )
-        known.views.setdefault(_view_of(tensor), tuple(tensor.shape))
+        shape = tuple(
+            n if step else 1 for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        known.views.append((node, _view_of(tensor), shape))
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
@@ -78,14 +79,12 @@ def whole_storage(tensor: Tensor) -> Tensor:
 
 
 def count_values(flat: Tensor) -> int:
-    """1, 2, or 3 for any more. A sample settles nearly every case."""
-    if flat.element_size() == 1 or flat.is_complex():
-        return 3  # nothing narrower is to be had
+    """1, 2 or MANY. A sample settles nearly every case."""
     for values in (_sample(flat), flat):
         first = values == values[0]
         second = values == values[first.view(torch.uint8).argmin()]
         if not (first | second).all():
-            return 3
+            return MANY
     return 1 if first.all() else 2
 
 
@@ -105,8 +104,10 @@ def _view_of(tensor: Tensor) -> View:
     runs = [(1, size)]
     for step, count in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if step and count != 1:
-            if step * size == runs[-1][0] * runs[-1][1]:
-                runs[-1] = (runs[-1][0], runs[-1][1] * count)
+            inner_step, inner_count = runs[-1]
+            steps, remainder = divmod(step * size, inner_step)
+            if steps <= inner_count and not remainder:  # it goes on without a gap, or overlaps
+                runs[-1] = (inner_step, inner_count + steps * (count - 1))
             else:
                 runs.append((step * size, count))
     return View(int(tensor.storage_offset()) * size, tuple(runs))

@@ -22,6 +22,7 @@ from inspector.tensors import is_plain, parts_of, saved_tensors
 
 _ENOUGH_WILD_ELEMENTS, _MOST_WILD_DRAWS = 256, 16
 _MOST_TESTED_SINGLY = 4
+_MILD: tuple[samples.Kind, ...] = ("normal", "zero")
 
 
 class UntestableError(Exception):
@@ -49,6 +50,7 @@ class Dependence:
         self._rig = rig
         self._operands: Namespace | None = None
         self._baselines: dict[bool, list[Tensor] | None] = {}  # by whether all is scrambled
+        self.positions: dict[int, list[int]] = {}
         self._alike: dict[int, list[int]] = {}
         self._fewest_elements = _ENOUGH_WILD_ELEMENTS
         gets_gradient = {block.position for block in rig.cost.blocks if block.role == "incoming"}
@@ -66,7 +68,7 @@ class Dependence:
 
     def reads(self, blocks: frozenset[int]) -> bool:
         """Mild changes come first, so that wild values reach only code that ignored those."""
-        if self._differs(False, _Change(blocks, "normal")):
+        if any(self._differs(False, _Change(blocks, kind)) for kind in _MILD):
             return True
         scrambled = self._baseline(True)
         backgrounds = [True] * (scrambled is not None)
@@ -76,8 +78,6 @@ class Dependence:
         for background, seed in itertools.product(backgrounds, range(draws)):
             if self._differs(background, _Change(blocks, "wild", seed)):
                 return True
-        if self._differs(False, _Change(blocks, "zero")):
-            return True
         # Gradients that were never anything but zero or NaN have shown nothing.
         return not any(_is_telling(each) for each in self._baselines.values() if each is not None)
 
@@ -116,6 +116,7 @@ class Dependence:
         with rig.forward(self._operands) as (trial, inventory), contextlib.ExitStack() as stack:
             with compat.overrides_off():
                 self._alike = self._alike or _saved_alike(inventory)
+                self.positions = self.positions or inventory.save_positions()
                 _randomize(list(trial.seed(self._incoming).values()))
                 for block, tensors in inventory.kept_tensors().items():
                     if change and block in change.blocks:
@@ -141,9 +142,8 @@ class Dependence:
                 )
             if tensor.numel():
                 self._fewest_elements = min(self._fewest_elements, tensor.numel())
-                other = samples.changed(
-                    tensor, change.kind, hash((block, change.seed, position)) % 2**32
-                )
+                seed = hash((block, change.seed, position)) % 2**32
+                other = samples.changed(tensor, change.kind, seed, self._rig.job.live is not None)
                 if other is None:
                     raise _NoValidChangeError
                 stack.enter_context(_swapped(tensor, other))

@@ -6,13 +6,13 @@ No byte is claimed twice, so the findings add up.
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import torch
 
 from inspector.auditing import advice
 from inspector.auditing.branches import dead_branches
-from inspector.auditing.contents import SMALLEST_BYTES, Contents
+from inspector.auditing.contents import SMALLEST_BYTES, Contents, View
 from inspector.auditing.lineage import Lineage
 from inspector.auditing.needs import Needs
 from inspector.measurement import Measurement, Progress
@@ -20,6 +20,9 @@ from inspector.schema import FindingKind, FindingRow
 from inspector.screen.text import line_text
 
 _LARGEST_VIEW = 0.75  # of its storage. Copying a larger one costs time and frees little.
+_IMPLICIT_OPS = ("autocast", "as_strided")  # their nodes can come between a save and its node
+
+_Views = dict[View, tuple[int, ...]]  # each with a shape of it
 
 
 class Search:
@@ -35,6 +38,8 @@ class Search:
                 if block >= 0:
                     self._blocks[storage][index] = block
         self._open = self._freeable()  # and not claimed yet; an ordered set
+        self._shared: set[int] = set()  # storages that take the place of their duplicates
+        self._idle: dict[int, list[int]] = {}  # by storage: nodes that keep it and do not need it
         self.unchecked: dict[int, str] = {}  # by node
 
     def run(self, progress: Progress) -> list[FindingRow]:
@@ -82,7 +87,13 @@ class Search:
                 by_keeper[live[0]].append(number)
         self._needs.forget_operands()
         for index, numbers in by_keeper.items():
-            text = advice.unused(self._subject(numbers, index))
+            cost = self._measurement.costs[index]
+            blocks = [self._blocks[number][index] for number in numbers]
+            positions = [
+                p for block in blocks for p in self._needs.positions.get((id(cost), block), ())
+            ]
+            roles = [cost.blocks[block].role for block in blocks]
+            text = advice.unused(self._subject(numbers, index), roles, sorted(positions))
             yield self._row("unused", self._claim(numbers), index, text)
 
     def _is_needed(self, number: int, index: int) -> bool:
@@ -105,7 +116,7 @@ class Search:
                     self._name(original),
                     self._is_inside_op(copies[0]),
                 )
-                self._adopt_views(original, copies)
+                self._shared.add(original)
                 yield self._row("duplicate", self._claim(copies), maker, text)
 
     def _equal_storages(self) -> Iterator[list[int]]:
@@ -120,25 +131,57 @@ class Search:
                     by_origin[self._lineage.origin(number)].append(number)
                 yield from by_origin.values()
 
-    def _adopt_views(self, original: int, copies: list[int]) -> None:
-        for number in copies:
-            if (kept := self._contents[original]) and (dropped := self._contents[number]):
-                kept.views.update(dropped.views)
-
     def _oversized_views(self) -> Iterator[FindingRow]:
-        by_keeper: dict[int, dict[int, Contents]] = collections.defaultdict(dict)
+        by_keeper: dict[int, dict[int, _Views]] = collections.defaultdict(dict)
         for number in self._open:
-            contents = self._contents.get(number)
-            if contents and contents.viewed_bytes <= _LARGEST_VIEW * self._size(number):
-                by_keeper[self._keeper(number)][number] = contents
-        for index, found in by_keeper.items():
-            views = [
-                (shape, each.dtype) for each in found.values() for shape in each.views.values()
+            if number not in self._shared and (found := self._small_views(number)):
+                by_keeper[found[0]][number] = found[1]
+        self._needs.forget_operands()
+        for index, storages in by_keeper.items():
+            tensors = [
+                (shape, self._described(n)[1]) for n in storages for shape in storages[n].values()
             ]
-            subject = self._subject(list(found), index)._replace(tensors=views)
-            size, needed = self._claim(list(found)), sum(c.viewed_bytes for c in found.values())
-            text = advice.oversized_view(subject, size)
+            subject = self._subject(list(storages), index)._replace(tensors=tensors)
+            idle = [self._graph.nodes[i].source for n in storages for i in self._idle.get(n, ())]
+            size = self._claim(list(storages))
+            needed = sum(view.nbytes for views in storages.values() for view in views)
+            text = advice.oversized_view(subject, size, idle)
             yield self._row("oversized_view", size - needed, index, text)
+
+    def _small_views(self, number: int) -> tuple[int, _Views] | None:
+        """The first node that needs the storage and the views that are needed, if they are small.
+
+        A node that keeps all of it for nothing must not hide that the others need only a little.
+        """
+
+        def are_small(views: Iterable[View]) -> bool:
+            return sum(view.nbytes for view in views) <= _LARGEST_VIEW * self._size(number)
+
+        def merged(nodes: Iterable[int]) -> _Views:
+            return {view: shape for node in nodes for view, shape in by_node[node].items()}
+
+        by_node = self._views_by_node(number)
+        if by_node.keys() != self._blocks[number].keys() or not any(
+            map(are_small, by_node.values())
+        ):
+            return None
+        nodes = list(self._blocks[number])
+        if not are_small(merged(nodes)):
+            self._idle[number] = [
+                i for i in nodes if i in self._branches or not self._is_needed(number, i)
+            ]
+            nodes = [index for index in nodes if index not in self._idle[number]]
+        return (nodes[0], merged(nodes)) if are_small(merged(nodes)) else None
+
+    def _views_by_node(self, number: int) -> dict[int, _Views]:
+        contents, keepers = self._contents.get(number), self._blocks[number]
+        by_node: dict[int, _Views] = collections.defaultdict(dict)
+        for index, view, shape in contents.views if contents else ():
+            while self._graph.op_of(index) in _IMPLICIT_OPS and index + 1 < len(self._graph.nodes):
+                index += 1
+            if index in keepers:
+                by_node[index].setdefault(view, shape)
+        return by_node
 
     def _wide_masks(self) -> Iterator[FindingRow]:
         by_keeper: dict[int, dict[int, int]] = collections.defaultdict(dict)
@@ -154,7 +197,8 @@ class Search:
     def _size_as_bool(self, number: int, contents: Contents) -> int:
         """If it was made from a boolean tensor, that one would be saved in its place."""
         size = self._size(number) // contents.itemsize
-        source = None if self._is_inside_op(number) else self._lineage.boolean_source(number)
+        takes_bool = advice.takes_bool(self._subject([number], self._keeper(number)))
+        source = self._lineage.boolean_source(number) if takes_bool else None
         if source is None:
             return size
         storage = self._graph.storages[source]
@@ -166,7 +210,7 @@ class Search:
         traits = self._graph.calls[self._graph.nodes[index].call].traits
         return advice.Subject(
             list(map(self._described, numbers)),
-            self._op(index),
+            self._graph.op_of(index),
             any(isinstance(trait, type(torch.autograd.Function)) for trait in traits),
             any(map(self._is_inside_op, numbers)),
             [self._graph.nodes[other].source for other in others],
@@ -198,10 +242,7 @@ class Search:
         if storage.maker is None:
             return storage.name or "an input"
         source = line_text(self._graph.nodes[storage.maker].source)
-        return f"the one from {self._op(storage.maker)} at {source}"
-
-    def _op(self, index: int) -> str:
-        return self._graph.calls[self._graph.nodes[index].call].target.op
+        return f"the one from {self._graph.op_of(storage.maker)} at {source}"
 
     def _is_region(self, index: int) -> bool:
         return self._graph.calls[self._graph.nodes[index].call].target.form == "object"
@@ -211,7 +252,7 @@ class Search:
         return FindingRow(
             kind=kind,
             bytes=nbytes,
-            op=self._op(index),
+            op=self._graph.op_of(index),
             module=node.module,
             source=node.source,
             advice=text,

@@ -4,60 +4,101 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from inspector.auditing.contents import count_values, whole_storage
+from inspector.auditing import samples
+from inspector.auditing.contents import MANY, count_values, whole_storage
 from inspector.auditing.rig import Rig, operand_of, unless_it_fails
-from inspector.auditing.samples import Kind
 from inspector.capture.snippet import flat_view
+from inspector.measure.trial import Namespace
 from inspector.tensors import is_plain
+
+_SMALLEST_LIVE_MASK = 256  # elements. Fewer have two values by accident too easily.
 
 
 class Makeup:
-    """The operands have values of every size, so that no clamp or saturation passes unnoticed."""
+    """The operands have values of every size, so that no clamp or saturation passes unnoticed.
+
+    A call that refuses them gets the most cautious answer.
+    """
 
     def __init__(self, rig: Rig, block: int) -> None:
         self._rig, self._block = rig, block
         self._operands = rig.job.call.operands
-        self.is_mask = count_values(self._values()) <= 2
-        self.copy_of, self.keeps_order = self._find_original(self._values(kind="wild"))
+        self._counts: dict[tuple[tuple[int, int], ...], int] = {}
 
     @functools.cached_property
     def reads(self) -> list[int]:
         """The operands that its values depend on. Indices and masks always count."""
-        values = self._values()
-        return [
-            index
-            for index in range(len(self._operands))
-            if not self._is_random(index) or not _same_values(values, self._values(index))
-        ]
+        everything = list(range(len(self._operands)))
+        with unless_it_fails():
+            values = self._values(self._rig.operands("spread"))
+            return [
+                index
+                for index in everything
+                if not self._is_random(index)
+                or not _same_values(values, self._values(self._rig.operands("spread", index)))
+            ]
+        return everything
+
+    @functools.cached_property
+    def original(self) -> tuple[int, bool] | None:
+        """The operand that it is a copy or a cast of, and whether it lies in the same order."""
+        with unless_it_fails():
+            values = self._values(self._rig.operands("wild"))
+            for index, spec in enumerate(self._operands):
+                others = [other for other in range(len(self._operands)) if other != index]
+                # Recorded indices or a mask may leave an operand as it is, in this batch only.
+                if math.prod(spec.layout.shape) == len(values) and all(
+                    map(self._is_random, others)
+                ):
+                    operand = operand_of(self._rig.operands("wild"), index).detach()
+                    if _same_values(values, whole_storage(operand).to(values)):
+                        return index, True
+                    if _same_values(values, operand.to(values).reshape(-1)):
+                        return index, False
+        return None
+
+    def count_values(self, few: Mapping[int, int]) -> int:
+        """How many values it has at most, given the operands that have only one or two."""
+        key = tuple(few.items())
+        if key not in self._counts:
+            self._counts[key] = MANY
+            if all(index in few or self._varies(index) for index in range(len(self._operands))):
+                self._counts[key] = self._count(few, "spread") or self._count(few, "valid") or MANY
+        return self._counts[key]
+
+    def is_binary(self, index: int) -> bool:
+        recorded = self._rig.job.values.get(index)
+        return recorded is not None and bool(((recorded == 0) | (recorded == 1)).all())
+
+    def _varies(self, index: int) -> bool:
+        recorded = self._rig.job.values.get(index)
+        return self._is_random(index) or (recorded is not None and len(recorded.unique()) > 2)
+
+    def _count(self, few: Mapping[int, int], kind: samples.Kind) -> int | None:
+        with unless_it_fails():
+            operands = self._rig.operands(kind)
+            for index, count in few.items():
+                operand = operand_of(operands, index)
+                if count == 2 and (self._is_random(index) or self.is_binary(index)):
+                    samples.fill(operand, "binary", index)
+                elif self._is_random(index):
+                    flat_view(operand).fill_(0.5)
+            return count_values(self._values(operands))
+        return None
 
     def _is_random(self, index: int) -> bool:
         dtype = getattr(torch, self._operands[index].layout.dtype)
         return dtype.is_floating_point or dtype.is_complex
 
-    def _values(self, reseeded: int | None = None, kind: Kind = "spread") -> Tensor:
-        with self._rig.forward(self._rig.operands(kind, reseeded)) as (trial, inventory):
+    def _values(self, operands: Namespace) -> Tensor:
+        with self._rig.forward(operands) as (trial, inventory):
             outputs = [t for t in trial.outputs if self._block in inventory.blocks.of(t, "output")]
             return whole_storage((outputs or inventory.kept_tensors()[self._block])[0])
-
-    def _find_original(self, values: Tensor) -> tuple[int | None, bool]:
-        """The operand that it is a copy or a cast of, and whether it lies in the same order."""
-        for index, spec in enumerate(self._operands):
-            others = [other for other in range(len(self._operands)) if other != index]
-            # Recorded indices or a mask may leave an operand as it is, in this batch only.
-            if math.prod(spec.layout.shape) != len(values) or not all(map(self._is_random, others)):
-                continue
-            operand = operand_of(self._rig.operands("wild"), index).detach()
-            if operand.is_complex() != values.is_complex() or operand.device != values.device:
-                continue
-            if _same_values(values, whole_storage(operand).to(values.dtype)):
-                return index, True
-            if _same_values(values, operand.to(values.dtype).reshape(-1).contiguous()):
-                return index, False
-        return None, False
 
 
 def live_masks(rig: Rig) -> set[int]:
@@ -65,14 +106,14 @@ def live_masks(rig: Rig) -> set[int]:
     assert rig.job.live
     lent = [operand.tensor for operand in rig.job.live.operands if operand.tensor is not None]
     floats = [t for t in lent if is_plain(t) and t.is_floating_point() and t.numel() > 2]
-    if floats and not any(count_values(flat_view(tensor)) > 2 for tensor in floats):
+    if floats and not any(count_values(flat_view(tensor)) == MANY for tensor in floats):
         return set()
     with unless_it_fails(), rig.forward(rig.operands("valid")) as (trial, inventory):
         tensors = [*trial.outputs, *(t for kept in inventory.kept_tensors().values() for t in kept)]
         return {
             inventory.blocks.of(tensor, "output")[0]
-            for tensor in tensors
-            if is_plain(tensor) and tensor.numel() and count_values(whole_storage(tensor)) == 2
+            for tensor in filter(is_plain, tensors)
+            if tensor.numel() >= _SMALLEST_LIVE_MASK and count_values(whole_storage(tensor)) == 2
         }
     return set()
 

@@ -9,6 +9,7 @@ from inspector.auditing.dependence import Dependence, UntestableError
 from inspector.auditing.makeup import live_masks
 from inspector.auditing.rig import Rig
 from inspector.capture.recording import Job
+from inspector.capture.saves import Examine
 from inspector.measure.costs import Cost
 
 _SEALED = ("compiled", "script")  # each saved tensor would cost a run of the whole region
@@ -22,11 +23,27 @@ class Needs:
         self.examiner = Examiner()
         self._verdicts: dict[tuple[int, int], bool | str] = {}  # by the cost's id, and block
         self._masks: set[tuple[int, int]] = set()  # the same, of live calls
+        self.positions: dict[tuple[int, int], list[int]] = {}  # the same; see `save_positions`
+        self.random_nodes: set[int] = set()
+        self._nodes = 0
+        self._draws: list[bytes] = []
         self._latest: tuple[Cost, Dependence] | None = None
 
-    def begin_recording(self) -> Examiner:
+    def begin_recording(self) -> Examine:
         self.examiner, self._verdicts, self._masks = Examiner(), {}, set()
-        return self.examiner
+        self.random_nodes, self._nodes, self._draws = set(), 0, self._generator_states()
+        return lambda number, tensor: self.examiner.examine(number, tensor, self._nodes)
+
+    def on_nodes(self, count: int) -> None:
+        if (draws := self._generator_states()) != self._draws:
+            self.random_nodes.update(range(self._nodes, count))
+        self._nodes, self._draws = count, draws
+
+    def _generator_states(self) -> list[bytes]:
+        states = [torch.get_rng_state()]
+        if self._device.type == "cuda":
+            states.append(torch.cuda.get_rng_state(self._device))
+        return [state.numpy().tobytes() for state in states]
 
     def on_live_call(self, job: Job, cost: Cost) -> None:
         assert job.live
@@ -57,6 +74,8 @@ class Needs:
         # A checkpoint runs its forward again from what it keeps.
         if cost.failure or job.call.target.op == "checkpoint" or (job.measured and not job.live):
             return True
+        if job.has_side_effects:
+            return "its backward writes to tensors of its own, which may depend on what it saved"
         if job.call.target.op in _SEALED:
             return "it is compiled or scripted, so audit the model without that"
         if self._latest is None or self._latest[0] is not cost:
@@ -68,4 +87,5 @@ class Needs:
         except UntestableError as error:
             return str(error)
         self._verdicts.update({(id(cost), member): is_read for member in group})
+        self.positions.update({(id(cost), b): p for b, p in self._latest[1].positions.items()})
         return is_read

@@ -12,7 +12,7 @@ from inspector.capture.snippet import flat_view
 
 # "valid" lies in the domain of nearly every op. "spread" has both signs and all magnitudes.
 # "wild" adds the values that comparisons single out.
-Kind = Literal["valid", "normal", "spread", "wild", "zero"]
+Kind = Literal["valid", "normal", "spread", "wild", "zero", "binary"]
 
 _PERIOD = 65_537  # a prime, so that the repeats line up with no dimension
 _SPECIAL = (math.nan, math.inf, -math.inf, 0.0, 1.0, -1.0)
@@ -23,7 +23,7 @@ def is_real_or_complex(tensor: Tensor) -> bool:
 
 
 def fill(tensor: Tensor, kind: Kind, seed: int) -> None:
-    """Overwrite a dense floating-point tensor."""
+    """Overwrite a dense tensor."""
     flat = flat_view(tensor)
     period = max(min(len(flat), _PERIOD), 1)
     generator = torch.Generator().manual_seed(seed)
@@ -36,22 +36,28 @@ def fill(tensor: Tensor, kind: Kind, seed: int) -> None:
     flat[whole:].copy_(pattern[: len(flat) - whole])
 
 
-def changed(tensor: Tensor, kind: Kind, seed: int) -> Tensor | None:
-    """A new tensor of the same layout and other values, or None if none are known to be valid."""
+def changed(tensor: Tensor, kind: Kind, seed: int, any_integer: bool = False) -> Tensor | None:
+    """A new tensor of the same layout and other values, or None if none are known to be valid.
+
+    Integers may be indices, offsets or pivots. The least of them is valid anywhere, so "normal"
+    gives that. Ask for other kinds only once it has made no difference: they are then no indices.
+    """
     old = flat_view(tensor)
     if is_real_or_complex(old):
         fill(new := torch.empty_like(old), kind, seed)
     elif old.dtype is torch.bool:
         new = torch.full_like(old, not old.any()) if kind == "zero" else ~old
+    elif (low := int(tensor.min())) == (high := int(tensor.max())):
+        return None
+    elif kind != "wild":
+        new = torch.full_like(old, high if kind == "zero" else low)
+    elif any_integer:
+        fill(values := torch.empty_like(old, dtype=torch.float32), kind, seed)
+        values[::7] = -100  # the label that losses ignore
+        limits = torch.iinfo(old.dtype)
+        new = values.nan_to_num(0).clamp(max(limits.min, -(2**24)), min(limits.max, 2**24)).to(old)
     else:
-        # These may be indices, offsets or pivots. The least of them is valid anywhere. The other
-        # changes are tried only after it has made no difference, when they are not being read.
-        low, high = int(tensor.min()), int(tensor.max())
-        if low == high:
-            return None
-        new = (
-            old.flip(0) if kind == "wild" else torch.full_like(old, high if kind == "zero" else low)
-        )
+        new = old.flip(0)
     return new.as_strided(tensor.shape, tensor.stride())
 
 
@@ -61,6 +67,8 @@ def _draw(kind: Kind, count: int, generator: torch.Generator) -> Tensor:
 
     if kind == "zero":
         return uniform().zero_()
+    if kind == "binary":
+        return uniform().round()
     if kind == "valid":
         return 0.05 + 0.9 * uniform()
     normal = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")

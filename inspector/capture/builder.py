@@ -55,6 +55,7 @@ class Draft:
     first_grad_fn: int = 0
     first_save: int = 0
     module: str | None = None
+    has_function: bool = False
     priority: int | None = None  # if its autograd node is older than its place in the order
 
 

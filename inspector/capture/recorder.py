@@ -307,6 +307,8 @@ class Recorder:
             draft.module = watch.only_module
             self.certain.update(watch.allocated)
             draft.traits += [region.identity, tuple(watch.calls)]
+            regions = [call for call in (region, *watch.calls) if isinstance(call, Region)]
+            draft.has_function = any(isinstance(each.identity, type) for each in regions)
             hidden = list(watch.outsiders.values())
             self._finish(draft, func, live=True, region=region, hidden=hidden, before=before)
         return result
@@ -382,6 +384,7 @@ class Recorder:
             functools.partial(self._replaying, before),
             _WARM_UPS.get(draft.target.op, 0),
             allows_hooks=self.saves.dropping and users_hook is None,
+            has_function=draft.has_function,
         )
         self._measure_now(job, region is not None)
 

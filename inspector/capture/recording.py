@@ -33,6 +33,7 @@ class Live:
     surround: Callable[[dict[int, Tensor]], contextlib.AbstractContextManager[None]]
     warm_ups: int = 0
     allows_hooks: bool = True
+    has_function: bool = False  # a custom `Function` runs in it
     restore: Callable[[], None] = lambda: None  # undoes a run's changes to Python state
 
 
@@ -46,6 +47,7 @@ class Job:
     values: dict[int, Tensor] = field(default_factory=dict)  # of index and mask operands, flat
     live: Live | None = None
     measured: bool = False  # while it was live
+    has_side_effects: bool = False  # its backward changes more than gradients
     obstacle: str | None = None  # why it cannot be run at all
 
 

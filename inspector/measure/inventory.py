@@ -101,6 +101,15 @@ class Inventory:
     def close(self) -> None:
         self.saved_by.clear()
 
+    def save_positions(self) -> dict[int, list[int]]:
+        """By block, which calls of a pack hook get it, counted from 0."""
+        positions = collections.defaultdict(list)
+        for position, reference in enumerate(self._aliases):
+            alias = reference()
+            for number in () if alias is None else self.blocks.of(alias, "internal"):
+                positions[number].append(position)
+        return positions
+
     def kept_tensors(self) -> dict[int, list[Tensor]]:
         """By block, the very objects that backward will read."""
         tensors = [alias for reference in self._aliases if (alias := reference()) is not None]

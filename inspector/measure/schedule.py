@@ -16,6 +16,7 @@ from inspector.measure.costs import Cost, Incoming, layout_bytes, summed_layout
 from inspector.measure.estimate import estimate
 from inspector.measure.inventory import MismatchError
 from inspector.measure.memory import measure_memory
+from inspector.measure.side_effects import side_effects_undone
 from inspector.measure.timing import measure_time, run_once
 from inspector.measure.trial import is_made, make_operands
 from inspector.meters.base import Meter
@@ -40,7 +41,11 @@ class Scheduler:
             for output in job.call.outputs
         )
         job.measured = True
-        self._live[number] = self._measure(recording.graph, job, job.node, incoming)
+        with contextlib.ExitStack() as stack:
+            if job.live and job.live.has_function and not recording.graph.is_hollow:
+                with neutral(job, self._meter.device):
+                    stack.enter_context(side_effects_undone(job, incoming))
+            self._live[number] = self._measure(recording.graph, job, job.node, incoming)
         return self._live[number]
 
     def measure_all(self, recording: Recording, report: Callable[[int], None]) -> list[Cost]:

@@ -102,9 +102,9 @@ def _choose_meter(device: torch.device) -> Meter:
 
 
 def _check_optimizers(given: Any) -> list[Optimizer]:
-    optimizers = (
-        list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
-    )
+    if given is None:
+        return []
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise InspectorError(

@@ -6,18 +6,9 @@ from inspector.schema import Category, Phase
 from inspector.tracking.history import Block, History, Op
 from inspector.tracking.notes import Label
 
-# One storage can have several owners. Optimizers also list weights among their attributes.
+# One storage can have several owners.
 _PRECEDENCE = ("parameter", "buffer", "gradient", "optimizer_state", None)
-_PRODUCTS = (
-    "linear",
-    "matmul",
-    "mm",
-    "addmm",
-    "bmm",
-    "baddbmm",
-    "einsum",
-    "multi_head_attention_forward",
-)
+_PRODUCTS = "linear matmul mm addmm bmm baddbmm einsum multi_head_attention_forward".split()
 
 
 def apply_label(block: Block, label: Label) -> None:
@@ -27,6 +18,16 @@ def apply_label(block: Block, label: Label) -> None:
         block.label = label
     elif rank == old_rank and old.parameter and label.parameter not in (None, old.parameter):
         block.sharers = (block.sharers or {old.parameter}) | {str(label.parameter)}
+
+
+def apply_role(block: Block, role: str, in_backward: bool) -> None:
+    """What a tensor's own flags say of its storage, unless the data flow has said more."""
+    made_in_backward = block.maker is not None and block.maker.phase == "backward"
+    if role == "parameter":
+        apply_label(block, Label("parameter"))
+    elif not (block.has_weights or block.flows or made_in_backward):
+        block.is_leaf = role == "leaf" and not in_backward  # a checkpoint makes leaves there
+        block.computed = role == "computed"
 
 
 def settle_labels(history: History) -> None:

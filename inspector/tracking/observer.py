@@ -149,11 +149,8 @@ class Observer:
         with contextlib.ExitStack() as stack:
             if not self._backwards_running:
                 self.owners.census()
-            accumulates, is_nested = (
-                kwargs.get("accumulate_grad", False),
-                bool(self._backwards_running),
-            )
-            saved = self._hooks.attach(args[0], accumulates, is_nested, stack)
+            accumulates = kwargs.get("accumulate_grad", False)
+            saved = self._hooks.attach(args[0], accumulates, bool(self._backwards_running), stack)
             stack.enter_context(self._notebook.during(Backward(saved)))
             stack.enter_context(self._interceptor.blind())
             # On CUDA, backward would move to a thread of its own, which numbers its nodes anew.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -10,11 +9,17 @@ from inspector import _torch_compat as compat
 from inspector._torch_compat import Entered, Memory
 from inspector.meters.base import Meter
 from inspector.schema import Phase
-from inspector.sizes import format_size
-from inspector.tracking import notes
+from inspector.tracking import notes, notices
 from inspector.tracking.addresses import AddressSpace
-from inspector.tracking.categories import apply_label, pass_on_weights, phase_by_data, settle_labels
+from inspector.tracking.categories import (
+    apply_label,
+    apply_role,
+    pass_on_weights,
+    phase_by_data,
+    settle_labels,
+)
 from inspector.tracking.history import Block, History, Op
+from inspector.tracking.order import NodeMakers, Phases
 from inspector.tracking.tasks import Task
 
 _BACKWARD_CALLS = ("backward", "grad")
@@ -50,11 +55,8 @@ class _Replay:
         self._notebook, self._device = notebook, meter.device
         self._history = History()
         self._space = AddressSpace(self._history, meter)
-        self._phase: Phase = "forward"  # of the latest op that told
-        self._undecided: list[Op] = []
-        # Each op made the autograd nodes from the end before its own up to its own.
-        self._node_ends = [first_node]
-        self._node_makers: list[Op | None] = [None]
+        self._phases = Phases()
+        self._makers = NodeMakers(first_node)
         self._known_weights: dict[str | None, notes.Labels] = {}  # since which census
         self._ranges = [_Range(_Context())]
         # The engine still works for a node after the node's range has ended: it sums, and frees.
@@ -70,7 +72,7 @@ class _Replay:
             else:
                 self._ranges.append(self._enter(event, self._ranges[-1].context))
         self._end_task()
-        self._decide(self._phase)
+        self._phases.decide(self._phases.latest)
         self._space.settle_borrowed()
         settle_labels(self._history)
         return self._history
@@ -78,7 +80,7 @@ class _Replay:
     def _on_memory(self, event: Memory, context: _Context) -> None:
         if event.device != self._device:
             if event.nbytes > 0 and event.device.type != "cpu":
-                self._notice(f"The block also used {event.device}, which is not counted.")
+                self._notice(notices.other_device(event.device))
         elif event.nbytes < 0:
             self._free(event.address, context)
         elif event.nbytes:
@@ -96,10 +98,10 @@ class _Replay:
         if context.op:
             return context.op
         # An optimizer's closure runs a whole forward inside its range.
-        phase = self._phase if context.phase in (None, "optimizer") else context.phase
+        phase = self._phases.latest if context.phase in (None, "optimizer") else context.phase
         between = Op(None, context.module, context.source, phase, context.recomputing)
-        if self._undecided and context.phase is None:
-            self._undecided.append(between)
+        if self._phases.undecided and context.phase is None:
+            self._phases.undecided.append(between)
         return between
 
     def _enter(self, event: Entered, context: _Context) -> _Range:
@@ -111,7 +113,7 @@ class _Replay:
             return self._enter_note(note, context)
         if event.name.startswith(compat.OPTIMIZER_RANGES):
             self._end_task()
-            self._phase = "optimizer"
+            self._phases.latest = "optimizer"
             return _Range(_Context("optimizer", source=context.source, task=context.task))
         return _Range(context)
 
@@ -145,11 +147,7 @@ class _Replay:
         for block in self._sighted(scope.arguments, context):
             block.is_argument = True
         if scope.hidden_bucket_bytes:
-            self._notice(
-                f"DistributedDataParallel keeps {format_size(scope.hidden_bucket_bytes)} of "
-                "gradient buckets. They are counted only in a step that makes them anew, which "
-                "is its second. gradient_as_bucket_view=True makes them the gradients themselves."
-            )
+            self._notice(notices.hidden_buckets(scope.hidden_bucket_bytes))
         backward = context.phase == "backward"
         return _Range(
             _Context(
@@ -168,28 +166,14 @@ class _Replay:
             apply_label(self._sighted([sighting], context)[0], label)
             if label.category == "parameter":
                 self._known_weights.setdefault(label.parameter, labels)
-            elif is_new and label.category == "gradient":
-                self._check_late_gradient(label, labels)
-
-    def _check_late_gradient(self, label: notes.Label, labels: notes.Labels) -> None:
-        if self._known_weights.get(label.parameter, labels) is not labels:
-            self._notice(
-                "Gradients appeared that this thread did not allocate. Only the thread that enters "
-                "the block is tracked, so they count as resident and the peak is too low."
-            )
+            was_known = self._known_weights.get(label.parameter, labels) is not labels
+            if is_new and was_known and label.category == "gradient":
+                self._notice(notices.OTHER_THREAD)
 
     def _sighted(self, sightings: list[notes.Sighting], context: _Context) -> list[Block]:
         blocks = list(map(self._space.sighted, sightings))
         for block, sighting in zip(blocks, sightings, strict=True):
-            made_in_backward = block.maker is not None and block.maker.phase == "backward"
-            if sighting.role == "parameter":
-                apply_label(block, notes.Label("parameter"))
-            elif block.has_weights or block.flows or made_in_backward:
-                continue
-            elif sighting.role == "leaf":
-                block.is_leaf = context.phase != "backward"
-            elif sighting.role == "computed":
-                block.computed = True
+            apply_role(block, sighting.role, in_backward=context.phase == "backward")
         return blocks
 
     def _enter_call(self, call: notes.Call, context: _Context) -> _Range:
@@ -200,14 +184,14 @@ class _Replay:
         )
         op.is_running = True
         op.uses_weights = op.uses_weights or call.sealed
-        self._claim_nodes(call.first_node, context.op or context.enclosing or op)
+        self._makers.claim(call.first_node, context.op or context.enclosing or op)
         for block in self._sighted(call.operands, context):
             op.reads.append(block)
             block.first_reader = block.first_reader or op
             op.uses_weights = op.uses_weights or block.has_weights
 
         def leave() -> None:
-            self._claim_nodes(call.end_node, op)
+            self._makers.claim(call.end_node, op)
             self._sighted(call.outputs, context)
             op.written += self._sighted(call.written, context)
             if op is not context.op:
@@ -218,49 +202,30 @@ class _Replay:
     def _finish(self, op: Op, differentiable: bool) -> None:
         if differentiable and op.phase != "backward":
             op.phase = "forward"
-        op.phase = op.phase or phase_by_data(op, self._phase)
+        op.phase = op.phase or phase_by_data(op, self._phases.latest)
         if op.phase is None:
-            self._undecided.append(op)
+            self._phases.undecided.append(op)
         else:
-            self._decide(op.phase)
+            self._phases.decide(op.phase)
         if op.phase == "optimizer":
             op.module = None
         pass_on_weights(op)
         op.is_running, op.reads, op.made, op.written = False, [], [], []
 
-    def _decide(self, phase: Phase) -> None:
-        """Ops that did not tell their phase prepare for the one that follows."""
-        for op in self._undecided:
-            op.phase = phase
-        self._undecided, self._phase = [], phase
-
-    def _claim_nodes(self, end: int, op: Op) -> None:
-        if end > self._node_ends[-1]:
-            self._node_ends.append(end)
-            self._node_makers.append(op)
-
     def _enter_compiled(self, node: Entered, op: Op, context: _Context) -> _Range:
         """The compiler runs backward nodes while it traces, but never `AccumulateGrad`."""
         if node.name == compat.ACCUMULATE_GRAD:
             op.phase = "forward"
-            self._notice(
-                f"The compiled code at {op.source} runs backward itself. The totals are right, but "
-                "all of it counts as one op of forward, and its activations and gradients as "
-                "temporary. To tell them apart, compile the model and not the step."
-            )
+            self._notice(notices.compiled_backward(op.source))
         return _Range(context)
 
     def _enter_node(self, event: Entered, context: _Context) -> _Range:
         self._end_task()
-        self._decide("backward")
+        self._phases.decide("backward")
         op = Op(event.name, None, context.source, "backward", is_running=True)
-        position = bisect.bisect_right(self._node_ends, event.sequence)
-        if position == 0 and event.sequence >= 0:
-            self._notice(
-                "Backward ran through a forward from before the block. What that forward had "
-                "saved is not counted, so put it inside the block too."
-            )
-        elif position < len(self._node_makers) and (maker := self._node_makers[position]):
+        if 0 <= event.sequence < self._makers.first:
+            self._notice(notices.EARLIER_FORWARD)
+        elif maker := self._makers.maker_of(event.sequence):
             op.module, op.source = maker.module, maker.source
         task = Task(op, is_nested=context.task is not None)
         inner = _Context("backward", op.module, op.source, op, task=task)
