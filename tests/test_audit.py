@@ -219,6 +219,11 @@ def needless_clone(m, h, mask, fixed):
     return h.sin() + (h if fixed else h.clone()).cos()  # here
 
 
+@planted("duplicate", N, "sin_")
+def copied_by_an_in_place_call(m, h, mask, fixed):
+    return h.cos() + (h.sin() if fixed else h.clone().sin_())  # here
+
+
 @planted("duplicate", N, "tanh")
 def computed_twice(m, h, mask, fixed):
     first = h.tanh()
@@ -413,7 +418,9 @@ def test_an_input_of_ones_makes_no_masks_and_no_duplicates():
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.uint8])
 def test_a_batch_with_two_lengths_makes_no_mask(dtype):
     def body(m, x, mask, pixels):
-        return m.a(x) / mask.sum(1, keepdim=True).clamp(min=1e-9) + m.a(pixels.float() / 255)
+        counts = mask[:2, :, None].float().expand(2, 8, D).sum(1)
+        pooled = m.a(x) / mask.sum(1, keepdim=True).clamp(min=1e-9)
+        return pooled.sum() + (m.a(x[:2]) / counts).sum() + m.a(pixels.float() / 255).sum()
 
     mask = (torch.arange(8) < torch.tensor([8, 5] * (B // 2))[:, None]).to(dtype)
     inputs = (torch.randn(B, D), mask, 255 * torch.randint(2, (B, D), dtype=torch.uint8))

@@ -13,14 +13,14 @@ Described = tuple[tuple[int, ...] | None, str | None]  # shape and dtype
 
 _MOST_LISTED, _MOST_POSITIONS = 3, 8
 _ROLES = {"operand": "its operand", "output": "its result", "internal": "its inner tensor"}
-_PRODUCTS = ("mul", "mul_", "rmul", "imul", "multiply")
+_PRODUCTS = {"mul", "mul_", "rmul", "imul", "multiply"}
 
 
 class Subject(NamedTuple):
     """What one call keeps."""
 
     tensors: Sequence[Described]
-    op: str
+    ops: set[str]  # of all that keep it
     is_function: bool  # a custom `Function`
     is_inside_op: bool  # the model's own code never has it in hand
     other_keepers: list[str]  # their sources
@@ -68,13 +68,13 @@ def oversized_view(subject: Subject, nbytes: int, idle_sources: list[str]) -> st
 
 
 def takes_bool(subject: Subject) -> bool:
-    return subject.op in _PRODUCTS and not subject.is_inside_op
+    return subject.ops <= _PRODUCTS and not subject.is_inside_op
 
 
 def wide_mask(subject: Subject) -> str:
     if takes_bool(subject):
         fix = "keep it as bool, as in x * mask or torch.where, and apply any scale afterwards"
-    elif subject.op == "dropout":
+    elif subject.ops == {"dropout"}:
         fix = "torch.native_dropout(x, p, self.training)[0] saves a boolean one"
     elif subject.is_function:
         fix = "save it as bool, and convert it back in backward"
@@ -83,11 +83,16 @@ def wide_mask(subject: Subject) -> str:
     return _sentence(f"The saved mask {_tensors(subject.tensors)} has two values", fix, subject)
 
 
-def duplicate(tensor: Described, copies: int, original: str, is_inside_op: bool) -> str:
-    fix = "convert the operand once, before the calls" if is_inside_op else "make it once"
+def duplicate(tensor: Described, copies: int, original: str, inside: str | None) -> str:
+    """`inside` is the op that makes the copies for itself, if one does."""
+    fix = "make it once, and use that tensor everywhere"
+    if inside and inside.endswith("_"):
+        fix = "call it out of place, which saves its operand and no copy"
+    elif inside:
+        fix = "convert the operand once, before the calls, and pass that tensor to each"
     return (
         f"{_tensors([tensor] * copies)} {'repeats' if copies == 1 else 'repeat'} the values of "
-        f"{original}: {fix}, and use that tensor everywhere."
+        f"{original}: {fix}."
     )
 
 

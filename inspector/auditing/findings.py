@@ -114,7 +114,7 @@ class Search:
                     self._described(copies[0]),
                     len(copies),
                     self._name(original),
-                    self._is_inside_op(copies[0]),
+                    self._graph.op_of(maker) if self._is_inside_op(copies[0]) else None,
                 )
                 self._shared.add(original)
                 yield self._row("duplicate", self._claim(copies), maker, text)
@@ -210,7 +210,7 @@ class Search:
         traits = self._graph.calls[self._graph.nodes[index].call].traits
         return advice.Subject(
             list(map(self._described, numbers)),
-            self._graph.op_of(index),
+            set(map(self._graph.op_of, (index, *others))),
             any(isinstance(trait, type(torch.autograd.Function)) for trait in traits),
             any(map(self._is_inside_op, numbers)),
             [self._graph.nodes[other].source for other in others],

@@ -16,6 +16,7 @@ from inspector.capture.snippet import flat_view
 from inspector.measure.trial import Namespace
 from inspector.tensors import is_plain
 
+_DRAWS = 4
 _SMALLEST_LIVE_MASK = 256  # elements. Fewer have two values by accident too easily.
 
 
@@ -80,16 +81,28 @@ class Makeup:
         return self._is_random(index) or (recorded is not None and len(recorded.unique()) > 2)
 
     def _count(self, few: Mapping[int, int], kind: samples.Kind) -> int | None:
+        """Over several draws, because a result with two rows has two values in any one."""
+        seen: set[complex] = set()
         with unless_it_fails():
-            operands = self._rig.operands(kind)
-            for index, count in few.items():
-                operand = operand_of(operands, index)
-                if count == 2 and (self._is_random(index) or self.is_binary(index)):
-                    samples.fill(operand, "binary", index)
-                elif self._is_random(index):
-                    flat_view(operand).fill_(0.5)
-            return count_values(self._values(operands))
+            for draw in range(_DRAWS):
+                values = self._values(self._draw(few, kind, draw))
+                if count_values(values) == MANY:
+                    return MANY
+                seen.update(values.unique().tolist())
+            return min(len(seen), MANY)
         return None
+
+    def _draw(self, few: Mapping[int, int], kind: samples.Kind, draw: int) -> Namespace:
+        operands = self._rig.operands(kind)
+        for index in range(len(self._operands)):
+            operand, seed = operand_of(operands, index), index * _DRAWS + draw
+            if few.get(index) == 2 and (self._is_random(index) or self.is_binary(index)):
+                samples.fill(operand, "binary", seed)
+            elif self._is_random(index) and index in few:
+                flat_view(operand).fill_(0.5)
+            elif self._is_random(index):
+                samples.fill(operand, kind, seed)
+        return operands
 
     def _is_random(self, index: int) -> bool:
         dtype = getattr(torch, self._operands[index].layout.dtype)
