@@ -24,14 +24,12 @@ class Run:
 
     def __init__(self, document: schema.RunDocument | None = None) -> None:
         self._document = document
+        self._why_empty = "Read them after the `with` block has ended."
 
     @property
     def _results(self) -> schema.RunDocument:
         if self._document is None:
-            raise InspectorError(
-                "This run has no results: its block has not ended, or was not tracked to its end. "
-                "Read them after the `with` block."
-            )
+            raise InspectorError(f"This run has no results. {self._why_empty}")
         return self._document
 
     @property

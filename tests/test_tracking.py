@@ -327,12 +327,14 @@ def test_the_buckets_of_data_parallel(tmp_path, as_view):
 def test_past_the_limit_the_block_still_runs_to_its_end(monkeypatch):
     monkeypatch.setattr(observer, "MAX_CALLS", 10)
     (model, x), steps = small(), 0
-    with pytest.raises(inspector.InspectorError, match="10 torch calls"), inspector.track(model):
+    with pytest.warns(UserWarning, match="10 torch calls"), inspector.track(model) as run:
         for _ in range(20):
             model(x).sum().backward()
             steps += 1
         assert not torch._C._autograd._profiler_enabled()
     assert steps == 20
+    with pytest.raises(inspector.InspectorError, match="Track one step"):
+        run.timeline  # noqa: B018
 
 
 def test_a_forward_from_before_the_block_is_reported():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,7 +47,18 @@ def track(
     meter, optimizers = _choose_meter(device_of(model)), _check_optimizers(optimizer)
     run, notebook = Run(), Notebook()
     trace = Trace(meter.device, notebook)
-    observer = observing.Observer(model, meter.device, notebook, trace.cut_short)
+
+    def give_up() -> None:
+        # An error would end the user's training, or skip the saving that follows it.
+        trace.cut_short()
+        notebook.clear()
+        run._why_empty = (
+            f"The block made more than {observing.MAX_CALLS:,} torch calls, which is the limit, "
+            "and goes on untracked. Track one step, not the loop."
+        )
+        warnings.warn(run._why_empty, stacklevel=1)
+
+    observer = observing.Observer(model, meter.device, notebook, give_up)
     first_sequence = compat.next_sequence_number()
     failure: BaseException | None = None
     with trace.running(), observer.installed():
@@ -58,16 +70,12 @@ def track(
         observer.owners.census(optimizers)
         reading = read_system(meter.device)
     try:
-        if trace.was_cut_short:
-            raise InspectorError(
-                f"The block made more than {observing.MAX_CALLS:,} torch calls, which is the "
-                "limit. It ran to its end, but there are no results. Track one step, not the loop."
-            )
-        with collector_paused():  # the replay's objects would set off a walk of the whole heap
-            history = replay(trace.events(), notebook, meter, first_sequence)
-            run._document = _assemble(model, meter, history, reading, failure)
-            history.clear()
-            notebook.clear()
+        if not trace.was_cut_short:
+            with collector_paused():  # the replay's objects would set off a walk of the whole heap
+                history = replay(trace.events(), notebook, meter, first_sequence)
+                run._document = _assemble(model, meter, history, reading, failure)
+                history.clear()
+                notebook.clear()
     except InspectorError:
         if failure is None:
             raise

@@ -27,7 +27,7 @@ from inspector.tracking.notes import Backward, Call, Notebook, Scope
 from inspector.tracking.owners import Owners
 from inspector.tracking.sight import Sight
 
-MAX_CALLS = 200_000
+MAX_CALLS = 100_000
 
 
 class Observer:
