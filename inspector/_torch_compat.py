@@ -357,8 +357,8 @@ def is_compiled_node(grad_fn: GradFn) -> bool:
 def start_trace() -> None:
     """Kineto's allocator events have addresses, unlike the legacy profiler's.
 
-    Operators are left out. Their records fragment malloc's heap, which costs a step of GPT-2 a
-    third more time, and their operands' records keep sparse and `torch.func` tensors alive.
+    Operators are left out. Their records fragment malloc's heap, which makes the step much
+    slower, and their operands' records keep sparse and `torch.func` tensors alive.
     """
     profiler = _C._profiler
     state, extras = profiler.ProfilerState.KINETO, profiler._ExperimentalConfig()
