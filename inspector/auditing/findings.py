@@ -177,7 +177,7 @@ class Search:
         contents, keepers = self._contents.get(number), self._blocks[number]
         by_node: dict[int, _Views] = collections.defaultdict(dict)
         for index, view, shape in contents.views if contents else ():
-            while self._graph.op_of(index) in _IMPLICIT_OPS and index + 1 < len(self._graph.nodes):
+            while index < len(self._graph.nodes) and self._graph.op_of(index) in _IMPLICIT_OPS:
                 index += 1
             if index in keepers:
                 by_node[index].setdefault(view, shape)
