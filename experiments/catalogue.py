@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 import inspector
-from experiments.common import RESULTS, write_table
+from experiments.common import RESULTS, write_table, write_text
 from experiments.operators import Operator, operators
 
 SMALLEST_BYTES = 64  # as in an audit
@@ -163,9 +163,7 @@ def page(table: pd.DataFrame) -> str:
 def main() -> None:
     rows = [row for operator in operators() for row in rows_of(operator)]
     write_table("operators", rows)
-    draft = RESULTS / ".operators.tmp"
-    draft.write_text(page(pd.DataFrame(rows)), encoding="utf-8")
-    draft.replace(RESULTS.parent / "docs" / "operators.md")
+    write_text(RESULTS.parent / "docs" / "operators.md", page(pd.DataFrame(rows)))
 
 
 if __name__ == "__main__":

@@ -38,6 +38,10 @@ def write_table(name: str, rows: list[dict[str, Any]]) -> None:
     print(table.to_string(index=False))
     table["torch"] = str(torch.__version__)
     table["device"] = f"cpu ({platform.machine()}, {torch.get_num_threads()} threads)"
-    draft = RESULTS / f".{name}.tmp"
-    table.to_csv(draft, index=False)
-    draft.replace(RESULTS / f"{name}.csv")
+    write_text(RESULTS / f"{name}.csv", table.to_csv(index=False))
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.write_text(text, encoding="utf-8", newline="")
+    draft.replace(path)

@@ -44,7 +44,7 @@ def place(step: Step, requested: Any) -> tuple[torch.device, bool]:
     _refuse_sharded(step.model)
     weights = {t.device for t in (list(step.model.parameters()) or step.model.buffers())}
     inputs = input_devices(step)
-    on_meta = any(t.is_meta for t in (*step.model.parameters(), *step.model.buffers()))
+    on_meta = is_on_meta(step.model)
     real = weights - {torch.device("meta")}
     if len(real) > 1:
         raise InspectorError(
@@ -74,6 +74,10 @@ def place(step: Step, requested: Any) -> tuple[torch.device, bool]:
     if inputs - allowed:
         raise InspectorError(misplaced_inputs(inputs - allowed, device))
     return device, on_meta
+
+
+def is_on_meta(model: torch.nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
 
 def input_devices(step: Step) -> set[torch.device]:

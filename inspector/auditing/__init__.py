@@ -12,7 +12,7 @@ from torch import Tensor
 
 from inspector.auditing.findings import Search
 from inspector.auditing.needs import Needs
-from inspector.devices import place
+from inspector.devices import is_on_meta, place
 from inspector.errors import InspectorError
 from inspector.frames import frame_of
 from inspector.measurement import Progress, by_place, measured
@@ -51,8 +51,7 @@ def audit(
 
 
 def audit_step(step: Step, progress: Progress = lambda *_: None) -> pd.DataFrame:
-    weights = (*step.model.parameters(), *step.model.buffers())
-    if any(tensor.is_meta for tensor in weights) or (placed := place(step, None))[1]:
+    if is_on_meta(step.model) or (placed := place(step, None))[1]:
         raise InspectorError(
             "The model's weights are on 'meta', by choice or because they do not fit, and an audit "
             "compares real values. Audit it with fewer layers: their findings repeat."

@@ -115,8 +115,9 @@ class Dependence:
         found: list[tuple[int, Tensor]] = []
         with rig.forward(self._operands) as (trial, inventory), contextlib.ExitStack() as stack:
             with compat.overrides_off():
-                self._alike = self._alike or _saved_alike(inventory)
-                self.positions = self.positions or inventory.save_positions()
+                if not self._baselines:  # the first run; all save the same
+                    self._alike = _saved_alike(inventory)
+                    self.positions = inventory.save_positions()
                 _randomize(list(trial.seed(self._incoming).values()))
                 for block, tensors in inventory.kept_tensors().items():
                     if change and block in change.blocks:

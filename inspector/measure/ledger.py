@@ -169,7 +169,7 @@ class _Forward:
         """The snippet must keep what the model's own call was seen to keep, and no more."""
         graph, kept = self._graph, self.kept[index]
         # Fake kernels save other tensors than real ones, and TorchScript changes as it settles.
-        if graph.is_hollow or graph.calls[node.call].target.op == "script":
+        if graph.is_hollow or graph.op_of(index) == "script":
             return
         seen = {kept[keep.block] for keep in keeps if keep.checkpointable}
         missed = [graph.storages[n] for n in set(node.saved).difference(kept.values())]

@@ -25,7 +25,7 @@ from inspector.tensors import is_plain
 
 
 class _Writes(TorchFunctionMode):
-    """Copies a tensor that was made elsewhere before backward first writes to it."""
+    """Copies a tensor that was made elsewhere before each write of backward to it."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from inspector import _torch_compat as compat
 from inspector import schema, timeline
-from inspector.devices import place
+from inspector.devices import is_on_meta, place
 from inspector.environment import describe_environment
 from inspector.errors import InspectorError, describe
 from inspector.host_memory import collector_paused
@@ -88,7 +88,7 @@ def track(
 
 def device_of(model: torch.nn.Module) -> torch.device:
     step = make_step(model, (), None, None)
-    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+    if is_on_meta(model):
         raise InspectorError(
             "The model's weights are on 'meta', by choice or because they do not fit, and tracking "
             "runs a real step. Use a smaller model, or `inspect` (`inspector run`), which does not."
