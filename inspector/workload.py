@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
-import importlib.machinery
-import importlib.util
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +19,7 @@ from inspector.capture.source import line_of
 from inspector.devices import parse_device
 from inspector.errors import InspectorError, describe, suggestion
 from inspector.headroom import available_bytes, failing_allocations, is_out_of_memory
+from inspector.importing import load_function
 from inspector.step import Step, make_step
 
 _DTYPES = {
@@ -36,7 +32,7 @@ _DTYPES = {
     "half": torch.float16,
     "double": torch.float64,
 }
-_FORMS = "file.py:function, package.module:function, hf:NAME, timm:NAME or torchvision:NAME"
+_PURPOSE = "Name one that returns (model, args) or (model, args, kwargs)."
 # The rest is for the recording forward and the largest node.
 _LARGEST_SHARE_FOR_WEIGHTS = 0.6
 
@@ -83,17 +79,7 @@ def _parse_dtype(name: str | None) -> torch.dtype | None:
 
 
 def _user_factory(target: str, options: Mapping[str, Any]) -> Callable[[], Any]:
-    place, _, name = target.rpartition(":")  # a Windows path has a colon of its own
-    if not place or not name.isidentifier():
-        raise InspectorError(f"Cannot tell what the target {target!r} names. Write {_FORMS}.")
-    module = _import(place)
-    function = getattr(module, name, None)
-    if not callable(function):
-        known = [key for key, value in vars(module).items() if callable(value)]
-        raise InspectorError(
-            f"{place} has no function {name!r}.{suggestion(name, known)} "
-            "Name one that returns (model, args) or (model, args, kwargs)."
-        )
+    function, name = load_function(target, _PURPOSE, zoo.SOURCES), target.rpartition(":")[2]
     try:
         inspect.signature(function).bind(**options)
     except TypeError as error:
@@ -104,49 +90,6 @@ def _user_factory(target: str, options: Mapping[str, Any]) -> Callable[[], Any]:
     except ValueError:
         pass  # a built-in has no signature to check
     return lambda: function(**options)
-
-
-def _import(place: str) -> Any:
-    is_file = place.endswith(".py") or "/" in place or "\\" in place
-    path = Path(place).expanduser()
-    if is_file and not path.is_file():
-        raise InspectorError(
-            f"There is no file {place}. Check the path, which starts at {Path.cwd()}."
-        )
-    # As under `python file.py` and `python -m`, the user's neighbouring modules can be imported.
-    folder = str(path.resolve().parent if is_file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    try:
-        return _import_file(path) if is_file else importlib.import_module(place)
-    except (Exception, SystemExit) as error:
-        if (
-            isinstance(error, ModuleNotFoundError)
-            and not is_file
-            and f"{place}.".startswith(f"{error.name}.")
-        ):
-            raise InspectorError(
-                f"There is no module {place!r}.{suggestion(place, zoo.SOURCES)} Write {_FORMS}."
-            ) from error
-        if is_file and "relative import" in str(error):
-            raise InspectorError(
-                f"{place} is part of a package. Name it as package.module:function."
-            ) from error
-        where = "" if isinstance(error, SyntaxError) else f", at {line_of(error)}"
-        raise InspectorError(
-            f"Importing {place} raised {describe(error)}{where}. Make it importable, with any "
-            "script code under `if __name__ == '__main__':`."
-        ) from error
-
-
-def _import_file(path: Path) -> Any:
-    name = path.stem if path.stem not in sys.modules else f"_inspected_{path.stem}"
-    loader = importlib.machinery.SourceFileLoader(name, str(path.resolve()))
-    spec = importlib.util.spec_from_loader(name, loader)
-    assert spec
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
 
 
 def _call(factory: Callable[[], Any], workload: Workload, meta: bool) -> Step:

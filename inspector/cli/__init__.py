@@ -8,6 +8,7 @@ import typer
 
 from inspector.cli.audit import audit
 from inspector.cli.run import run
+from inspector.cli.sweep import sweep
 from inspector.cli.track import track
 from inspector.errors import InspectorError
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, track, audit):
+for command in (run, track, audit, sweep):
     app.command()(command)
 
 
