@@ -6,19 +6,20 @@ import contextlib
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from inspector.errors import InspectorError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_files(texts: Mapping[Path, str]) -> None:
-    """No file is replaced until all have been written."""
+def write_files(texts: Mapping[Path, str | bytes | Iterable[str]]) -> None:
+    """No file is replaced until all have been written. A long text can come in parts."""
     drafts: dict[Path, Path] = {}
     try:
         for path, text in texts.items():
@@ -26,38 +27,62 @@ def write_files(texts: Mapping[Path, str]) -> None:
                 raise InspectorError(f"Cannot write {path}: it is a folder. Choose another path.")
             path.parent.mkdir(parents=True, exist_ok=True)
             drafts[path] = path.with_name(f".{uuid.uuid4().hex}.tmp")
-            with drafts[path].open(
-                "x", encoding="utf-8", errors="backslashreplace", newline=""
-            ) as file:
-                file.write(text)
+            with drafts[path].open("xb") as file:
+                file.writelines(map(encoded, [text] if isinstance(text, str | bytes) else text))
                 file.flush()
                 os.fsync(file.fileno())
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:
-        raise InspectorError(
-            f"Cannot write {path}: {error.strerror}. Choose a folder that you can write to and "
-            "that has room."
-        ) from error
+        raise _cannot_write(path, error) from error
     finally:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
 
 
+def append_text(path: Path, text: str) -> None:
+    """The text is on the disk when this returns. A crash can leave only a beginning of it."""
+    try:
+        with path.open("ab") as file:
+            file.write(encoded(text))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
+def _cannot_write(path: Path, error: OSError) -> InspectorError:
+    return InspectorError(
+        f"Cannot write {path}: {error.strerror}. Choose a folder that you can write to and that "
+        "has room."
+    )
+
+
+def encoded(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
+
+
 def json_text(document: Mapping[str, Any]) -> str:
     return json.dumps(document, allow_nan=False) + "\n"
 
 
-def csv_text(table: pd.DataFrame) -> str:
+def csv_text(table: pd.DataFrame, header: bool = True) -> str:
     cells = table.copy()
     for name in table.select_dtypes(exclude="number"):
         cells[name] = table[name].map(_as_text, na_action="ignore")
-    return cells.to_csv(index=False, lineterminator="\r\n")
+    return cells.rename(columns=_as_text).to_csv(index=False, header=header, lineterminator="\r\n")
 
 
 def _as_text(cell: Any) -> str:
     names = isinstance(cell, tuple) and cell and isinstance(cell[0], str)
-    text = " ".join(cell) if names else str(cell)
-    # The apostrophe is how spreadsheets mark text that would otherwise be run as a formula.
+    return guarded(" ".join(cell) if names else str(cell))
+
+
+def guarded(text: str) -> str:
+    """The apostrophe is how spreadsheets mark text that would otherwise be run as a formula."""
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+
+
+def unguarded(text: str) -> str:
+    return text[1:] if text == guarded(text[1:]) else text
