@@ -25,6 +25,8 @@ _CGROUPS = (
         "total_inactive_file",
     ),
 )
+_SIGNS_OF_NO_MEMORY = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory")
+_data_ceiling: int | None = None
 
 
 class OutOfRoomError(InspectorError):
@@ -42,7 +44,19 @@ def available_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return min([psutil.virtual_memory().available, *_container_room()])
+    return min([psutil.virtual_memory().available, *_container_room(), *_room_to_grow()])
+
+
+def limit_growth(nbytes: int) -> None:
+    """From now on, this process has room for only so much more host memory. Linux only."""
+    global _data_ceiling
+    if sys.platform == "linux":
+        _data_ceiling = psutil.Process().memory_info().data + nbytes
+
+
+def _room_to_grow() -> Iterator[int]:
+    if _data_ceiling is not None:
+        yield max(_data_ceiling - psutil.Process().memory_info().data, 0)
 
 
 def _container_room() -> Iterator[int]:
@@ -86,7 +100,7 @@ def failing_allocations(device: torch.device) -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
     )
 
 

@@ -45,13 +45,12 @@ class Workload:
     autocast: str | None = None
     device: str | None = None
     meta: bool = False
+    origin: str = "--batch, --seq and --set KEY=VALUE"  # of the options, for messages
 
 
 def build(workload: Workload) -> tuple[Step, torch.device | None]:
     """The step, and the device to measure it on if the model does not say."""
-    dtype, autocast = _parse_dtype(workload.dtype), _parse_dtype(workload.autocast)
-    if autocast not in (None, torch.bfloat16, torch.float16):
-        raise InspectorError(f"Autocast cannot use {workload.autocast}. Use bfloat16 or float16.")
+    dtype, autocast = parse_dtype(workload.dtype), parse_autocast(workload.autocast)
     device = parse_device(workload.device) if workload.device else None
     source, _, name = workload.target.partition(":")
     meta = workload.meta
@@ -59,7 +58,7 @@ def build(workload: Workload) -> tuple[Step, torch.device | None]:
         factory = zoo.SOURCES[source](name, dict(workload.options))
         meta = meta or not _weights_fit(_call(factory, workload, meta=True).model, dtype, device)
     else:
-        factory = _user_factory(workload.target, workload.options)
+        factory = _user_factory(workload)
     step = _call(factory, workload, meta)
     if device is None and any(weight.is_meta for weight in step.model.parameters()):
         inputs = [t.device for t in (*step.args, *step.kwargs.values()) if isinstance(t, Tensor)]
@@ -67,10 +66,20 @@ def build(workload: Workload) -> tuple[Step, torch.device | None]:
     return dataclasses.replace(_convert(step, dtype, device), autocast=autocast), device
 
 
-def _parse_dtype(name: str | None) -> torch.dtype | None:
+def parse_autocast(name: str | None) -> torch.dtype | None:
+    if name is None or _dtype_named(name) in (torch.bfloat16, torch.float16):
+        return parse_dtype(name)
+    raise InspectorError(f"Autocast cannot use {name}. Use bfloat16 or float16.")
+
+
+def _dtype_named(name: str) -> torch.dtype | None:
+    return _DTYPES.get(name.lower().removeprefix("torch."))
+
+
+def parse_dtype(name: str | None) -> torch.dtype | None:
     if name is None:
         return None
-    if dtype := _DTYPES.get(name.lower().removeprefix("torch.")):
+    if dtype := _dtype_named(name):
         return dtype
     raise InspectorError(
         f"Unknown dtype {name!r}.{suggestion(name, _DTYPES)} "
@@ -78,14 +87,19 @@ def _parse_dtype(name: str | None) -> torch.dtype | None:
     )
 
 
-def _user_factory(target: str, options: Mapping[str, Any]) -> Callable[[], Any]:
-    function, name = load_function(target, _PURPOSE, zoo.SOURCES), target.rpartition(":")[2]
+def load_factory(target: str) -> Callable[..., Any]:
+    return load_function(target, _PURPOSE, zoo.SOURCES)
+
+
+def _user_factory(workload: Workload) -> Callable[[], Any]:
+    function, options = load_factory(workload.target), workload.options
+    name = workload.target.rpartition(":")[2]
     try:
         inspect.signature(function).bind(**options)
     except TypeError as error:
         raise InspectorError(
             f"Cannot call {name}{inspect.signature(function)}: {error}. Its arguments come from "
-            "--batch, --seq and --set KEY=VALUE."
+            f"{workload.origin}."
         ) from error
     except ValueError:
         pass  # a built-in has no signature to check
@@ -101,7 +115,7 @@ def _call(factory: Callable[[], Any], workload: Workload, meta: bool) -> Step:
     except InspectorError:
         raise
     except (Exception, SystemExit) as error:
-        remedy = "Check it, and the values of --batch, --seq and --set."
+        remedy = f"Check it, and the values from {workload.origin}."
         if is_out_of_memory(error) and not meta:
             remedy = "Use --meta to measure it without its weights."
         elif meta and "meta" in str(error).lower():

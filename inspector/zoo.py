@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -127,12 +127,7 @@ def _hf_config(transformers: Any, name: str, fields: dict[str, Any]) -> Any:
     for part in (config, config.get_text_config()):
         part.use_cache = False
     for key, value in fields.items():
-        *parents, last = key.split(".")
-        owner = config
-        for parent in parents:
-            owner = getattr(owner, parent, None)
-        if last in ("attn_implementation", "experts_implementation"):
-            last = f"_{last}"
+        owner, last = _field(config, key)
         if not hasattr(owner, last):
             raise InspectorError(
                 f"The configuration of {name} has no field {key!r}."
@@ -147,6 +142,14 @@ def _hf_config(transformers: Any, name: str, fields: dict[str, Any]) -> Any:
                 f"Cannot set {key} to {value!r} ({describe(error)}). Give another value."
             ) from error
     return config
+
+
+def _field(config: Any, key: str) -> tuple[Any, str]:
+    """The part of the configuration that a dotted key leads to, and its attribute."""
+    *parents, last = key.split(".")
+    for parent in parents:
+        config = getattr(config, parent, None)
+    return config, f"_{last}" if last in ("attn_implementation", "experts_implementation") else last
 
 
 def _hf_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
@@ -215,6 +218,28 @@ def _check_length(model: torch.nn.Module, length: int, positions: int) -> None:
                 f"--seq {length} is more than the model's {positions} positions. Lower it, or add "
                 f"--set max_position_embeddings={length}."
             )
+
+
+def option_names(source: str, name: str, tried: Mapping[str, Any]) -> list[str]:
+    """The options that a target is known to take, and those in `tried` that it takes."""
+    if source == "hf":
+        config = _hf_config(_library("transformers", "hf"), name, {})
+        fields = [*config.to_dict(), *config.attribute_map, *tried]
+        return ["batch", "seq", *(key for key in fields if hasattr(*_field(config, key)))]
+    SOURCES[source](name, {})  # is there such a model?
+    names = ["batch", "image_size"]
+    # A builder passes its keywords on, so only a call tells which it takes.
+    for options in ({}, *({key: tried[key]} for key in tried.keys() - {*names, "seq"})):
+        try:
+            with torch.device("meta"):
+                names += inspect.signature(
+                    type(SOURCES[source](name, dict(options))()[0])
+                ).parameters
+        except Exception as error:
+            if "unexpected keyword argument" in str(error):
+                continue
+        names += options
+    return names
 
 
 SOURCES: dict[str, Callable[[str, dict[str, Any]], Factory]] = {

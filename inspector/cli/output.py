@@ -47,3 +47,35 @@ def progress() -> Iterator[Callable[[str, int, int | None], None]]:
         yield report
     finally:
         close()
+
+
+class PointProgress:
+    """A sweep's bar on stderr, with the time left, and lines above it."""
+
+    def __init__(self) -> None:
+        from tqdm import tqdm
+
+        self._bar: tqdm[Any] = tqdm(
+            bar_format="Checking the targets...", leave=False, disable=not sys.stderr.isatty()
+        )
+
+    def start(self, done: int, total: int) -> None:
+        self.close()
+        self._bar = type(self._bar)(
+            initial=done,
+            total=total,
+            leave=False,
+            smoothing=0,  # points differ too much for the last few to be a guide
+            mininterval=0.1 if sys.stderr.isatty() else 2,
+            miniters=1,
+            bar_format="{n:,} of {total:,} points |{bar:20}| {elapsed} so far, {remaining} left",
+        )
+
+    def advance(self) -> None:
+        self._bar.update()
+
+    def say(self, line: str) -> None:
+        self._bar.write(line, file=sys.stderr)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -2,6 +2,83 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from pathlib import Path
+from typing import Annotated
 
-def sweep() -> None:
+import typer
+
+from inspector.cli.output import PointProgress
+from inspector.errors import InspectorError
+from inspector.sizes import parse_size
+
+_LEAST_MEMORY = 2**20
+
+
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="The targets and the grid.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE.csv", help="A row per point. If it is there, the sweep goes on."
+        ),
+    ],
+    jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Points to run at a time. Default: 1.")
+    ] = None,
+    dask: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The time that a point may take.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The host memory that a point may take.")
+    ] = None,
+    nodes: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Also write a row per node.")
+    ] = None,
+    retry: Annotated[bool, typer.Option("--retry", help="Run the failed points again.")] = False,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="D", help="cpu, cuda (any free GPU) or cuda:N. Default: the model's."),
+    ] = None,
+    meter: Annotated[str, typer.Option(metavar="M", help="auto, allocator or process.")] = "auto",
+    timing: Annotated[bool, typer.Option(help="Time each node.")] = True,
+    meta: Annotated[
+        bool, typer.Option("--meta", help="Build no real weights, for models that do not fit.")
+    ] = False,
+) -> None:
     """Measure every point of a grid, into a CSV file."""
+    limit = None if memory is None else parse_size(memory)
+    if limit is not None and limit < _LEAST_MEMORY:
+        raise InspectorError(f"--memory {memory} is under 1 MiB. Give a unit, as in 8GiB.")
+    if timeout is not None and not timeout > 0:
+        raise InspectorError(f"--timeout {timeout:g} leaves no time. Leave it out for no limit.")
+    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise InspectorError(f"Unknown device {device!r}. Use 'cpu', 'cuda' or 'cuda:N'.")
+    if meter not in ("auto", "allocator", "process"):
+        raise InspectorError(f"Unknown meter {meter!r}. Use 'auto', 'allocator' or 'process'.")
+    if jobs and dask:
+        raise InspectorError("With --dask, each worker thread runs a point. Leave --jobs out.")
+    try:
+        from inspector.sweep.driver import Sweep, run_sweep
+        from inspector.sweep.results import STATUSES
+        from inspector.sweep.tasks import Options
+
+        options = Options(device, meter, timing, meta, timeout, limit)
+        with contextlib.closing(PointProgress()) as progress:
+            statuses, earlier = run_sweep(
+                Sweep(file, out, options, jobs or 1, dask, nodes, retry), progress
+            )
+    except KeyboardInterrupt:
+        again = "the same command, without --retry," if retry else "the same command"
+        typer.echo(f"Stopped. The finished rows are in {out}; run {again} to go on.", err=True)
+        raise typer.Exit(130) from None
+    total = statuses.total()
+    counts = ", ".join(f"{statuses[status]:,} {status}" for status in STATUSES if statuses[status])
+    kept = f" ({earlier:,} from an earlier run)" if earlier else ""
+    typer.echo(f"{total:,} point{'s' * (total != 1)} in {out}{kept}: {counts}.")
+    if statuses["ok"] < total:
+        typer.echo("The column error has the causes. To run those points again, add --retry.")
