@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
@@ -41,7 +42,11 @@ def connected(address: str, say: Callable[[str], None]) -> Iterator[Any]:
             f"Cannot reach a Dask scheduler at {address} ({describe(error)}). Give the address "
             "that `dask scheduler` prints, such as tcp://10.0.0.5:8786."
         ) from error
-    with client:
+    with contextlib.ExitStack() as stack:
+        # Dask logs tracebacks when it loses its scheduler, which our error says in a line.
+        stack.callback(logging.disable, logging.NOTSET)
+        logging.disable(logging.ERROR)
+        stack.enter_context(client)
         if not client.nthreads():
             say(f"{address} has no workers yet. The sweep starts when one joins.")
         yield functools.partial(_run_on, client)

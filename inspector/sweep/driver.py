@@ -122,8 +122,7 @@ def _open(sweep: Sweep, grid: Grid, points: list[Point], store: Store) -> NodeFi
     def is_retried(row: Row) -> bool:
         return sweep.retry and row["point"] in ids and (row["status"] != "ok" or lacks_nodes(row))
 
-    own = ids | store.rows.keys()
-    nodes = NodeFile(sweep.nodes, sweep.out, grid.axes, own) if sweep.nodes else None
+    nodes = NodeFile(sweep.nodes, sweep.out, grid.axes, store.rows) if sweep.nodes else None
     if any(lacks_nodes(row) and not is_retried(row) for row in store.rows.values()):
         raise InspectorError(
             f"--nodes needs each row's profile, and {profile_folder(sweep.out)} lacks some. Put "

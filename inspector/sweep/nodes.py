@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import csv
+import gzip
 import json
+import tempfile
+import zlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from inspector.errors import InspectorError
+from inspector.errors import InspectorError, describe
 from inspector.files import append_text, csv_text, unguarded, write_files
 from inspector.loading import load
-from inspector.sweep.results import COLUMNS, Row, cell, key_column, profile_path
+from inspector.profile import Profile
+from inspector.sweep.results import COLUMNS, Row, cell, key_column, profile_folder, profile_path
 from inspector.sweep.store import begins
 
 _START = "point,target,"
@@ -18,12 +22,14 @@ _START = "point,target,"
 
 class NodeFile:
     def __init__(self, path: Path, out: Path, keys: Collection[str], ids: Collection[str]) -> None:
-        """Refuses a file that holds anything but nodes of the points in `ids`."""
+        """Refuses a file that holds anything but nodes of this sweep, whose rows have the `ids`."""
         self._path, self._out, self._keys = path.resolve(), out, keys
         self._has_header = False
         if self._path == out.resolve():
             raise InspectorError("--nodes and --out name the same file. Give each its own.")
-        if path.exists() and not begins(_START, path) and not _holds_only(path, ids):
+        # A row that the user has deleted, to have it measured again, still has its profile.
+        stored = {each.name.partition(".")[0] for each in profile_folder(out).iterdir()}
+        if path.exists() and not begins(_START, path) and not _holds_only(path, {*ids, *stored}):
             raise InspectorError(
                 f"{path} is there already, and is not this sweep's file of nodes. Delete it, or "
                 "choose another --nodes."
@@ -38,7 +44,8 @@ class NodeFile:
     def _text(self, row: Row) -> str:
         if row["status"] != "ok":
             return ""
-        nodes, values = load(profile_path(self._out, row["point"])).nodes, json.loads(row["values"])
+        nodes = load_compressed(profile_path(self._out, row["point"])).nodes
+        values = json.loads(row["values"])
         first = {"point": row["point"], "target": unguarded(row["target"])} | {
             key_column(key, {*COLUMNS, *nodes.columns}): cell(values.get(key)) for key in self._keys
         }
@@ -47,12 +54,24 @@ class NodeFile:
         return text
 
 
-def _holds_only(path: Path, ids: Collection[str]) -> bool:
+def load_compressed(path: Path) -> Profile:
+    with tempfile.TemporaryDirectory() as folder:
+        plain = Path(folder, path.stem)
+        try:
+            plain.write_bytes(gzip.decompress(path.read_bytes()))
+        except (OSError, EOFError, zlib.error) as error:
+            raise InspectorError(
+                f"Cannot unpack {path} ({describe(error)}). Delete it, and add --retry."
+            ) from error
+        return load(plain)
+
+
+def _holds_only(path: Path, ids: set[str]) -> bool:
     try:
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            reader = csv.reader(file)
-            header = next(reader, [])
-            points = {cells[0] for cells in reader if len(cells) > 1}  # a cut id is alone
+            header = file.readline()
+            points = {cells[0] for cells in csv.reader(file) if len(cells) > 1}  # a cut id is alone
     except (OSError, csv.Error):
         return False
-    return header[:2] == ["point", "target"] and "mem_held" in header and points <= set(ids)
+    is_cut = not header.endswith("\n")
+    return header.startswith(_START) and (is_cut or ",mem_held," in header) and points <= ids

@@ -126,6 +126,7 @@ class Pool:
                     self._preloads = False
                     server.close()
                     server = _Server()
+                    server.ask([], unwanted)
                 outcome = server.ask(task, unwanted)
                 self._idle.put(server)
                 return outcome

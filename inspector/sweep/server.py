@@ -12,15 +12,13 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 
-import torch
-
-from inspector.sweep.actions import act
 from inspector.sweep.isolation import isolated
 from inspector.sweep.tasks import Outcome, Task
 
+_LOOK_SECONDS = 0.1
 # Importing transformers itself is lazy, and saves little.
 _SLOW_PARTS = {"transformers": ("modeling_utils", "generation.utils", "models.auto.modeling_auto")}
 
@@ -29,10 +27,30 @@ def serve(caller: Connection) -> None:
     """Answers a task with its outcome, and libraries to import with whether it can still fork."""
     while True:
         message = caller.recv()
-        caller.send(_run(message, caller) if isinstance(message, Task) else _preload(message))
+        if isinstance(message, Task):
+            caller.send(_run(message, caller))
+        else:
+            with _ending_with(caller):
+                can_fork = _preload(message)
+            caller.send(can_fork)
+
+
+@contextlib.contextmanager
+def _ending_with(caller: Connection) -> Iterator[None]:
+    """For imports, which can take long. The caller sends nothing meanwhile, unless it hangs up."""
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(0) if caller.poll() else None)
+    signal.setitimer(signal.ITIMER_REAL, _LOOK_SECONDS, _LOOK_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 def _preload(libraries: Iterable[str]) -> bool:
+    import torch
+
+    importlib.import_module("inspector.sweep.actions")
     for library in libraries:
         with contextlib.suppress(Exception):  # the point that needs it will say what is wrong
             importlib.import_module(library)
@@ -42,6 +60,8 @@ def _preload(libraries: Iterable[str]) -> bool:
 
 
 def _run(task: Task, caller: Connection) -> Outcome:
+    from inspector.sweep.actions import act
+
     with tempfile.TemporaryDirectory(prefix="inspector-", ignore_cleanup_errors=True) as scratch:
         folder = os.path.realpath(scratch)
         if task.source and task.directory:
