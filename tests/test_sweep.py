@@ -14,8 +14,8 @@ import pytest
 import torch
 import transformers
 
+import inspector
 from inspector.sweep.gpus import Gpu, usable
-from inspector.sweep.nodes import load_compressed
 from inspector.sweep.pool import POOL
 from inspector.sweep.results import read_results
 from tests import oracle
@@ -75,7 +75,7 @@ def test_a_row_per_point_and_only_new_points_run_again(sweep):
         for op, size in (("linear", 0), ("tanh", batch * 5 * 16 * 4), ("sum", 4))
     ]
     for result in read_results("out.csv"):
-        assert load_compressed(result.profile).held_bytes == held(**result.values)
+        assert inspector.load(result.profile).held_bytes == held(**result.values)
 
     nodes = Path("nodes.csv").read_bytes()
     for cut in (20, nodes.index(b"\n") + 5, nodes.rindex(b"import")):
@@ -196,7 +196,7 @@ def test_attention_and_checkpointing_reach_transformers_models(sweep):
     assert [(r.held_bytes, r.peak_bytes) for r in gpt2] == [plain, checkpointed] * 2
     assert "only on a transformers model" in refused.error
     assert resnet.values == {"batch": 2, "num_classes": 3, "image_size": 32}
-    assert list(load_compressed(resnet.profile).nodes["shape"])[-2] == (2, 3)
+    assert list(inspector.load(resnet.profile).nodes["shape"])[-2] == (2, 3)
     assert [row["transformers"] for row in rows_of()][3:5] == [transformers.__version__, ""]
 
     for target, typo, hint in (

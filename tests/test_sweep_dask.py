@@ -13,8 +13,8 @@ import distributed
 import psutil
 import pytest
 
+import inspector
 from inspector.sweep import cluster as on_cluster
-from inspector.sweep.nodes import load_compressed
 from inspector.sweep.results import read_results
 from inspector.sweep.sources import find_source
 from tests.sweeping import (
@@ -85,7 +85,7 @@ def test_a_cluster_needs_no_shared_disk_and_can_lose_a_worker(client, run, monke
     assert sorted((r.values["batch"], r.held_bytes) for r in results) == [
         (batch, held(batch)) for batch in range(1, 6)
     ]
-    assert load_compressed(results[0].profile).held_bytes == held(results[0].values["batch"])
+    assert inspector.load(results[0].profile).held_bytes == held(results[0].values["batch"])
 
     def age_torch():
         from inspector.sweep.pool import POOL

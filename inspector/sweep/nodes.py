@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import csv
-import gzip
 import json
-import tempfile
-import zlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from inspector.errors import InspectorError, describe
+from inspector.errors import InspectorError
 from inspector.files import append_text, csv_text, unguarded, write_files
 from inspector.loading import load
-from inspector.profile import Profile
 from inspector.sweep.results import COLUMNS, Row, cell, key_column, profile_folder, profile_path
 from inspector.sweep.store import begins
 
@@ -44,7 +40,7 @@ class NodeFile:
     def _text(self, row: Row) -> str:
         if row["status"] != "ok":
             return ""
-        nodes = load_compressed(profile_path(self._out, row["point"])).nodes
+        nodes = load(profile_path(self._out, row["point"])).nodes
         values = json.loads(row["values"])
         first = {"point": row["point"], "target": unguarded(row["target"])} | {
             key_column(key, {*COLUMNS, *nodes.columns}): cell(values.get(key)) for key in self._keys
@@ -52,18 +48,6 @@ class NodeFile:
         text = csv_text(nodes.assign(**first)[[*first, *nodes.columns]], not self._has_header)
         self._has_header = True
         return text
-
-
-def load_compressed(path: Path) -> Profile:
-    with tempfile.TemporaryDirectory() as folder:
-        plain = Path(folder, path.stem)
-        try:
-            plain.write_bytes(gzip.decompress(path.read_bytes()))
-        except (OSError, EOFError, zlib.error) as error:
-            raise InspectorError(
-                f"Cannot unpack {path} ({describe(error)}). Delete it, and add --retry."
-            ) from error
-        return load(plain)
 
 
 def _holds_only(path: Path, ids: set[str]) -> bool:
