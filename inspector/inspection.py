@@ -14,6 +14,7 @@ from inspector.environment import describe_environment
 from inspector.errors import InspectorError
 from inspector.host_memory import collector_paused
 from inspector.measure import tables
+from inspector.measure.records import graph_record
 from inspector.measure.timing import add_time_of_sums
 from inspector.measure.verify import plain_step
 from inspector.measurement import Measurement, Progress, measured
@@ -90,7 +91,7 @@ def _assemble(
     nodes = tables.node_rows(recording, costs, ledger)
     document = schema.Document(
         format="inspector-profile",
-        version=1,
+        version=2,
         model=graph.module_types[""],
         environment=describe_environment(meter.device, graph.is_hollow),
         meter=meter.name,
@@ -104,5 +105,6 @@ def _assemble(
         nodes=nodes,
         saved=tables.saved_rows(graph, nodes, ledger),
         modules=tables.module_rows(graph, nodes, ledger, timing),
+        graph=graph_record(recording, ledger),
     )
     return Profile(document)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gzip
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +34,15 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _read(path: str | os.PathLike[str]) -> Any:
     try:
-        data = json.loads(Path(path).read_bytes())
+        content = Path(path).read_bytes()
+        data = json.loads(gzip.decompress(content) if Path(path).suffix == ".gz" else content)
+    except (ValueError, RecursionError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise InspectorError(f"{path} is damaged, or is not JSON ({error}). {_REMEDY}") from error
     except OSError as error:
         raise InspectorError(
             f"Cannot read {path}: {error.strerror}. Give the path of a profile's or a run's JSON "
             "file."
         ) from error
-    except (ValueError, RecursionError) as error:
-        raise InspectorError(f"{path} is damaged, or is not JSON ({error}). {_REMEDY}") from error
     if not isinstance(data, dict) or str(data.get("format")) not in _FORMATS:
         raise InspectorError(
             f"{path} is not an Inspector profile or run. Give a file written by their save, or the "
@@ -52,6 +55,8 @@ def _read(path: str | os.PathLike[str]) -> Any:
             f"{path} has format version {version}, which is newer than the {latest} that this "
             "Inspector reads. Upgrade Inspector."
         )
+    if (data["format"], version) == (schema.FORMAT, 1):
+        data.update(version=2, graph=None)
     try:
         return pydantic.TypeAdapter(document_type).validate_python(data)
     except pydantic.ValidationError as error:
@@ -63,7 +68,22 @@ def _read(path: str | os.PathLike[str]) -> Any:
 def _fault_of_profile(document: schema.Document) -> str | None:
     if sum(node["mem_held"] for node in document["nodes"]) != document["held_bytes"]:
         return "its nodes do not add up to held_bytes"
+    if (graph := document["graph"]) and not _is_whole(graph, len(document["nodes"])):
+        return "its graph does not match its nodes"
     return None
+
+
+def _is_whole(graph: schema.GraphRecord, count: int) -> bool:
+    calls, nodes = graph["calls"], graph["nodes"]
+    values = [value for node in nodes for value in (*node["operands"], *node["outputs"])]
+    return (
+        len(nodes) == count
+        and all(node["call"] < len(calls) for node in nodes)
+        and all(len(n["operands"]) == len(calls[n["call"]]["operands"]) for n in nodes)
+        and all(len(n["outputs"]) == len(calls[n["call"]]["outputs"]) for n in nodes)
+        and all(number < len(graph["storages"]) for numbers, _ in values for number in numbers)
+        and all(call["start"] <= call["stop"] <= count for call in graph["module_calls"])
+    )
 
 
 def _fault_of_run(document: schema.RunDocument) -> str | None:

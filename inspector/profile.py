@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gzip
 import os
 import warnings
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from inspector import schema
+from inspector.errors import InspectorError
 from inspector.files import csv_text, json_text, write_files
 from inspector.frames import frame_of
 from inspector.screen.profile import profile_text
@@ -87,8 +89,9 @@ class Profile:
         return list(self._document["notices"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the profile as JSON, for `inspector.load`."""
-        write_files({Path(path): json_text(self._document)})
+        """Write the profile as JSON, for `inspector.load`. A name in .gz compresses it."""
+        text, file = json_text(self._document), Path(path)
+        write_files({file: gzip.compress(text.encode()) if file.suffix == ".gz" else text})
 
     def summary(self, width: int = 120) -> str:
         """The totals, the largest saved tensors and the modules, as `print` shows them."""
@@ -103,6 +106,20 @@ class Profile:
                 f"This total is an estimate. Not measured: {unmeasured[0]} See profile.unmeasured.",
                 stacklevel=3,
             )
+
+
+def document_of(profile: Profile) -> schema.Document:
+    """The plain data that a profile's readers work from."""
+    return profile._document
+
+
+def graph_of(document: schema.Document) -> schema.GraphRecord:
+    if document["graph"] is None:
+        raise InspectorError(
+            "This profile was saved in format 1, which has the tables but not the graph. Measure "
+            "the model again."
+        )
+    return document["graph"]
 
 
 def write_folder(profile: Profile, folder: Path) -> None:

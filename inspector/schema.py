@@ -1,16 +1,15 @@
 """The file formats of a profile and of a run. A table's columns are its rows' fields, in order.
 
-Version 1 is the first of each. A change that old files would fail needs a new version and a
-migration.
+A change that old files would fail needs a new version, and a migration in `loading`.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt
 from typing_extensions import TypedDict
 
 FORMAT = "inspector-profile"
-VERSION = 1
+VERSION = 2
 
 Bytes = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Shape = tuple[int, ...]
@@ -57,6 +56,62 @@ class ModuleRow(TypedDict):
     time_bwd_ms: float | None
 
 
+class TensorRecord(TypedDict):
+    shape: Shape
+    stride: Shape | None  # None unless it is dense
+    dtype: str
+    device: str
+    requires_grad: bool
+
+
+class CallRecord(TypedDict):
+    """In arguments, {"tensor": i} is operand i, and {"object": type} what JSON cannot hold."""
+
+    op: str
+    is_torch_function: bool  # not a region, nor a custom operator
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    operands: list[TensorRecord]
+    outputs: list[TensorRecord]
+    written: list[int]  # operands
+    autocast: bool
+    attention_backends: list[str] | None  # the enabled ones, for an attention call
+
+
+# A tensor's storages, and the number of the gradient that it takes or gives.
+ValueRecord = tuple[tuple[NonNegativeInt, ...], NonNegativeInt | None]
+# A place where the peak can fall: the bytes alive, and the scratch space on top of them.
+Level = tuple[Bytes, Bytes]
+
+
+class NodeRecord(TypedDict):
+    call: NonNegativeInt
+    operands: list[ValueRecord]
+    outputs: list[ValueRecord]
+    forward_levels: list[Level]
+    backward_levels: list[Level]
+
+
+class StorageRecord(TypedDict):
+    kind: str
+    bytes: Bytes
+    trained: bool  # it is a weight that gets a gradient
+
+
+class ModuleCallRecord(TypedDict):
+    module: str
+    start: NonNegativeInt  # its nodes are start to stop - 1
+    stop: NonNegativeInt
+
+
+class GraphRecord(TypedDict):
+    calls: list[CallRecord]
+    nodes: list[NodeRecord]  # one for each row of the nodes table
+    storages: list[StorageRecord]
+    module_calls: list[ModuleCallRecord]
+    loss: ValueRecord
+
+
 class Verification(TypedDict):
     held_bytes: int
     peak_bytes: int
@@ -64,7 +119,7 @@ class Verification(TypedDict):
 
 class Document(TypedDict):
     format: Literal["inspector-profile"]
-    version: Literal[1]
+    version: Literal[2]
     model: str
     environment: dict[str, str | int | None]
     meter: str
@@ -78,6 +133,7 @@ class Document(TypedDict):
     nodes: list[NodeRow]
     saved: list[SavedRow]
     modules: list[ModuleRow]
+    graph: GraphRecord | None  # None if it was measured under version 1
 
 
 RUN_FORMAT = "inspector-run"

@@ -62,11 +62,13 @@ def test_a_file_that_an_editor_saved_again(profile, path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.update(version=2), "newer.*Upgrade"),
+        (lambda data: data.update(version=3), "newer.*Upgrade"),
         (lambda data: data.pop("format"), "not an Inspector profile"),
         (lambda data: data.pop("saved"), "damaged at saved"),
         (lambda data: data["nodes"][3].update(mem_run="many"), "damaged at nodes.3.mem_run"),
         (lambda data: data["nodes"].pop(), "do not add up"),
+        (lambda data: data["graph"]["calls"].pop(), "graph does not match"),
+        (lambda data: data["graph"]["storages"].clear(), "graph does not match"),
     ],
 )
 def test_a_damaged_or_newer_file(path, change, message):

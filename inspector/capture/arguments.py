@@ -19,8 +19,26 @@ class Arguments:
         self.tensors: list[Tensor] = []  # x0, x1, ...
         self.objects: dict[str, Any] = {}
         self._names: dict[int, str] = {}
+        self._given = args, kwargs
         self.positional = tuple([self._spell(arg) for arg in args])
         self.keywords = tuple([(name, self._spell(arg)) for name, arg in kwargs.items()])
+
+    def plain(self) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments as `schema.CallRecord` has them."""
+        positions = {id(tensor): index for index, tensor in enumerate(self.tensors)}
+
+        def plain(value: Any) -> Any:
+            if id(value) in positions:
+                return {"tensor": positions[id(value)]}
+            if type(value) in (list, tuple, torch.Size):
+                return [plain(item) for item in value]
+            finite = type(value) is float and math.isfinite(value)
+            if finite or type(value) in (bool, int, str, type(None)):
+                return value
+            return {"object": type(value).__name__}
+
+        args, kwargs = self._given
+        return plain(args), {name: plain(value) for name, value in kwargs.items()}
 
     def _spell(self, value: Any) -> str:
         kind = type(value)

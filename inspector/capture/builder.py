@@ -14,6 +14,7 @@ from inspector import _torch_compat as compat
 from inspector._torch_compat import Edge, GradFn
 from inspector.capture.arguments import Arguments
 from inspector.capture.casts import cached_cast
+from inspector.capture.description import describe_call
 from inspector.capture.recording import Job, LiveOperand, Recording
 from inspector.capture.registry import Registry
 from inspector.capture.saves import Saves
@@ -357,7 +358,8 @@ class Builder:
             for operand, spec in zip(draft.live, call.operands, strict=True)
         ]
         shown = len(draft.arguments.tensors)
-        job = Job(call, write_snippet(call, examples, draft.arguments.objects, shown), index)
+        snippet = write_snippet(call, examples, draft.arguments.objects, shown)
+        job = Job(call, snippet, index, describe_call(call, draft.arguments))
         job.values = {i: flat_view(t).clone() for i, t in enumerate(examples) if t is not None}
         self._graph.calls.append(call)
         self._jobs.append(job)

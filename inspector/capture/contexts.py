@@ -12,6 +12,10 @@ _ATTENTION_BACKENDS = {
 }
 
 
+def attention_backends() -> list[str]:
+    return [name for name, is_on in _ATTENTION_BACKENDS.items() if is_on()]
+
+
 def current_contexts(op: str, device: torch.device) -> tuple[str, ...]:
     contexts = []
     if torch.is_inference_mode_enabled():
@@ -21,7 +25,7 @@ def current_contexts(op: str, device: torch.device) -> tuple[str, ...]:
     if torch.is_autocast_enabled(device.type):
         contexts.append(f"torch.autocast('{device.type}', {torch.get_autocast_dtype(device.type)})")
     if "attention" in op:
-        enabled = [name for name, is_on in _ATTENTION_BACKENDS.items() if is_on()]
+        enabled = attention_backends()
         if len(enabled) < len(_ATTENTION_BACKENDS):
             backends = ", ".join(f"torch.nn.attention.SDPBackend.{name}" for name in enabled)
             contexts.append(f"torch.nn.attention.sdpa_kernel([{backends}])")

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from inspector._torch_compat import Edge
 from inspector.capture.snippet import Snippet
 from inspector.graph import Call, Graph
+from inspector.schema import CallRecord
 
 
 class LiveOperand(NamedTuple):
@@ -44,6 +45,7 @@ class Job:
     call: Call
     snippet: Snippet
     node: int  # the first that makes this call
+    record: CallRecord
     values: dict[int, Tensor] = field(default_factory=dict)  # of index and mask operands, flat
     live: Live | None = None
     measured: bool = False  # while it was live

@@ -13,6 +13,7 @@ from inspector.graph import Graph, Layout, Node
 from inspector.measure.costs import UNNAMED, Cost, Gradient, Sum, layout_bytes, summed_layout
 from inspector.measure.heap import Allocation, Heap
 from inspector.meters.base import Meter
+from inspector.schema import Level
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class Backward:
         self._waiting: dict[int | None, _Tensor] = {}
         self._running = 0
         self.sums: list[tuple[int, Sum]] = []  # each with the node whose gradient is added
+        self.levels: dict[int, list[Level]] = collections.defaultdict(list)  # by node
         self._still_due: collections.Counter[int | None] = collections.Counter()
 
     def run(
@@ -36,6 +38,7 @@ class Backward:
     ) -> None:
         graph = self._graph
         running = self._count_deliveries(costs)
+        self._heap.levels = self.levels[running[0] if running else len(costs) - 1]
         root = self._new(graph.loss_layout)
         self._hold(root)  # `backward` keeps the gradient that it starts from
         self._deliver(graph.loss.slot, root)
@@ -43,7 +46,7 @@ class Backward:
         for number, slot in enumerate(graph.slots):
             inner[slot.inside].append(number)
         for index in running:
-            self._running = index
+            self._running, self._heap.levels = index, self.levels[index]
             self._run_node(graph.nodes[index], costs[index], dict(storages[index]), kept[index])
             for number in inner.get(index, ()):  # the node has added these to its own gradients
                 if number in self._waiting:

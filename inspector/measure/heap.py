@@ -25,6 +25,7 @@ class Heap:
         self.alive: dict[int, Allocation] = {}
         self.used = 0
         self.peak = 0
+        self.levels: list[tuple[int, int]] = []  # where `note_peak` writes; one list per node
 
     def allocate(self, allocation: Allocation, number: int | None = None) -> int:
         """The caller owns the first reference."""
@@ -34,6 +35,7 @@ class Heap:
         return number
 
     def note_peak(self, transient: int = 0) -> None:
+        self.levels.append((self.used, transient))
         self.peak = max(self.peak, self.used + transient)
 
     def acquire(self, numbers: Iterable[int]) -> None:

@@ -10,6 +10,7 @@ from inspector.measure.backward import Backward
 from inspector.measure.costs import UNNAMED, Block, Cost, Keep, Sum
 from inspector.measure.heap import Allocation, Heap
 from inspector.meters.base import Meter
+from inspector.schema import Level
 
 
 @dataclass
@@ -25,6 +26,9 @@ class Ledger:
     # By node: the storage behind each of its cost's blocks, and behind those that it still keeps.
     storages: list[dict[int, int]]
     kept: list[dict[int, int]]
+    # By node: each place where the peak could fall.
+    forward_levels: list[list[Level]]
+    backward_levels: dict[int, list[Level]] = field(default_factory=dict)
     peak_bytes: int = 0
     sums: list[tuple[int, Sum]] = field(default_factory=list)
 
@@ -38,6 +42,7 @@ def add_up(graph: Graph, costs: list[Cost], meter: Meter) -> Ledger:
     backward = Backward(graph, heap, meter)
     backward.run(costs, forward.storages, forward.kept)
     ledger.peak_bytes, ledger.sums = heap.peak, backward.sums
+    ledger.backward_levels = backward.levels
     return ledger
 
 
@@ -54,11 +59,14 @@ class _Forward:
         for index, node in enumerate(graph.nodes):
             for number in {*(s for value in node.operands for s in value.storages), *node.saved}:
                 self._users[number].append(index)
+        self._levels: list[list[Level]] = []
         self.storages: list[dict[int, int]] = []  # by node: the storage behind each of its blocks
         self.kept: list[dict[int, int]] = []  # the same, for the blocks that it still keeps
 
     def run(self, index: int, cost: Cost) -> None:
         node, heap = self._graph.nodes[index], self._heap
+        heap.levels = []
+        self._levels.append(heap.levels)
         self._release_due(index)
         for number in node.adopted:
             self._allocate_recorded(number, index)
@@ -196,6 +204,7 @@ class _Forward:
             self._doubts,
             self.storages,
             self.kept,
+            self._levels,
         )
 
     def _hand_to_graph(self, number: int, keepers: dict[int, bool], is_leaf: bool) -> None:
