@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/inspector run hf:examples/gpt2-small --batch 2 --seq 256
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

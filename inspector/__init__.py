@@ -6,23 +6,38 @@ import importlib
 import random
 from typing import TYPE_CHECKING, Any
 
-from inspector.errors import InspectorError
+from inspector.errors import BudgetError, InspectorError
 
 if TYPE_CHECKING:
     from inspector.auditing import audit
+    from inspector.estimators.validation import validate
     from inspector.inspection import inspect
     from inspector.loading import load
     from inspector.profile import Profile
     from inspector.run import Run
+    from inspector.scaling import fit_scaling
     from inspector.tracking import track
 
-__all__ = ["InspectorError", "Profile", "Run", "audit", "inspect", "load", "track"]
+__all__ = [
+    "BudgetError",
+    "InspectorError",
+    "Profile",
+    "Run",
+    "audit",
+    "fit_scaling",
+    "inspect",
+    "load",
+    "track",
+    "validate",
+]
 
 # Imported on first use, so that `--help` and reading a profile do not pay for torch.
 _HOMES = {
     "inspect": "inspection",
     "track": "tracking",
     "audit": "auditing",
+    "validate": "estimators.validation",
+    "fit_scaling": "scaling",
     "load": "loading",
     "Profile": "profile",
     "Run": "run",

@@ -1,4 +1,4 @@
-"""The error that Inspector raises, and helpers for its messages."""
+"""The errors that Inspector raises, and helpers for its messages."""
 
 from __future__ import annotations
 
@@ -8,6 +8,17 @@ from collections.abc import Iterable
 
 class InspectorError(Exception):
     """Base of every error that Inspector raises. The message names the cause and the remedy."""
+
+
+class BudgetError(InspectorError):
+    """Nothing fits the budget. `minimum_bytes` is the smallest one that would do."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (str(self), self.minimum_bytes)
 
 
 def describe(error: BaseException) -> str:

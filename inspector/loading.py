@@ -32,6 +32,17 @@ def load(path: str | os.PathLike[str]) -> Any:
     return Run(document) if is_run else Profile(document)
 
 
+def load_profile(source: Any) -> Profile:
+    """For the functions that take a profile or the path of one."""
+    found = load(source) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(found, Profile):
+        raise InspectorError(
+            f"A profile is needed here, not a {type(found).__name__}. Give what inspector.inspect "
+            "returns, or the profile.json of `inspector run --out`."
+        )
+    return found
+
+
 def _read(path: str | os.PathLike[str]) -> Any:
     try:
         content = Path(path).read_bytes()

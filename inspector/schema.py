@@ -110,6 +110,7 @@ class GraphRecord(TypedDict):
     storages: list[StorageRecord]
     module_calls: list[ModuleCallRecord]
     loss: ValueRecord
+    left_bytes: NonNegativeInt  # alive after backward: the gradients, above all
 
 
 class Verification(TypedDict):
@@ -212,3 +213,33 @@ class FindingRow(TypedDict):
     module: str
     source: str
     advice: str
+
+
+class ComparisonRow(TypedDict):
+    estimator: str
+    estimate_bytes: Bytes | None
+    measured_bytes: Bytes | None
+    error_bytes: Bytes | None
+    error_percent: float | None
+    uncovered_bytes: Bytes | None
+    held_bytes: Bytes
+    problem: str | None
+
+
+class PartRow(TypedDict):
+    estimator: str
+    by: str
+    name: str
+    estimate_bytes: Bytes | None
+    measured_bytes: Bytes
+    error_bytes: Bytes | None
+
+
+class SummaryRow(TypedDict):
+    estimator: str
+    points: Bytes
+    not_estimated: Bytes
+    mean_abs_error_percent: float | None
+    lowest_error_percent: float | None
+    highest_error_percent: float | None
+    lowest_coverage_percent: float | None

@@ -1,5 +1,7 @@
 """What several test modules share."""
 
+import functools
+
 import torch
 import transformers
 from torch import nn
@@ -47,3 +49,25 @@ class Lambda(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.body(self, *args, **kwargs)
+
+
+OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9),
+    "adamw": torch.optim.AdamW,
+}
+
+
+def whole_device_bytes(model, args, kwargs, optimizer=None):
+    """The peak of two training steps, with the weights and inputs that were there before."""
+    update = OPTIMIZERS[optimizer](model.parameters()) if optimizer else None
+
+    def train():
+        for _ in range(2):
+            oracle.loss_of(model(*args, **kwargs)).backward()
+            if update:
+                update.step()
+            model.zero_grad()
+
+    tensors = {*model.parameters(), *model.buffers(), *args, *kwargs.values()}
+    return sum(tensor.nbytes for tensor in tensors) + oracle.watch(train).peak_bytes

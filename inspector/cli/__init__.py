@@ -8,8 +8,10 @@ import typer
 
 from inspector.cli.audit import audit
 from inspector.cli.run import run
+from inspector.cli.scale import scale
 from inspector.cli.sweep import sweep
 from inspector.cli.track import track
+from inspector.cli.validate import validate
 from inspector.errors import InspectorError
 
 app = typer.Typer(
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, track, audit, sweep):
+for command in (run, track, audit, sweep, validate, scale):
     app.command()(command)
 
 

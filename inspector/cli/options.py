@@ -38,6 +38,18 @@ Autocast = Annotated[
 Device = Annotated[
     str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. Default: the model's.")
 ]
+Meta = Annotated[
+    bool, typer.Option("--meta", help="Build no real weights, for a model that does not fit.")
+]
+Total = Annotated[
+    bool, typer.Option("--total", help="Count weights and inputs against the budget too.")
+]
+BudgetOptimizer = Annotated[
+    str | None,
+    typer.Option(
+        "--optimizer", metavar="NAME", help="Also count adamw, adam, sgd or sgd-momentum."
+    ),
+]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 

@@ -8,7 +8,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_UNITS = {"Recording": "nodes", "Measuring": "nodes", "Testing": "saved tensors"}
+_UNITS = {
+    "Recording": "nodes",
+    "Measuring": "nodes",
+    "Testing": "saved tensors",
+    "Fitting": "points",
+}
 
 
 def screen_width() -> int:

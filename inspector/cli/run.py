@@ -21,9 +21,7 @@ def run(
     device: options.Device = None,
     meter: Annotated[str, typer.Option(metavar="M", help="auto, allocator or process.")] = "auto",
     timing: Annotated[bool, typer.Option(help="Time each node.")] = True,
-    meta: Annotated[
-        bool, typer.Option("--meta", help="Build no real weights, for a model that does not fit.")
-    ] = False,
+    meta: options.Meta = False,
     verify: Annotated[
         bool, typer.Option("--verify", help="Also run a plain step, and show both figures.")
     ] = False,

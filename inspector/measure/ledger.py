@@ -30,6 +30,7 @@ class Ledger:
     forward_levels: list[list[Level]]
     backward_levels: dict[int, list[Level]] = field(default_factory=dict)
     peak_bytes: int = 0
+    left_bytes: int = 0
     sums: list[tuple[int, Sum]] = field(default_factory=list)
 
 
@@ -42,7 +43,7 @@ def add_up(graph: Graph, costs: list[Cost], meter: Meter) -> Ledger:
     backward = Backward(graph, heap, meter)
     backward.run(costs, forward.storages, forward.kept)
     ledger.peak_bytes, ledger.sums = heap.peak, backward.sums
-    ledger.backward_levels = backward.levels
+    ledger.backward_levels, ledger.left_bytes = backward.levels, heap.used
     return ledger
 
 

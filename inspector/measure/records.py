@@ -36,4 +36,5 @@ def graph_record(recording: Recording, ledger: Ledger) -> GraphRecord:
             if not call.inside_region
         ],
         loss=(graph.loss.storages, graph.loss.slot),
+        left_bytes=max(ledger.left_bytes, 0),
     )

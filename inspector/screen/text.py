@@ -16,7 +16,11 @@ ROWS = 8
 _MOST_MESSAGES = 3
 _NARROW = 100  # below this width the columns that say least are left out
 _OPTIONAL_COLUMNS = ("share", "tensor", "type")
-_SIZE_COLUMNS = ("total", "held", "size", "share", "checkpointing frees")
+_SIZE_COLUMNS = (
+    *"total held size share estimate measured error uncovered points lowest highest covers".split(),
+    "checkpointing frees",
+    "mean error",
+)
 
 Cells = dict[str, str]
 Tables = Mapping[str, list[Cells]]  # by title

@@ -1,0 +1,80 @@
+"""What a memory budget has to cover: the step alone, or a whole device."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+from inspector.errors import InspectorError, suggestion
+from inspector.profile import graph_of
+from inspector.schema import Document
+from inspector.sizes import parse_size
+
+# Copies of the trained weights that each keeps as state.
+_STATE_COPIES = {"adamw": 2, "adam": 2, "sgd": 0, "sgd-momentum": 1}
+_STEP_COUNTER_BYTES = 4
+_SCALAR_BYTES = 16  # a Python number in an update becomes a tensor, which is then converted
+
+
+class Overheads(NamedTuple):
+    """A budget must cover `lasting + max(peak_bytes, update)`."""
+
+    lasting: int = 0  # weights, inputs and the optimizer's state
+    update: int = 0  # gradients and the optimizer's scratch space, once backward has ended
+
+
+class Scope(NamedTuple):
+    total: bool
+    optimizer: str | None
+
+    def overheads(self, document: Document) -> Overheads:
+        """For torch's optimizers with their default options."""
+        if self.optimizer is None:
+            return Overheads(document["resident_bytes"] if self.total else 0)
+        graph = graph_of(document)
+        weights = [storage["bytes"] for storage in graph["storages"] if storage["trained"]]
+        state, scratch = _STATE_COPIES[self.optimizer] * sum(weights), 0
+        if self.optimizer.startswith("adam") and document["environment"]["device"] != "cpu":
+            scratch = sum(weights)  # it takes the roots of all second moments at once
+        elif self.optimizer.startswith("adam"):
+            # One weight at a time: the root, its quotient, and the last weight's quotient.
+            pairs = itertools.pairwise([0, *weights])
+            scratch = max((last + 2 * size + _SCALAR_BYTES for last, size in pairs), default=0)
+            state += _STEP_COUNTER_BYTES * len(weights)
+        return Overheads(document["resident_bytes"] + state, graph["left_bytes"] + scratch)
+
+    def covers(self) -> str:
+        if not self.total:
+            return "the step's peak. It leaves out weights, inputs and the optimizer"
+        rest = "the CUDA context and the allocator's reserve"
+        if self.optimizer is None:
+            return f"the step, weights and inputs. It leaves out the optimizer, {rest}"
+        return f"the step, weights, inputs and {self.optimizer}. It leaves out {rest}"
+
+
+def scope_of(total: bool, optimizer: Any) -> Scope:
+    """Naming an optimizer implies `total`."""
+    if optimizer is None or str(optimizer).lower() == "none":
+        return Scope(bool(total), None)
+    if not isinstance(optimizer, str) or optimizer.lower() not in _STATE_COPIES:
+        given = optimizer if isinstance(optimizer, str) else type(optimizer).__name__
+        raise InspectorError(
+            f"The memory of the optimizer {given!r} is not known."
+            f"{suggestion(given.lower(), _STATE_COPIES)} Name one of {', '.join(_STATE_COPIES)}; "
+            "or measure yours with track, and take it off the budget."
+        )
+    return Scope(True, optimizer.lower())
+
+
+def all_scopes() -> list[Scope]:
+    return [Scope(False, None), *(Scope(True, name) for name in (None, *_STATE_COPIES))]
+
+
+def budget_bytes(budget: Any) -> int:
+    if isinstance(budget, str):
+        return parse_size(budget)
+    if isinstance(budget, bool) or not hasattr(budget, "__float__") or not 0 <= budget < 2**63:
+        raise InspectorError(
+            f"The budget cannot be {budget!r}. Give bytes, or a size such as '8GiB'."
+        )
+    return int(budget)

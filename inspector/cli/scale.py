@@ -1,0 +1,126 @@
+"""`inspector scale`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from inspector.cli import options
+from inspector.cli.output import progress, screen_width
+from inspector.errors import InspectorError
+from inspector.sizes import format_size, parse_size
+
+if TYPE_CHECKING:
+    from inspector.budget import Scope
+    from inspector.scaling.result import Scaling
+
+# Each leaves a gap for the point that checks the fit.
+_SMALL_SIZES = {"batch": (2, 3, 5), "seq": (16, 32, 64)}
+
+
+def scale(
+    target: options.Target,
+    batch: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The batch size to predict for.")
+    ] = None,
+    seq: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The sequence length to predict for.")
+    ] = None,
+    settings: options.Settings = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=A,B,C",
+            help="The values to measure at. Repeatable. Default: batch=2,3,5 and seq=16,32,64.",
+        ),
+    ] = None,
+    largest: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Find the largest value that fits --budget.")
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The memory that it has to fit.")
+    ] = None,
+    total: options.Total = False,
+    optimizer: options.BudgetOptimizer = None,
+    dtype: options.Dtype = None,
+    autocast: options.Autocast = None,
+    device: options.Device = None,
+    meta: options.Meta = False,
+) -> None:
+    """Find from small runs how memory grows, and what fits."""
+    given = options.target_options(batch, seq, settings)
+    if largest is not None and budget is None:
+        raise InspectorError("--largest needs a --budget, such as --budget 8GiB.")
+    limit = None if budget is None else parse_size(budget)
+    largest = largest or (None if budget is None else "batch")
+    axes = _axes(options.parse_settings(vary, "--vary"), given, largest)
+    point = {name: given.pop(name) for name in axes if name in given}
+    if (point or largest) and (missing := [n for n in axes if n not in (*point, largest)]):
+        flag = f"--{missing[0]} N" if missing[0] in _SMALL_SIZES else f"--set {missing[0]}=N"
+        raise InspectorError(f"There is no value of {missing[0]} to predict for. Add {flag}.")
+    with progress() as report:
+        report("Building the model", 0, None)
+        from inspector.budget import scope_of
+        from inspector.inspection import inspect_step
+        from inspector.profile import document_of
+        from inspector.scaling.fitting import fit
+        from inspector.scaling.result import text_of
+        from inspector.workload import Workload, build
+
+        scope, done = scope_of(total, optimizer), []
+
+        def measure(keywords: Mapping[str, Any]) -> Any:
+            step, where = build(Workload(target, keywords, dtype, autocast, device, meta))
+            done.append(keywords)
+            report("Fitting", len(done), None)
+            return document_of(inspect_step(step, where, "auto", False, False))
+
+        scaling = fit(measure, axes, given)
+    typer.echo(text_of(scaling, screen_width()))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if largest and limit is not None:
+            point[largest] = scaling.largest(
+                largest, limit, total=total, optimizer=optimizer, **point
+            )
+            typer.echo(
+                f"\nThe largest {largest} that fits {format_size(limit)} is {point[largest]}."
+            )
+            typer.echo(f"The budget is for {scope.covers()}.")
+        if point:
+            typer.echo(f"\n{_prediction(scaling, point, scope)}")
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        typer.echo(f"Note: {message}")
+
+
+def _axes(varied: dict[str, Any], given: Mapping[str, Any], largest: str | None) -> dict[str, Any]:
+    axes: dict[str, Any] = {n: sizes for n, sizes in _SMALL_SIZES.items() if n in (*given, largest)}
+    for name, values in varied.items():
+        if not (isinstance(values, tuple | list) and {type(v) for v in values} == {int}) or (
+            len(set(values)) < 2
+        ):
+            raise InspectorError(
+                f"--vary {name} needs two or more whole numbers, as in --vary {name}=2,3,5."
+            )
+        axes[name] = values
+    if largest in given:
+        raise InspectorError(f"{largest} is what is looked for. Leave its value out.")
+    if largest and largest not in axes:
+        raise InspectorError(f"Say where to measure {largest}, as in --vary {largest}=2,3,5.")
+    return axes or {"batch": _SMALL_SIZES["batch"]}
+
+
+def _prediction(scaling: Scaling, point: Mapping[str, int], scope: Scope) -> str:
+    from inspector.scaling.result import needed_bytes, point_text
+    from inspector.screen.text import figures
+
+    rows = [
+        ("held", format_size(scaling.held_bytes(**point)), "alive at the end of forward"),
+        ("peak", format_size(scaling.peak_bytes(**point)), "highest in forward and backward"),
+    ]
+    if scope.total:
+        meaning = f"with weights, inputs and {scope.optimizer or 'no optimizer'}"
+        rows.append(("total", format_size(needed_bytes(scaling, scope, point)), meaning))
+    return figures(f"Predicted for {point_text(list(point), tuple(point.values()))}", rows)

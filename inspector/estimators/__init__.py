@@ -1,0 +1,1 @@
+"""Estimates of what a step holds, and their comparison with the measurement."""

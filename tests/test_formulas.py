@@ -1,0 +1,197 @@
+"""Each operator's formula against what a plain step holds."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import inspector
+from experiments.operators import operators
+from inspector.estimators.formulas import FORMULAS
+from inspector.profile import Profile, document_of
+from tests import oracle
+from tests.models import MODELS
+from tests.support import Lambda
+
+
+def estimate_of(profile):
+    return inspector.validate(profile, "operators").points.iloc[0]
+
+
+def check(call, operands, needs_grad, autocast=False, **modules):
+    """The operands are made in forward, so that keeping one shows in `held_bytes`."""
+
+    def body(model, *leaves):
+        with torch.autocast("cpu", enabled=autocast):
+            out = call(*(leaf.clone() for leaf in leaves))
+        return (out[0] if isinstance(out, tuple) else out).float().sum()
+
+    pairs = zip(operands, needs_grad, strict=True)
+    leaves = tuple(x.detach().requires_grad_(flag and x.is_floating_point()) for x, flag in pairs)
+    model = Lambda(body, **modules)
+    row = estimate_of(inspector.inspect(model, leaves, timing=False))
+    assert (row["estimate_bytes"] + 4, row["uncovered_bytes"]) == (
+        oracle.step(model, leaves).held_bytes,
+        4,
+    )
+
+
+COVERED = [each for each in operators() if each.name.split()[0] in FORMULAS]
+
+
+@pytest.mark.parametrize("operator", COVERED, ids=lambda each: each.name)
+def test_the_catalogue(operator):
+    tensors = operator.operands
+    free = [n for n, x in tensors.items() if x.is_floating_point() and n not in operator.constants]
+    for call in filter(None, (operator.call, operator.in_place)):
+        for wanted in {tuple(free), *((name,) for name in free)}:
+            check(call, tensors.values(), [name in wanted for name in tensors])
+
+
+def shuffled(shape):
+    """Tensors of this shape whose dimensions lie in memory in any order."""
+
+    def make(order):
+        inverse = sorted(range(len(shape)), key=order.__getitem__)
+        return torch.rand([shape[dim] for dim in order]).permute(inverse)
+
+    return st.permutations(range(len(shape))).map(make)
+
+
+batches = st.lists(st.sampled_from([1, 2]), max_size=2)
+
+
+def flags(count):
+    return st.lists(st.booleans(), min_size=count, max_size=count).filter(any)
+
+
+@settings(max_examples=60)
+@given(st.data(), batches, batches, flags(2), st.booleans(), st.booleans())
+def test_products_of_any_layout(data, left, right, needs_grad, as_linear, autocast):
+    x = data.draw(shuffled([*left, 3, 5]))
+    y = data.draw(shuffled([7, 5] if as_linear else [*right, 5, 7]))
+    check(F.linear if as_linear else torch.matmul, (x, y), needs_grad, autocast)
+
+
+@settings(max_examples=60)
+@given(
+    st.data(),
+    st.sampled_from([1, 2]),
+    st.sampled_from([2, 4]),
+    st.sampled_from([0.0, 0.1]),
+    st.sampled_from([None, torch.bool, "float"]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    flags(3),
+)
+def test_attention(data, batch, kv_heads, dropout, mask, dtype, needs_grad):
+    q = data.draw(shuffled([batch, 4, 6, 8])).to(dtype)
+    k, v = (torch.rand(batch, 5, kv_heads, 8, dtype=dtype).transpose(1, 2) for _ in range(2))
+    masks = [torch.ones(batch, 1, 6, 5, dtype=dtype if mask == "float" else mask)] * bool(mask)
+
+    def call(*tensors):
+        return F.scaled_dot_product_attention(*tensors, dropout_p=dropout, enable_gqa=True)
+
+    check(call, (q, k, v, *masks), needs_grad + [False] * len(masks))
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from([1, 3]),
+    st.sampled_from([(0, 0, 0), (0, 1, 1), (0, 1, 2)]),
+    st.sampled_from([0.0, 0.1]),
+    st.lists(st.booleans(), min_size=7, max_size=7),
+)
+def test_multi_head_attention(batch, sources, dropout, switches):
+    batch_first, need_weights, padded, masked, trained, needs_grad, autocast = switches
+    assume(trained or needs_grad)
+    layer = nn.MultiheadAttention(16, 2, dropout, batch_first=batch_first).requires_grad_(trained)
+
+    def call(*xs):
+        padding = torch.zeros(batch, 5) if padded else None
+        mask = torch.zeros(5, 5) if masked else None
+        return layer(*(xs[n] for n in sources), padding, need_weights, mask)
+
+    inputs = torch.rand(3, *((batch, 5) if batch_first else (5, batch)), 16)
+    check(call, inputs, [needs_grad] * 3, autocast, layer=layer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LayerNorm(6),
+        lambda: nn.LayerNorm((5, 6), elementwise_affine=False),
+        lambda: nn.RMSNorm(6),
+        lambda: nn.GroupNorm(2, 4),
+        lambda: nn.BatchNorm2d(4),
+        lambda: nn.Conv2d(4, 4, 3, padding="same"),
+        lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 4, 3)),
+        lambda: nn.MaxPool2d(2),
+        lambda: nn.AdaptiveAvgPool2d(1),
+        lambda: nn.Dropout(0.0),
+        lambda: nn.Dropout(0.5).eval(),
+        lambda: Lambda(lambda m, x: 2 / x + 3 * x / 4 - x**2),
+        lambda: Lambda(lambda m, x: x[torch.tensor([0, 0]), 1:]),
+        lambda: Lambda(lambda m, x: F.cross_entropy(x.flatten(1), torch.tensor([0, 1]))),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_layers_in_other_precisions(make, dtype, autocast):
+    layer = make() if autocast else make().to(dtype)
+    check(layer, [torch.rand(2, 4, 5, 6, dtype=dtype)], [True], autocast, layer=layer)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "lstm"])
+def test_the_shared_models_are_covered(name):
+    built = MODELS[name](2) if name == "resnet" else MODELS[name](2, 32)
+    row = estimate_of(inspector.inspect(*built, timing=False))
+    assert (row["estimate_bytes"], row["uncovered_bytes"]) == (oracle.step(*built)[0] - 4, 4)
+
+
+def test_a_dropped_result_keeps_nothing():
+    check(lambda x: (x.exp(), x.tanh())[1], [torch.rand(8)], [True])
+
+
+def test_formulas_read_no_measurement():
+    x = torch.rand(8, 4)
+    profile = inspector.inspect(nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Dropout()), x)
+    document = copy.deepcopy(document_of(profile))
+    for row in (*document["nodes"], *document["saved"], *document["graph"]["storages"]):
+        row.update((key, 0) for key in row if key == "bytes" or key.startswith("mem_"))
+    assert estimate_of(Profile(document))["estimate_bytes"] == 2 * x.nbytes
+
+
+def test_an_operator_without_a_formula_is_uncovered():
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x + 1, x + 2)
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    Tanh.__name__ = "tanh"
+    x = torch.rand(64, requires_grad=True)
+    model = Lambda(lambda m, x: Tanh.apply(x.atan().atan()).exp())
+    result = inspector.validate(inspector.inspect(model, x), "operators")
+    assert result.points[["estimate_bytes", "uncovered_bytes"]].values.tolist() == [[256, 772]]
+    by_op = result.parts[result.parts["by"] == "op"].set_index("name")
+    assert by_op["estimate_bytes"].isna().to_dict() == {"exp": False, "atan": True, "tanh": True}
+    assert "uncovered" in str(result) and result.failures(50) and not result.failures(80)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "encoder"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_formulas_on_a_gpu(name, dtype):
+    model, args, kwargs = MODELS[name](2, 100)
+    args, kwargs = [x.to("cuda", dtype) for x in args], {k: x.cuda() for k, x in kwargs.items()}
+    profile = inspector.inspect(model.to("cuda", dtype), args, kwargs, timing=False)
+    assert not inspector.validate(profile, "operators").failures(1)
