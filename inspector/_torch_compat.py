@@ -16,6 +16,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 GradFn = Any  # an autograd node; torch's stubs leave most of its surface untyped
 Edge = tuple[GradFn, int]  # where a gradient goes: a node, and which of its inputs
@@ -72,6 +73,14 @@ def nested_parts(tensor: Tensor) -> list[Tensor]:
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def attributes_but_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name != "_buffers"}
 
 
 def outside_transforms(tensor: Tensor) -> Tensor:
@@ -261,6 +270,26 @@ def operator_may_write(func: Any) -> bool:
 
 
 FUNCTION_NAMESPACES = {"torch._C._nn": _C._nn, "torch._VF": _C._VariableFunctions}
+
+
+def intercepting_kernels(
+    on_kernel: Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any],
+) -> contextlib.AbstractContextManager[Any]:
+    """`on_kernel` gets each aten operator, its arguments, and a function that runs it."""
+    return _KernelMode(on_kernel)
+
+
+class _KernelMode(TorchDispatchMode):
+    def __init__(self, on_kernel: Callable[..., Any]) -> None:
+        super().__init__()
+        self._on_kernel = on_kernel
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._on_kernel(func, args, lambda: func(*args, **(kwargs or {})))
 
 
 def kernel_switches() -> tuple[Any, ...]:

@@ -102,6 +102,7 @@ class Storage:
     dtype: str | None
     name: str | None = None  # of a parameter or buffer
     from_allocator: bool = True  # not NumPy's memory, nor a mapped file
+    is_attribute: bool = False  # a buffer that is not registered as one
     maker: int | None = None  # the node that allocated an activation
     released_at: int | None = None  # by Python; what autograd keeps is measured, not recorded
     owned_by_graph: bool = False  # alive after forward only through the autograd graph
@@ -137,6 +138,10 @@ class ModuleCall(NamedTuple):
     stop: int
     inputs: tuple[int, ...]  # storages
     inside_region: bool = False
+    # The rest is recorded only along with times, for a planner.
+    outputs: tuple[int, ...] = ()
+    buffer_sizes: tuple[int, ...] = ()
+    obstacle: str | None = None  # why it could not be run again in backward
 
 
 @dataclass

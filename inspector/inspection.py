@@ -105,6 +105,6 @@ def _assemble(
         nodes=nodes,
         saved=tables.saved_rows(graph, nodes, ledger),
         modules=tables.module_rows(graph, nodes, ledger, timing),
-        graph=graph_record(recording, ledger),
+        graph=graph_record(recording, costs, ledger, meter),
     )
     return Profile(document)

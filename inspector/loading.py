@@ -87,12 +87,16 @@ def _fault_of_profile(document: schema.Document) -> str | None:
 def _is_whole(graph: schema.GraphRecord, count: int) -> bool:
     calls, nodes = graph["calls"], graph["nodes"]
     values = [value for node in nodes for value in (*node["operands"], *node["outputs"])]
+    used = [number for numbers, _ in values for number in numbers]
+    used += (keep[0] for node in nodes for keep in node["keeps"])
+    used += (n for call in graph["module_calls"] for n in (*call["inputs"], *call["outputs"]))
+    indices = [*graph["backward_order"], *(storage["maker"] or 0 for storage in graph["storages"])]
     return (
-        len(nodes) == count
+        len(nodes) == count > max(indices, default=0)
         and all(node["call"] < len(calls) for node in nodes)
         and all(len(n["operands"]) == len(calls[n["call"]]["operands"]) for n in nodes)
         and all(len(n["outputs"]) == len(calls[n["call"]]["outputs"]) for n in nodes)
-        and all(number < len(graph["storages"]) for numbers, _ in values for number in numbers)
+        and max(used, default=-1) < len(graph["storages"])
         and all(call["start"] <= call["stop"] <= count for call in graph["module_calls"])
     )
 

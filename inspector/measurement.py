@@ -132,6 +132,7 @@ def _record_and_measure(
             after_recording,
             live_targets,
             onlooker.begin_recording if onlooker else None,
+            for_planning=timing,
         )
         recording = record(step, setting)
         total = len(recording.graph.nodes)

@@ -5,7 +5,7 @@ A change that old files would fail needs a new version, and a migration in `load
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from typing_extensions import TypedDict
 
 FORMAT = "inspector-profile"
@@ -64,6 +64,21 @@ class TensorRecord(TypedDict):
     requires_grad: bool
 
 
+class ProductRecord(TypedDict):
+    """A costly operator inside a call, whose result a selective checkpoint might keep."""
+
+    label: str
+    output: NonNegativeInt | None  # the call's output that it is, unchanged; else it cannot be kept
+    other_bytes: NonNegativeInt  # of its further results
+    ms: float
+
+
+class KernelsRecord(TypedDict):
+    count: NonNegativeInt  # of aten operators in forward
+    extra_bytes: NonNegativeInt  # by which its peak is higher in a selective checkpoint
+    products: list[ProductRecord]
+
+
 class CallRecord(TypedDict):
     """In arguments, {"tensor": i} is operand i, and {"object": type} what JSON cannot hold."""
 
@@ -76,6 +91,7 @@ class CallRecord(TypedDict):
     written: list[int]  # operands
     autocast: bool
     attention_backends: list[str] | None  # the enabled ones, for an attention call
+    kernels: KernelsRecord | None  # only with times, and not of a region
 
 
 # A tensor's storages, and the number of the gradient that it takes or gives.
@@ -84,33 +100,53 @@ ValueRecord = tuple[tuple[NonNegativeInt, ...], NonNegativeInt | None]
 Level = tuple[Bytes, Bytes]
 
 
+# A storage, the place from which the node no longer keeps it, and whether a checkpoint drops it.
+KeepRecord = tuple[NonNegativeInt, NonNegativeInt | None, bool]
+
+
 class NodeRecord(TypedDict):
     call: NonNegativeInt
     operands: list[ValueRecord]
     outputs: list[ValueRecord]
+    keeps: list[KeepRecord]
     forward_levels: list[Level]
     backward_levels: list[Level]
 
 
 class StorageRecord(TypedDict):
-    kind: str
+    kind: str  # as in `saved`, or "attribute" for a buffer that is not registered as one
+    name: str | None
+    shape: Shape | None
     bytes: Bytes
     trained: bool  # it is a weight that gets a gradient
+    # Of what forward allocates: by which node, before which place, and when Python lets go of it.
+    maker: NonNegativeInt | None
+    born: NonNegativeInt | None
+    dropped: NonNegativeInt | None
 
 
 class ModuleCallRecord(TypedDict):
     module: str
     start: NonNegativeInt  # its nodes are start to stop - 1
     stop: NonNegativeInt
+    inputs: tuple[NonNegativeInt, ...]  # storages
+    # The rest is known only in a profile with times.
+    outputs: tuple[NonNegativeInt, ...]
+    buffer_bytes: NonNegativeInt  # of those that a checkpoint would copy
+    obstacle: str | None  # why it could not be run again in backward
 
 
 class GraphRecord(TypedDict):
+    """Places are numbered through all forward levels, then the backward levels in their order."""
+
     calls: list[CallRecord]
     nodes: list[NodeRecord]  # one for each row of the nodes table
     storages: list[StorageRecord]
     module_calls: list[ModuleCallRecord]
+    backward_order: list[NonNegativeInt]  # the nodes that a gradient reaches
     loss: ValueRecord
     left_bytes: NonNegativeInt  # alive after backward: the gradients, above all
+    granule_bytes: PositiveInt  # the allocator rounds a storage up to a multiple
 
 
 class Verification(TypedDict):

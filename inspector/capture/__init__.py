@@ -53,6 +53,7 @@ def _record_once(step: Step, setting: Setting, attempt: Attempt) -> Recording:
         for slot, reference in recorder.retaining:
             graph.slots[slot].retained = reference() is not None
         registry.end_forward()
+        recorder.modules.end_forward()
         alive = registry.alive()
         gc.collect(0)  # the collector is off, so all that forward made is in its first generation
         _note_garbage(graph, alive - registry.alive())
@@ -156,6 +157,7 @@ def _settle_origins(
     for number in range(declared, len(graph.storages)):
         storage = graph.storages[number]
         if number in attributes:
+            storage.is_attribute = storage.kind == "buffer"
             if number not in first_use:
                 storage.nbytes = 0
         elif storage.kind == "activation":

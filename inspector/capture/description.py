@@ -25,6 +25,7 @@ def describe_call(call: Call, arguments: Arguments) -> CallRecord:
         written=[index for index, operand in enumerate(call.operands) if operand.written],
         autocast=any(map(torch.is_autocast_enabled, devices)),
         attention_backends=attention_backends() if "attention" in target.op else None,
+        kernels=None,
     )
 
 

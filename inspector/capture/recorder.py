@@ -23,6 +23,7 @@ from inspector.capture.casts import casts_are_cached
 from inspector.capture.contexts import current_contexts
 from inspector.capture.hollow import Hollow, needs_real_weights
 from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Region
+from inspector.capture.modules import Modules
 from inspector.capture.recording import Job, Live, Recording
 from inspector.capture.registry import Registry
 from inspector.capture.saves import Examine, Saves
@@ -30,10 +31,10 @@ from inspector.capture.source import current_line
 from inspector.capture.watch import Watch
 from inspector.collectives import refuse_collective_operator
 from inspector.errors import InspectorError
-from inspector.graph import ModuleCall, Target
+from inspector.graph import Target
 from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory, refused_bytes
 from inspector.preserve import Guard, PythonState
-from inspector.tensors import contents, edge_of, find_tensors, layout_of
+from inspector.tensors import contents, edge_of, layout_of
 
 _AUTOGRAD_GRAD = Region("autograd_grad", sealed=True)
 # TorchScript profiles its first runs and then changes its graph; inductor compiles backward late.
@@ -52,6 +53,7 @@ class Setting:
     report: Callable[[int], None]  # given the number of nodes so far
     live_targets: set[Target] = field(default_factory=set)  # failed on made-up operands
     examiner: Callable[[], Examine] | None = None  # asked anew for each attempt
+    for_planning: bool = False
 
 
 def _sharing(draft: Draft) -> tuple[int, ...]:
@@ -75,8 +77,14 @@ class Recorder:
         self.failure: InspectorError | None = None  # in case the model swallows it
         self.certain: set[int] = set()  # storages that a call was seen to allocate
         self.retaining: list[tuple[int, weakref.ref[Tensor]]] = []
-        self._names = {id(module): name for name, module in setting.model.named_modules()}
-        self._running: list[tuple[torch.nn.Module, int]] = [(setting.model, 0)]  # and since when
+        self.modules = Modules(
+            setting.model,
+            self._graph,
+            self.registry,
+            self.saves,
+            self.builder,
+            setting.for_planning,
+        )
         self._switches = compat.kernel_switches()
         self._watch: Watch | None = None
         self._busy = False  # inside a call that is already being recorded or replayed
@@ -108,30 +116,16 @@ class Recorder:
             return module.module(*args[1:], **kwargs)
         if self._busy:
             return call(*args, **kwargs)
-        name = self._names.get(id(module))
+        name = self.modules.names.get(id(module))
         if name is None or compat.is_pending_lazy(module):
             self._meet(module, name, args[1:], kwargs)
         if compat.has_backward_hooks(module):
             self._graph.note_unrun_hook(f"of the module {name or type(module).__name__}")
         if name is None:
             return call(*args, **kwargs)
-        with compat.overrides_off():
-            tensors = [t for t in find_tensors((args[1:], kwargs)) if not t.is_meta]
-            inputs = tuple([s for t in tensors for s in self.registry.known_storages(t)])
-            del tensors
         if self._watch:
-            self._watch.note_module(name, len(self._running))
-        start, outer = len(self._graph.nodes), self.builder.module
-        self._running.append((module, start))
-        self.builder.module = name
-        try:
-            return call(*args, **kwargs)
-        finally:
-            self._running.pop()
-            self.builder.module = outer
-            self._graph.module_calls.append(
-                ModuleCall(name, start, len(self._graph.nodes), inputs, self._watch is not None)
-            )
+            self._watch.note_module(name, len(self.modules.running))
+        return self.modules.run(call, args, kwargs, self._watch is not None)
 
     def _meet(self, module: torch.nn.Module, name: str | None, args: Args, kwargs: Kwargs) -> None:
         """Take in a module from outside the model, or one that has yet to make its weights."""
@@ -279,11 +273,11 @@ class Recorder:
         arguments = Arguments(args, kwargs)
         self._keep_values(arguments.tensors)
         draft = self.builder.begin(targets.object_target(region.op), arguments, may_write=True)
-        watch = Watch(self._graph, self.registry, arguments.tensors, len(self._running))
+        watch = Watch(self._graph, self.registry, arguments.tensors, len(self.modules.running))
         before = PythonState()
         before.add_default_generators(self._device)  # a replay must take the same random branches
         if region.sealed:
-            module, since = self._running[-1]
+            module, since = self.modules.running[-1]
             self._graph.sealed_modules.add(self.builder.module)
             if since == len(self._graph.nodes):  # the region is the module's forward
                 before.add_modules(module.modules())
@@ -322,7 +316,7 @@ class Recorder:
         if self.hollow:
             raise needs_real_weights("Scripted or compiled code")
         self._sealed_seen.add(region)
-        module = self._running[-1][0]
+        module = self.modules.running[-1][0]
         with contextlib.ExitStack() as stack:
             with compat.overrides_off():
                 stack.enter_context(
@@ -337,7 +331,7 @@ class Recorder:
     ) -> Any:
         operands = tensors_in((args, kwargs))
         watch.note_operands(operands)
-        watch.note_module(self.builder.module, len(self._running))
+        watch.note_module(self.builder.module, len(self.modules.running))
         if writes:
             watch.note_write(operands)
         result = self._runnable(func, target)(*args, **kwargs)

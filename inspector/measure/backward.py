@@ -13,7 +13,6 @@ from inspector.graph import Graph, Layout, Node
 from inspector.measure.costs import UNNAMED, Cost, Gradient, Sum, layout_bytes, summed_layout
 from inspector.measure.heap import Allocation, Heap
 from inspector.meters.base import Meter
-from inspector.schema import Level
 
 
 @dataclass(slots=True)
@@ -30,7 +29,6 @@ class Backward:
         self._waiting: dict[int | None, _Tensor] = {}
         self._running = 0
         self.sums: list[tuple[int, Sum]] = []  # each with the node whose gradient is added
-        self.levels: dict[int, list[Level]] = collections.defaultdict(list)  # by node
         self._still_due: collections.Counter[int | None] = collections.Counter()
 
     def run(
@@ -38,7 +36,7 @@ class Backward:
     ) -> None:
         graph = self._graph
         running = self._count_deliveries(costs)
-        self._heap.levels = self.levels[running[0] if running else len(costs) - 1]
+        self._enter(running[0] if running else len(costs) - 1)
         root = self._new(graph.loss_layout)
         self._hold(root)  # `backward` keeps the gradient that it starts from
         self._deliver(graph.loss.slot, root)
@@ -46,11 +44,15 @@ class Backward:
         for number, slot in enumerate(graph.slots):
             inner[slot.inside].append(number)
         for index in running:
-            self._running, self._heap.levels = index, self.levels[index]
+            self._enter(index)
             self._run_node(graph.nodes[index], costs[index], dict(storages[index]), kept[index])
             for number in inner.get(index, ()):  # the node has added these to its own gradients
                 if number in self._waiting:
                     self._drop(self._waiting.pop(number))
+
+    def _enter(self, index: int) -> None:
+        self._running = index
+        self._heap.levels = self._heap.history.backward_levels.setdefault(index, [])
 
     def _count_deliveries(self, costs: list[Cost]) -> list[int]:
         """Fill `_still_due`, and return the nodes that a gradient reaches, in their order."""
@@ -80,11 +82,13 @@ class Backward:
                     Allocation(cost.blocks[block].nbytes, -1)
                 )
             leaving = [self._leaving(gradient, tensors, storages) for gradient in stage.gradients]
+            heap.end_keeps(self._running, (b for b in stage.freed if b in held and b in kept))
             heap.release([held.pop(block) for block in stage.freed if block in held])
             for gradient, tensor in zip(stage.gradients, leaving, strict=True):
                 self._deliver(node.operands[gradient.operand].slot, tensor)
         # What is left was held for the length of this backward; a node's context lasts longer.
         heap.release(n for block, n in held.items() if block < 0 or block not in kept)
+        heap.end_keeps(self._running, (block for block in held if block < 0))
         if self._meter.noise:
             heap.used -= drift
             heap.release([kept[UNNAMED]] if UNNAMED in kept else [])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from inspector.graph import Layout
+from inspector.schema import KernelsRecord
 
 Incoming = tuple[Layout | None, ...]  # the gradient that reaches each output, if any does
 UNNAMED = -1  # in place of a block: the bytes that a node keeps without a tensor to show for them
@@ -73,6 +74,7 @@ class Cost:
     overhead_bwd: int | None = None
     time_fwd_ms: float | None = None
     time_bwd_ms: float | None = None
+    kernels: KernelsRecord | None = None
     failure: str | None = None  # why this is an estimate
 
 

@@ -1,19 +1,37 @@
-"""Reference-counted allocations, with their total and its peak."""
+"""Reference-counted allocations, with their total, its peak, and their history."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from inspector.schema import Level
 
 
 @dataclass(slots=True)
 class Allocation:
     nbytes: int
-    node: int
+    node: int  # -1 in backward
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     references: int = 1
+
+
+@dataclass
+class History:
+    """Time is counted in places: the moments at which the peak could fall."""
+
+    forward_levels: list[list[Level]] = field(default_factory=list)  # by node, one for each place
+    backward_levels: dict[int, list[Level]] = field(default_factory=dict)  # in the order they ran
+    births: dict[int, tuple[int, Allocation]] = field(default_factory=dict)  # in forward
+    drops: dict[int, int] = field(default_factory=dict)  # when Python let go of a storage
+    # By node and block: the storage that it keeps, and whether checkpointing would drop it.
+    keeps: dict[int, dict[int, tuple[int, bool]]] = field(
+        default_factory=lambda: collections.defaultdict(dict)
+    )
+    keep_ends: dict[tuple[int, int], int] = field(default_factory=dict)
 
 
 class Heap:
@@ -25,17 +43,22 @@ class Heap:
         self.alive: dict[int, Allocation] = {}
         self.used = 0
         self.peak = 0
-        self.levels: list[tuple[int, int]] = []  # where `note_peak` writes; one list per node
+        self.history = History()
+        self.now = 0  # the next place
+        self.levels: list[Level] = []  # the running node's, in the history
 
     def allocate(self, allocation: Allocation, number: int | None = None) -> int:
         """The caller owns the first reference."""
         number = next(self._numbers) if number is None else number
         self.alive[number] = allocation
         self.used += self._block_size(allocation.nbytes)
+        if allocation.node >= 0:
+            self.history.births[number] = (self.now, allocation)
         return number
 
     def note_peak(self, transient: int = 0) -> None:
         self.levels.append((self.used, transient))
+        self.now += 1
         self.peak = max(self.peak, self.used + transient)
 
     def acquire(self, numbers: Iterable[int]) -> None:
@@ -49,3 +72,11 @@ class Heap:
                 allocation.references -= 1
                 if allocation.references == 0:
                     self.used -= self._block_size(self.alive.pop(number).nbytes)
+
+    def drop(self, numbers: list[int]) -> None:
+        """Python lets go of these."""
+        self.history.drops.update(dict.fromkeys(numbers, self.now))
+        self.release(numbers)
+
+    def end_keeps(self, node: int, blocks: Iterable[int]) -> None:
+        self.history.keep_ends.update(((node, block), self.now) for block in blocks)

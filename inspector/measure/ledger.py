@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from inspector.graph import Graph, Node
 from inspector.measure.backward import Backward
 from inspector.measure.costs import UNNAMED, Block, Cost, Keep, Sum
-from inspector.measure.heap import Allocation, Heap
+from inspector.measure.heap import Allocation, Heap, History
 from inspector.meters.base import Meter
-from inspector.schema import Level
 
 
 @dataclass
@@ -26,9 +25,7 @@ class Ledger:
     # By node: the storage behind each of its cost's blocks, and behind those that it still keeps.
     storages: list[dict[int, int]]
     kept: list[dict[int, int]]
-    # By node: each place where the peak could fall.
-    forward_levels: list[list[Level]]
-    backward_levels: dict[int, list[Level]] = field(default_factory=dict)
+    history: History
     peak_bytes: int = 0
     left_bytes: int = 0
     sums: list[tuple[int, Sum]] = field(default_factory=list)
@@ -43,7 +40,7 @@ def add_up(graph: Graph, costs: list[Cost], meter: Meter) -> Ledger:
     backward = Backward(graph, heap, meter)
     backward.run(costs, forward.storages, forward.kept)
     ledger.peak_bytes, ledger.sums = heap.peak, backward.sums
-    ledger.backward_levels, ledger.left_bytes = backward.levels, heap.used
+    ledger.left_bytes = heap.used
     return ledger
 
 
@@ -55,19 +52,17 @@ class _Forward:
         self._held_by_python: set[int] = set()
         self._python_releases: dict[int, list[int]] = collections.defaultdict(list)
         self._autograd_releases: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
-        self._checkpointable: dict[tuple[int, int], bool] = {}
         self._users: dict[int, list[int]] = collections.defaultdict(list)
         for index, node in enumerate(graph.nodes):
             for number in {*(s for value in node.operands for s in value.storages), *node.saved}:
                 self._users[number].append(index)
-        self._levels: list[list[Level]] = []
         self.storages: list[dict[int, int]] = []  # by node: the storage behind each of its blocks
         self.kept: list[dict[int, int]] = []  # the same, for the blocks that it still keeps
 
     def run(self, index: int, cost: Cost) -> None:
         node, heap = self._graph.nodes[index], self._heap
         heap.levels = []
-        self._levels.append(heap.levels)
+        heap.history.forward_levels.append(heap.levels)
         self._release_due(index)
         for number in node.adopted:
             self._allocate_recorded(number, index)
@@ -98,10 +93,10 @@ class _Forward:
         self.storages.append(storages)
         self.kept.append({keep.block: storages[keep.block] for keep in keeps})
         heap.acquire(self.kept[index].values())
-        heap.release(own)
+        heap.drop(own)
         heap.note_peak()
         for keep in keeps:
-            self._checkpointable[index, keep.block] = keep.checkpointable
+            heap.history.keeps[index][keep.block] = (storages[keep.block], keep.checkpointable)
             self._schedule_release(index, node, keep)
         self._cross_check(index, node, keeps)
 
@@ -170,9 +165,10 @@ class _Forward:
     def _release_due(self, time: int) -> None:
         numbers = self._python_releases.pop(time, [])
         self._held_by_python.difference_update(numbers)
-        self._heap.release(numbers)
+        self._heap.drop(numbers)
         for index, block in self._autograd_releases.pop(time, ()):
             self._heap.release([self.kept[index].pop(block)])
+            self._heap.end_keeps(index, [block])
 
     def _cross_check(self, index: int, node: Node, keeps: list[Keep]) -> None:
         """The snippet must keep what the model's own call was seen to keep, and no more."""
@@ -192,7 +188,7 @@ class _Forward:
         keepers: dict[int, dict[int, bool]] = collections.defaultdict(dict)
         for index, kept in enumerate(self.kept):
             for block, number in kept.items():
-                keepers[number][index] = self._checkpointable[index, block]
+                keepers[number][index] = self._heap.history.keeps[index][block][1]
         leaves = {number for slot in graph.slots for number in slot.leaf_storages}
         for number in sorted(self._held_by_python):
             if graph.storages[number].owned_by_graph:
@@ -205,7 +201,7 @@ class _Forward:
             self._doubts,
             self.storages,
             self.kept,
-            self._levels,
+            self._heap.history,
         )
 
     def _hand_to_graph(self, number: int, keepers: dict[int, bool], is_leaf: bool) -> None:
@@ -227,6 +223,7 @@ class _Forward:
                 return
             for index in checkpoints:
                 self.kept[index][UNNAMED - 1 - number] = number
+                self._heap.history.keeps[index][UNNAMED - 1 - number] = (number, False)
                 self._heap.acquire([number])
         if not is_leaf:
-            self._heap.release([number])
+            self._heap.drop([number])

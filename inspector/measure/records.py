@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from inspector.capture.recording import Recording
+from inspector.graph import Graph
+from inspector.measure.costs import Cost
 from inspector.measure.ledger import Ledger
+from inspector.meters.base import Meter
 from inspector.schema import GraphRecord, ModuleCallRecord, NodeRecord, StorageRecord
 
 
-def graph_record(recording: Recording, ledger: Ledger) -> GraphRecord:
-    graph = recording.graph
-    trained = {number for slot in graph.slots for number in slot.leaf_storages}
+def graph_record(
+    recording: Recording, costs: list[Cost], ledger: Ledger, meter: Meter
+) -> GraphRecord:
+    graph, history = recording.graph, ledger.history
+    for node, cost in zip(graph.nodes, costs, strict=True):
+        recording.jobs[node.call].record["kernels"] = cost.kernels
     return GraphRecord(
         calls=[job.record for job in recording.jobs],
         nodes=[
@@ -17,24 +23,56 @@ def graph_record(recording: Recording, ledger: Ledger) -> GraphRecord:
                 call=node.call,
                 operands=[(value.storages, value.slot) for value in node.operands],
                 outputs=[(value.storages, value.slot) for value in node.outputs],
-                forward_levels=ledger.forward_levels[index],
-                backward_levels=ledger.backward_levels.get(index, []),
+                keeps=[
+                    (number, history.keep_ends.get((index, block)), is_droppable)
+                    for block, (number, is_droppable) in history.keeps[index].items()
+                ],
+                forward_levels=history.forward_levels[index],
+                backward_levels=history.backward_levels.get(index, []),
             )
             for index, node in enumerate(graph.nodes)
         ],
-        storages=[
-            StorageRecord(
-                kind=storage.kind,
-                bytes=ledger.sizes.get(number, storage.nbytes),
-                trained=storage.kind == "parameter" and number in trained,
-            )
-            for number, storage in enumerate(graph.storages)
-        ],
+        storages=_storages(graph, ledger),
         module_calls=[
-            ModuleCallRecord(module=call.module, start=call.start, stop=call.stop)
+            ModuleCallRecord(
+                module=call.module,
+                start=call.start,
+                stop=call.stop,
+                inputs=call.inputs,
+                outputs=call.outputs,
+                buffer_bytes=sum(map(meter.block_size, call.buffer_sizes)),
+                obstacle=call.obstacle,
+            )
             for call in graph.module_calls
             if not call.inside_region
         ],
+        backward_order=list(history.backward_levels),
         loss=(graph.loss.storages, graph.loss.slot),
         left_bytes=max(ledger.left_bytes, 0),
+        granule_bytes=meter.block_size(1),
     )
+
+
+def _storages(graph: Graph, ledger: Ledger) -> list[StorageRecord]:
+    history = ledger.history
+    trained = {number for slot in graph.slots for number in slot.leaf_storages}
+    records = []
+    for number in range(max(len(graph.storages), max(history.births, default=0) + 1)):
+        seen = graph.storages[number] if number < len(graph.storages) else None
+        place, allocation = history.births.get(number, (None, None))
+        kind = "attribute" if seen and seen.is_attribute else seen.kind if seen else "activation"
+        source = allocation or seen
+        assert source
+        records.append(
+            StorageRecord(
+                kind=kind,
+                name=seen.name if seen else None,
+                shape=source.shape,
+                bytes=source.nbytes,
+                trained=kind == "parameter" and number in trained,
+                maker=allocation.node if allocation else None,
+                born=place,
+                dropped=history.drops.get(number),
+            )
+        )
+    return records

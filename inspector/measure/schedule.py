@@ -15,6 +15,7 @@ from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory
 from inspector.measure.costs import Cost, Incoming, layout_bytes, summed_layout
 from inspector.measure.estimate import estimate
 from inspector.measure.inventory import MismatchError
+from inspector.measure.kernels import probe_kernels
 from inspector.measure.memory import measure_memory
 from inspector.measure.side_effects import side_effects_undone
 from inspector.measure.timing import measure_time, run_once
@@ -97,6 +98,9 @@ class Scheduler:
                 cost = measure_memory(job, incoming, meter)
                 if self._timing:
                     cost.time_fwd_ms, cost.time_bwd_ms = measure_time(job, incoming, meter)
+                if self._timing and not job.live:
+                    with contextlib.suppress(Exception):  # then no plan makes it selective
+                        cost.kernels = probe_kernels(job, meter, cost.peak)
                 return cost
         except InspectorError:
             raise
