@@ -9,24 +9,30 @@ from typing import TYPE_CHECKING, Any
 from inspector.errors import BudgetError, InspectorError
 
 if TYPE_CHECKING:
+    from inspector import export
     from inspector.auditing import audit
     from inspector.estimators.validation import validate
     from inspector.inspection import inspect
     from inspector.loading import load
+    from inspector.planning import plan
     from inspector.profile import Profile
     from inspector.run import Run
+    from inspector.saved_plan import Plan
     from inspector.scaling import fit_scaling
     from inspector.tracking import track
 
 __all__ = [
     "BudgetError",
     "InspectorError",
+    "Plan",
     "Profile",
     "Run",
     "audit",
+    "export",
     "fit_scaling",
     "inspect",
     "load",
+    "plan",
     "track",
     "validate",
 ]
@@ -38,6 +44,9 @@ _HOMES = {
     "audit": "auditing",
     "validate": "estimators.validation",
     "fit_scaling": "scaling",
+    "plan": "planning",
+    "export": "export",
+    "Plan": "saved_plan",
     "load": "loading",
     "Profile": "profile",
     "Run": "run",
@@ -49,7 +58,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'inspector' has no attribute {name!r}")
     state = random.getstate()  # importing rich draws from it, and the caller may have seeded it
     try:
-        return getattr(importlib.import_module(f"inspector.{_HOMES[name]}"), name)
+        home = importlib.import_module(f"inspector.{_HOMES[name]}")
+        return home if name == "export" else getattr(home, name)
     finally:
         random.setstate(state)
 

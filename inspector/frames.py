@@ -9,7 +9,13 @@ import pandas as pd
 
 from inspector.schema import Bytes
 
-_DTYPES = {Bytes: "int64", Bytes | None: "Int64", float | None: "float64", bool: "bool"}
+_DTYPES = {
+    Bytes: "int64",
+    Bytes | None: "Int64",
+    float: "float64",
+    float | None: "float64",
+    bool: "bool",
+}
 
 
 def frame_of(rows: Sequence[Mapping[str, Any]], row_type: type) -> pd.DataFrame:

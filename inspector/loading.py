@@ -1,4 +1,4 @@
-"""Reading a saved profile or run, and refusing a file that is not whole."""
+"""Reading a saved profile, run or plan, and refusing a file that is not whole."""
 
 from __future__ import annotations
 
@@ -15,21 +15,28 @@ from inspector import schema, timeline
 from inspector.errors import InspectorError
 from inspector.profile import Profile
 from inspector.run import Run
+from inspector.saved_plan import Plan
 
 _REMEDY = "Restore it from a copy, or measure again."
 _FORMATS = {
     schema.FORMAT: (schema.VERSION, schema.Document),
     schema.RUN_FORMAT: (schema.RUN_VERSION, schema.RunDocument),
+    schema.PLAN_FORMAT: (schema.PLAN_VERSION, schema.PlanDocument),
 }
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read the `Profile` or the `Run` that its `save` or a command's `--out` wrote."""
+    """Read the `Profile`, `Run` or `Plan` that its `save` or a command's `--out` wrote."""
     document = _read(path)
-    is_run = document["format"] == schema.RUN_FORMAT
-    if fault := _fault_of_run(document) if is_run else _fault_of_profile(document):
+    kinds: dict[str, tuple[Any, Any]] = {
+        schema.FORMAT: (Profile, _fault_of_profile),
+        schema.RUN_FORMAT: (Run, _fault_of_run),
+        schema.PLAN_FORMAT: (Plan, _fault_of_plan),
+    }
+    kind, find_fault = kinds[document["format"]]
+    if fault := find_fault(document):
         raise InspectorError(f"{path} is damaged: {fault}. {_REMEDY}")
-    return Run(document) if is_run else Profile(document)
+    return kind(document)
 
 
 def load_profile(source: Any) -> Profile:
@@ -51,13 +58,13 @@ def _read(path: str | os.PathLike[str]) -> Any:
         raise InspectorError(f"{path} is damaged, or is not JSON ({error}). {_REMEDY}") from error
     except OSError as error:
         raise InspectorError(
-            f"Cannot read {path}: {error.strerror}. Give the path of a profile's or a run's JSON "
-            "file."
+            f"Cannot read {path}: {error.strerror}. Give the path of a profile's, a run's or a "
+            "plan's JSON file."
         ) from error
     if not isinstance(data, dict) or str(data.get("format")) not in _FORMATS:
         raise InspectorError(
-            f"{path} is not an Inspector profile or run. Give a file written by their save, or the "
-            "JSON file of a command's --out."
+            f"{path} is not an Inspector profile, run or plan. Give a file written by their save, "
+            "or the JSON file of a command's --out."
         )
     latest, document_type = _FORMATS[data["format"]]
     version = data.get("version")
@@ -99,6 +106,12 @@ def _is_whole(graph: schema.GraphRecord, count: int) -> bool:
         and max(used, default=-1) < len(graph["storages"])
         and all(call["start"] <= call["stop"] <= count for call in graph["module_calls"])
     )
+
+
+def _fault_of_plan(document: schema.PlanDocument) -> str | None:
+    if not all(choice["module"] in document["module_types"] for choice in document["choices"]):
+        return "it chooses a module that its model does not have"
+    return None
 
 
 def _fault_of_run(document: schema.RunDocument) -> str | None:

@@ -1,4 +1,4 @@
-"""The file formats of a profile and of a run. A table's columns are its rows' fields, in order.
+"""The file formats, and the tables. A table's columns are its rows' fields, in order.
 
 A change that old files would fail needs a new version, and a migration in `loading`.
 """
@@ -279,3 +279,35 @@ class SummaryRow(TypedDict):
     lowest_error_percent: float | None
     highest_error_percent: float | None
     lowest_coverage_percent: float | None
+
+
+PLAN_FORMAT = "inspector-plan"
+PLAN_VERSION = 1
+
+
+class ChoiceRow(TypedDict):
+    module: str
+    type: str
+    keep: tuple[str, ...]
+    has_buffers: bool
+    freed_bytes: Bytes
+    extra_time_ms: float
+
+
+class PlanDocument(TypedDict):
+    format: Literal["inspector-plan"]
+    version: Literal[1]
+    environment: dict[str, str | int | None]
+    budget_bytes: NonNegativeInt
+    total: bool
+    optimizer: str | None
+    peak_bytes: NonNegativeInt
+    needed_bytes: NonNegativeInt
+    unplanned_peak_bytes: NonNegativeInt
+    unplanned_time_ms: float
+    extra_time_ms: float
+    notices: list[str]
+    choices: list[ChoiceRow]
+    # By name, to know the model again.
+    module_types: dict[str, str]
+    weight_shapes: dict[str, Shape]

@@ -1,7 +1,9 @@
 """What several test modules share."""
 
 import functools
+import random
 
+import numpy
 import torch
 import transformers
 from torch import nn
@@ -71,3 +73,36 @@ def whole_device_bytes(model, args, kwargs, optimizer=None):
 
     tensors = {*model.parameters(), *model.buffers(), *args, *kwargs.values()}
     return sum(tensor.nbytes for tensor in tensors) + oracle.watch(train).peak_bytes
+
+
+def seed_all(seed):
+    for generator in (random.seed, numpy.random.seed, torch.manual_seed):
+        generator(seed)
+
+
+def training_record(model, args, kwargs, steps=2):
+    """All that a plan must leave as it is, of steps on a model that starts with no gradients."""
+    seed_all(1)
+    record = []
+    for _ in range(steps):
+        loss = oracle.loss_of(model(*args, **kwargs))
+        loss.backward()
+        record += [loss.detach(), torch.get_rng_state(), *(b.clone() for b in model.buffers())]
+    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    model.zero_grad()
+    return [tensor.to_dense() for tensor in (*record, *gradients)]
+
+
+def same_bits(ours, theirs):
+    def bits(tensors):
+        return [tensor.contiguous().flatten().view(torch.uint8) for tensor in tensors]
+
+    return len(ours) == len(theirs) and all(map(torch.equal, bits(ours), bits(theirs)))
+
+
+def minimum_budget(profile, **options):
+    try:
+        inspector.plan(profile, 0, **options)
+    except inspector.BudgetError as error:
+        return error.minimum_bytes
+    raise AssertionError("a step fits in no memory")

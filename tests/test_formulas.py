@@ -130,7 +130,7 @@ def test_multi_head_attention(batch, sources, dropout, switches):
         lambda: nn.GroupNorm(2, 4),
         lambda: nn.BatchNorm2d(4),
         lambda: nn.Conv2d(4, 4, 3, padding="same"),
-        lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 4, 3)),
+        lambda: nn.Sequential(nn.Flatten(2), Lambda(lambda m, x: x.mT), nn.Conv1d(30, 4, 3)),
         lambda: nn.MaxPool2d(2),
         lambda: nn.AdaptiveAvgPool2d(1),
         lambda: nn.Dropout(0.0),

@@ -7,6 +7,8 @@ import sys
 import typer
 
 from inspector.cli.audit import audit
+from inspector.cli.export import export
+from inspector.cli.plan import plan
 from inspector.cli.run import run
 from inspector.cli.scale import scale
 from inspector.cli.sweep import sweep
@@ -21,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, track, audit, sweep, validate, scale):
+for command in (run, track, audit, sweep, validate, scale, plan, export):
     app.command()(command)
 
 

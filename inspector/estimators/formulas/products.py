@@ -60,6 +60,4 @@ def convolution(op: Op, input: Symbol, weight: Symbol, *args: Any, **kwargs: Any
     """One backward serves both gradients, so it keeps both factors whichever is needed."""
     if "same" in (*args, *kwargs.values()) and any(n % 2 == 0 for n in weight.shape[2:]):
         raise NotCoveredError  # an uneven padding may copy the input
-    input = op.cast(input)
-    # A 1-D convolution runs as a 2-D one, on a contiguous input.
-    return input.contiguous() if weight.ndim == 3 else input, op.cast(weight)
+    return op.cast(input), op.cast(weight)

@@ -1,0 +1,139 @@
+"""`inspector plan`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from inspector.cli import options
+from inspector.cli.output import progress, screen_width
+from inspector.errors import InspectorError
+from inspector.sizes import format_size, parse_size
+
+if TYPE_CHECKING:
+    from inspector.schema import PlanDocument
+    from inspector.step import Step
+
+_FRONTIER_POINTS = 13
+
+
+def plan(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="PROFILE|TARGET", help="A profile's JSON file, or a target to measure first."
+        ),
+    ],
+    budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="What the step's peak has to fit.")
+    ] = None,
+    total: options.Total = False,
+    optimizer: options.BudgetOptimizer = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Save the plan.")] = None,
+    frontier: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.csv", help="Write extra time against memory, and FILE.png."),
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Run the planned step, and show what it really takes.")
+    ] = False,
+    target: Annotated[
+        str | None,
+        typer.Option("--target", metavar="TARGET", help="The model of a PROFILE, for --verify."),
+    ] = None,
+    batch: options.Batch = None,
+    seq: options.Seq = None,
+    settings: options.Settings = None,
+    dtype: options.Dtype = None,
+    autocast: options.Autocast = None,
+    device: options.Device = None,
+    meta: options.Meta = False,
+) -> None:
+    """Choose what to recompute, so that a step fits a budget."""
+    keywords = options.target_options(batch, seq, settings)
+    limit = None if budget is None else parse_size(budget)
+    is_file = ":" not in source or source.endswith((".json", ".gz"))
+    if limit is None and (frontier is None or verify or out):
+        raise InspectorError("Give a --budget, such as --budget 8GiB, or only --frontier FILE.csv.")
+    if is_file and verify and target is None:
+        raise InspectorError(
+            "A profile does not hold the model that --verify has to run. Add --target TARGET, with "
+            "the options that it was measured with, or give the target in the profile's place."
+        )
+    if is_file and not verify and any((target, keywords, dtype, autocast, device, meta)):
+        raise InspectorError(
+            "A profile is of one model at one size, so the options of a target do not apply to it. "
+            "Leave them out, or give the target in the profile's place."
+        )
+    if frontier and frontier.suffix.lower() != ".csv":
+        raise InspectorError(f"--frontier needs a file that ends in .csv, not {frontier}.")
+    if is_file and out and out.resolve() == Path(source).resolve():
+        raise InspectorError("--out names the profile itself. Choose another file for the plan.")
+    with progress() as report:
+        from inspector.budget import scope_of
+        from inspector.loading import load_profile
+        from inspector.planning.planner import Planner
+        from inspector.profile import document_of
+        from inspector.saved_plan import Plan
+
+        scope, step = scope_of(total, optimizer), None
+        profile = load_profile(source) if is_file else None
+        if verify or not is_file:
+            report("Building the model", 0, None)
+            from inspector.inspection import inspect_step
+            from inspector.workload import Workload, build
+
+            name = target if is_file and target else source
+            step, where = build(Workload(name, keywords, dtype, autocast, device, meta))
+            profile = profile or inspect_step(step, where, "auto", True, False, report)
+        assert profile
+        report("Planning", 0, None)
+        planner = Planner(document_of(profile))
+        plans = planner.frontier(scope, _FRONTIER_POINTS) if frontier else []
+    if frontier:
+        _write_frontier(plans, frontier)
+    if limit is not None:
+        document = planner.plan(limit, scope)
+        typer.echo("\n" * bool(frontier) + Plan(document).summary(screen_width()))
+        if out is not None:
+            Plan(document).save(out)
+            typer.echo(f"\nWrote {out}")
+        if verify and step:
+            _verify(document, step)
+
+
+def _write_frontier(plans: list[PlanDocument], path: Path) -> None:
+    import pandas as pd
+
+    from inspector.files import csv_text, write_files
+    from inspector.plots import frontier_png
+    from inspector.screen.plan import frontier_text
+
+    table = pd.DataFrame(plans)[["needed_bytes", "peak_bytes", "extra_time_ms"]]
+    table["extra_time_percent"] = 100 * table["extra_time_ms"] / plans[0]["unplanned_time_ms"]
+    table["modules"] = [len(each["choices"]) for each in plans]
+    typer.echo(frontier_text(table))
+    write_files({path: csv_text(table.round(3))})
+    typer.echo(f"\nWrote {path}")
+    write_files({path.with_suffix(".png"): frontier_png(table, plans[0]["module_types"][""])})
+    typer.echo(f"Wrote {path.with_suffix('.png')}")
+
+
+def _verify(document: PlanDocument, step: Step) -> None:
+    from inspector.planning.verification import verify_plan
+    from inspector.saved_plan import Plan
+    from inspector.screen.plan import verification_text
+
+    with progress() as report:
+        outcome = verify_plan(Plan(document), step, report)
+    typer.echo(f"\n{verification_text(document, *outcome)}")
+    room = document["budget_bytes"] - document["needed_bytes"]
+    if (excess := outcome.peak_bytes - document["peak_bytes"] - room) > 0:
+        typer.echo(
+            f"failed: the step is {format_size(excess)} over the budget. Check that the model and "
+            "its inputs are those of the profile.",
+            err=True,
+        )
+        raise typer.Exit(1)

@@ -1,0 +1,149 @@
+"""From a profile and a budget to a plan, or to the reason why there is none."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy
+
+from inspector import schema
+from inspector.budget import Scope
+from inspector.errors import BudgetError, InspectorError
+from inspector.planning.options import Option, find_options
+from inspector.planning.simulation import levels_under
+from inspector.planning.solver import Solver
+from inspector.planning.step import StepModel
+from inspector.screen.text import line_text
+from inspector.sizes import format_size
+
+
+class Planner:
+    def __init__(self, document: schema.Document) -> None:
+        self._document, self._step = document, StepModel(document)
+        if document["unmeasured"]:
+            raise InspectorError(
+                "No plan can be shown to fit, because a part of the step was not measured: "
+                f"{document['unmeasured'][0]} Replace that call, and measure again."
+            )
+        if any(row["time_fwd_ms"] is None for row in document["nodes"]):
+            raise InspectorError(
+                "This profile has no times, which a plan is chosen by. Measure again with "
+                "timing=True, or without --no-timing."
+            )
+
+    @functools.cached_property
+    def _options(self) -> tuple[list[Option], dict[str, str]]:
+        return find_options(self._step)
+
+    @functools.cached_property
+    def _solver(self) -> Solver:
+        return Solver(self._step, self._options[0])
+
+    def plan(self, budget: int, scope: Scope) -> schema.PlanDocument:
+        if budget >= self._needed(self._document["peak_bytes"], scope):
+            return self._describe([], budget, scope)
+        if budget < (minimum := self._minimum(scope)):
+            raise BudgetError(
+                f"No plan fits {format_size(budget)}. The least is {format_size(minimum)} "
+                f"({minimum:,} bytes), for {scope.covers()}. {self._cause(scope)}",
+                minimum,
+            )
+        limit = budget - scope.overheads(self._document).lasting
+        return self._describe(self._solver.quickest(limit), budget, scope)
+
+    def frontier(self, scope: Scope, count: int) -> list[schema.PlanDocument]:
+        """Plans at evenly spaced budgets, each quicker and larger than the one before."""
+        ends = self._minimum(scope), self._needed(self._document["peak_bytes"], scope)
+        budgets = sorted({round(budget) for budget in numpy.linspace(*ends, count)})
+        plans = [self.plan(budget, scope) for budget in budgets]
+        kept: list[schema.PlanDocument] = []
+        for plan in sorted(plans, key=lambda plan: (plan["needed_bytes"], plan["extra_time_ms"])):
+            if not kept or plan["extra_time_ms"] < kept[-1]["extra_time_ms"]:
+                kept.append(plan)
+        return kept
+
+    def _minimum(self, scope: Scope) -> int:
+        return self._needed(self._solver.peak(self._solver.lowest), scope)
+
+    def _needed(self, peak: int, scope: Scope) -> int:
+        lasting, update = scope.overheads(self._document)
+        return lasting + max(peak, update)
+
+    def _describe(self, chosen: list[Option], budget: int, scope: Scope) -> schema.PlanDocument:
+        document = self._document
+        types = {row["module"]: row["type"] for row in document["modules"]}
+        peak = int(levels_under(self._step, chosen).max())
+        times = (row["time_bwd_ms"] or 0.0 for row in document["nodes"])
+        notices = list(document["notices"])
+        if document["meter"] == "process":
+            notices.append("The process meter's peak is rough, so leave room in the budget.")
+        return schema.PlanDocument(
+            format="inspector-plan",
+            version=1,
+            environment=document["environment"],
+            budget_bytes=budget,
+            total=scope.total,
+            optimizer=scope.optimizer,
+            peak_bytes=peak,
+            needed_bytes=self._needed(peak, scope),
+            unplanned_peak_bytes=document["peak_bytes"],
+            unplanned_time_ms=sum(self._step.times) + sum(times),
+            extra_time_ms=sum((option.time_ms for option in chosen), 0.0),
+            notices=notices,
+            choices=[
+                schema.ChoiceRow(
+                    module=option.module,
+                    type=types[option.module],
+                    keep=option.keep,
+                    has_buffers=option.has_buffers,
+                    freed_bytes=option.freed_bytes,
+                    extra_time_ms=option.time_ms,
+                )
+                for option in sorted(chosen, key=lambda option: option.calls[0].start)
+            ],
+            module_types=types,
+            weight_shapes={
+                storage["name"]: storage["shape"]
+                for storage in self._step.storages
+                if storage["kind"] == "parameter" and storage["name"] and storage["shape"]
+            },
+        )
+
+    def _cause(self, scope: Scope) -> str:
+        levels = levels_under(self._step, self._solver.lowest)
+        lasting, update = scope.overheads(self._document)
+        resident = f"{format_size(lasting)} of it lasts the whole step. " if lasting else ""
+        if update >= levels.max():
+            return (
+                f"{resident}The rest is the gradients and the optimizer's scratch space, which no "
+                "checkpoint lowers. Freeze weights, or use an optimizer with less state."
+            )
+        is_recomputing, place = divmod(int(levels.argmax()), self._step.end)
+        index, is_backward = self._step.node_at(place)
+        row = self._document["nodes"][index]
+        phase = "the recomputation before" if is_recomputing else "the forward of"
+        phase = "the backward of" if is_backward and not is_recomputing else phase
+        module = f" in {row['module']}" if row["module"] else ""
+        return (
+            f"{resident}The lowest peak is set by {phase} {row['node']}{module} "
+            f"({line_text(row['source'])}). The gradients alone come to "
+            f"{format_size(self._step.graph['left_bytes'])} by the end. {self._hint()}"
+        )
+
+    def _hint(self) -> str:
+        obstacles = self._options[1]
+        held = {row["module"]: row["mem_held"] or 0 for row in self._document["modules"]}
+        # An obstacle in a container does no harm if the blocks inside it can be chosen.
+        inner = [name for name in obstacles if not any(n.startswith(f"{name}.") for n in obstacles)]
+        chosen = self._solver.lowest
+        left = {
+            name: held[name] - sum(o.freed_bytes for o in chosen if o.module.startswith(f"{name}."))
+            for name in inner
+        }
+        remedy = "Raise the budget, or use a smaller batch."
+        if sum(left.values()) > self._document["held_bytes"] / 10:
+            name = max(left, key=left.__getitem__)
+            return f"{name} cannot be checkpointed: it {obstacles[name]}. {remedy}"
+        if sum(option.freed_bytes for option in chosen) < self._document["held_bytes"] / 2:
+            return f"Only modules can be checkpointed, so group layers into blocks. {remedy}"
+        return remedy

@@ -1,0 +1,32 @@
+"""The memory of a step under some options, to the byte."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy
+
+from inspector.planning.options import Option
+from inspector.planning.step import StepModel
+
+
+def levels_under(step: StepModel, chosen: Sequence[Option]) -> numpy.ndarray:
+    """The memory at each place, and then that of a recomputation just before each place."""
+    covered = {index for option in chosen for nodes in option.calls for index in nodes}
+    held: dict[int, int] = {}
+    changes, recomputing = numpy.zeros(step.end + 1, "int64"), numpy.zeros(step.end, "int64")
+    for option in chosen:
+        held.update((n, max(until, held.get(n, 0))) for n, until in option.holds.items())
+        for start, stop, nbytes in option.spans:
+            changes[start] += nbytes
+            changes[stop] -= nbytes
+        for place, nbytes in option.recomputations:
+            recomputing[place] += nbytes
+    for number in {*held, *(n for index in covered for n in step.droppable[index])}:
+        if number in step.born:
+            others = (end for index, end in step.keepers[number].items() if index not in covered)
+            death = max([step.least_death[number], held.get(number, 0), *others])
+            changes[step.death[number]] += step.sizes[number]
+            changes[death] -= step.sizes[number]
+    used = step.used + changes.cumsum()[:-1]
+    return numpy.concatenate([used + step.scratch, used + recomputing])
