@@ -8,21 +8,27 @@ READY := .venv/.installed
 demo: $(READY)
 	$(BIN)/inspector run hf:examples/gpt2-small --batch 2 --seq 256
 
+# One thread each: threads of two processes that wait for each other are several times slower.
 test: $(READY)
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Run this on an idle machine: the benchmark is among them.
+# Run this on an idle machine: the last two take times.
 results: $(READY)
 	$(BIN)/python -m experiments.accuracy
 	$(BIN)/python -m experiments.architectures
 	$(BIN)/python -m experiments.tracking
 	$(BIN)/python -m experiments.waste
 	$(BIN)/python -m experiments.catalogue
+	$(BIN)/python -m experiments.formulas
+	$(BIN)/python -m experiments.outside_figures
+	$(BIN)/python -m experiments.meters
+	$(BIN)/python -m experiments.scaling
+	$(BIN)/python -m experiments.planning
 	$(BIN)/python -m experiments.benchmark
 
 $(READY): pyproject.toml

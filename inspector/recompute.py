@@ -34,8 +34,10 @@ def is_kept(labels: Any, context: Any, op: Any, /, *operands: Any, **options: An
 
 def label(op: Any, operands: Any) -> str:
     name = op.__name__.partition(".")[0]
-    weight = {"mm": 1, "addmm": 2, "convolution": 1}.get(name)
-    return f"{name} {'x'.join(map(str, operands[weight].shape))}" if weight else name
+    if name not in ("mm", "addmm", "bmm", "convolution"):
+        return name
+    shape = operands[2 if name == "addmm" else 1].shape  # of the weight
+    return f"{name} {'x'.join(map(str, shape[-1:] if name == 'bmm' else shape))}"
 
 
 def sparing_buffers(module: torch.nn.Module, forward: Any) -> Any:

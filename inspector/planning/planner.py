@@ -42,14 +42,16 @@ class Planner:
     def plan(self, budget: int, scope: Scope) -> schema.PlanDocument:
         if budget >= self._needed(self._document["peak_bytes"], scope):
             return self._describe([], budget, scope)
-        if budget < (minimum := self._minimum(scope)):
+        lasting, update = scope.overheads(self._document)
+        chosen = self._solver.quickest(budget - lasting) if budget >= lasting + update else None
+        if chosen is None:
+            minimum = self._minimum(scope)
             raise BudgetError(
                 f"No plan fits {format_size(budget)}. The least is {format_size(minimum)} "
                 f"({minimum:,} bytes), for {scope.covers()}. {self._cause(scope)}",
                 minimum,
             )
-        limit = budget - scope.overheads(self._document).lasting
-        return self._describe(self._solver.quickest(limit), budget, scope)
+        return self._describe(chosen, budget, scope)
 
     def frontier(self, scope: Scope, count: int) -> list[schema.PlanDocument]:
         """Plans at evenly spaced budgets, each quicker and larger than the one before."""
@@ -77,6 +79,11 @@ class Planner:
         notices = list(document["notices"])
         if document["meter"] == "process":
             notices.append("The process meter's peak is rough, so leave room in the budget.")
+        if any(call["op"] == "checkpoint" for call in self._step.calls):
+            notices.append(
+                "The model has checkpoints of its own, which stay. A peak inside one can be "
+                "slightly off, and a plan for the model without them may be quicker."
+            )
         return schema.PlanDocument(
             format="inspector-plan",
             version=1,

@@ -16,9 +16,11 @@ from inspector.planning.options import Option
 from inspector.planning.program import Program
 from inspector.planning.simulation import levels_under
 from inspector.planning.step import StepModel
+from inspector.screen.text import pattern
 
+_TIME_GAP, _PEAK_GAP = 0.01, 0.001  # how far from the best an answer may be
 # Limits on work, and not on seconds, so that a profile always gives the same plan.
-_TIME_GAP, _PEAK_GAP, _MOST_BRANCHES, _MOST_ROUNDS = 0.005, 1e-4, 60, 40
+_MOST_BRANCHES, _MOST_ROUNDS = 50, 40
 _STRETCHES = 12  # the highest place of each is added in one round
 _UNITS_IN_PEAK = 10_000
 
@@ -30,7 +32,7 @@ class Solver:
         self._structure, self._limits = self._program.structure()
         unplanned = levels_under(step, [])
         self._unit = max(unplanned.max(), 1) / _UNITS_IN_PEAK
-        self._first_rows = [int(unplanned.argmax())]
+        self._first_row = int(unplanned.argmax())
         self._level = functools.cache(self._program.level)
         self._times = numpy.zeros(self._program.width)
         self._times[: len(options)] = [option.time_ms for option in options]
@@ -39,24 +41,40 @@ class Solver:
         return int(levels_under(self._step, chosen).max())
 
     @functools.cached_property
+    def by_depth(self) -> list[Option]:
+        """The lowest of the plans that checkpoint all modules of one depth, without solving."""
+        plain = [option for option in self._options if not option.keep]
+        plans: list[list[Option]] = [[]]
+        for depth in sorted({option.module.count(".") for option in plain}):
+            chosen, covered = [], set[int]()
+            for option in sorted(plain, key=lambda option: option.module.count(".")):
+                nodes = set().union(*option.calls)
+                if option.module.count(".") >= depth and covered.isdisjoint(nodes):
+                    chosen.append(option)
+                    covered |= nodes
+            plans.append(chosen)
+        return min(plans, key=self.peak)
+
+    @functools.cached_property
     def lowest(self) -> list[Option]:
-        best: list[Option] = []
-        rows = dict.fromkeys(self._first_rows, 0)
+        best = self.by_depth
+        rows = {self._first_row: 0, int(levels_under(self._step, best).argmax()): 0}
         for _ in range(_MOST_ROUNDS if self._options else 0):
             if (chosen := self._solve(rows, None)) is None:
                 break
             levels = levels_under(self._step, chosen)
-            best = min(best, chosen, key=self.peak)
-            if not (higher := self._above(levels, int(levels[list(rows)].max()))):
+            best, bound = min(best, chosen, key=self.peak), int(levels[list(rows)].max())
+            if self.peak(best) <= bound * (1 + _PEAK_GAP):
                 break
-            rows.update(dict.fromkeys(higher, 0))
-        self._first_rows = list(rows)
+            rows.update(dict.fromkeys(self._above(levels, bound), 0))
         return best
 
-    def quickest(self, limit: int) -> list[Option]:
-        """The limit must not be below the peak of `lowest`."""
-        fallback = self.lowest
-        rows = dict.fromkeys(self._first_rows, 0)  # each with the margin that it is given
+    def quickest(self, limit: int) -> list[Option] | None:
+        """None if the limit is below the peak of `lowest`."""
+        fallback = self.by_depth if self.peak(self.by_depth) <= limit else self.lowest
+        if self.peak(fallback) > limit:
+            return None
+        rows = {self._first_row: 0}  # each with the margin that it is given
         for _ in range(_MOST_ROUNDS):
             if (chosen := self._solve(rows, limit)) is None:
                 break
@@ -81,25 +99,38 @@ class Solver:
         structure = sparse.hstack([self._structure, sparse.csr_array((len(self._limits), 1))])
         width, count = self._program.width, len(self._options)
         if limit is None:
-            # Among equal peaks the quickest, which also spares the solver ties.
-            costs = numpy.append(self._times / self._times.sum() * _PEAK_GAP, 1)
+            costs = numpy.append(numpy.zeros(width), 1)
             low, high = 0.0, numpy.inf
         else:
             costs = numpy.append(self._times, 0)
             low = high = (limit + 0.5) / self._unit
-        result = optimize.milp(
-            costs,
-            integrality=numpy.arange(width + 1) < count,
-            bounds=optimize.Bounds([0] * width + [low], [1] * width + [high]),
-            constraints=[
-                optimize.LinearConstraint(memory, ub=-levels[:, -1] - margins),
-                optimize.LinearConstraint(structure, ub=self._limits),
-            ],
-            options={
-                "mip_rel_gap": _PEAK_GAP if limit is None else _TIME_GAP,
-                "node_limit": _MOST_BRANCHES,
-            },
-        )
+        constraints = [
+            optimize.LinearConstraint(memory, ub=-levels[:, -1] - margins),
+            optimize.LinearConstraint(structure, ub=self._limits),
+        ]
+        gap = _PEAK_GAP if limit is None else _TIME_GAP
+
+        def solve(allowed: list[bool], whole: bool) -> optimize.OptimizeResult:
+            highs = [*allowed, *[1] * (width - count), high]
+            return optimize.milp(
+                costs,
+                integrality=(numpy.arange(width + 1) < count) & whole,
+                bounds=optimize.Bounds([0] * width + [low], highs),
+                constraints=constraints,
+                options={"mip_rel_gap": gap, "node_limit": _MOST_BRANCHES},
+            )
+
+        # Among many equal blocks, the kinds of option that a fractional answer uses nearly always
+        # give a whole one that is as good, and much sooner.
+        relaxed = solve([True] * count, whole=False)
+        if relaxed.x is None:
+            return None
+        kinds = [(pattern(option.module), option.keep) for option in self._options]
+        used = {kind for kind, x in zip(kinds, relaxed.x, strict=False) if x > 0}
+        result = solve([kind in used for kind in kinds], whole=True)
+        if result.x is None or result.fun > relaxed.fun * (1 + 2 * gap):
+            answers = (result, solve([True] * count, whole=True))
+            result = min(answers, key=lambda each: numpy.inf if each.x is None else each.fun)
         if result.x is None:
             return None
         return [option for option, x in zip(self._options, result.x, strict=False) if x > 0.5]

@@ -1,0 +1,501 @@
+"""Plans against plain steps: they fit, they are predicted, and training is the same to the bit."""
+
+import copy
+import functools
+import itertools
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import inspector
+from inspector.planning.options import find_options
+from inspector.planning.program import Program
+from inspector.planning.simulation import levels_under
+from inspector.planning.step import StepModel
+from inspector.profile import Profile, document_of
+from tests import oracle
+from tests.models import MODELS, MeanSquare
+from tests.support import (
+    Lambda,
+    minimum_budget,
+    same_bits,
+    seed_all,
+    training_record,
+    whole_device_bytes,
+)
+
+DATA = Path(__file__).parent / "data"
+WIDTH, ROWS = 32, 512
+
+
+def fresh(factory):
+    seed_all(0)
+    return factory()
+
+
+def check(plan, factory, budget=None):
+    unplanned, built = training_record(*fresh(factory)), fresh(factory)
+    with plan.apply(built[0]):
+        assert same_bits(training_record(*built), unplanned)
+        peak = oracle.step(*built).peak_bytes
+    assert peak <= plan.peak_bytes <= min(1.02 * peak, budget or plan.peak_bytes)
+
+
+def stack(*blocks):
+    return MeanSquare(nn.Sequential(*blocks)), (torch.randn(ROWS, WIDTH),), {}
+
+
+def block(*middle):
+    wide = 4 * WIDTH
+    return nn.Sequential(nn.Linear(WIDTH, wide), *middle, nn.GELU(), nn.Linear(wide, WIDTH))
+
+
+def mixed():
+    """With dropout, statistics, and a buffer that the output depends on."""
+    blocks = [block(nn.BatchNorm1d(4 * WIDTH), nn.Dropout(0.2), nn.Tanh()) for _ in range(4)]
+    nn.utils.parametrizations.spectral_norm(blocks[0][0])
+    return stack(*blocks)
+
+
+@functools.cache
+def mixed_profile():
+    return inspector.inspect(*fresh(mixed))
+
+
+def resnet():
+    config = transformers.ResNetConfig(
+        embedding_size=8, depths=[2, 1], hidden_sizes=[32, 64], num_labels=10
+    )
+    inputs = {"pixel_values": torch.randn(8, 3, 64, 64), "labels": torch.randint(10, (8,))}
+    return transformers.ResNetForImageClassification(config).train(), (), inputs
+
+
+FACTORIES = {
+    **{n: functools.partial(MODELS[n], 2, 128) for n in ("gpt2", "llama", "bert", "encoder")},
+    "resnet": resnet,
+    "mixed": mixed,
+}
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_real_architectures(name):
+    profile = inspector.inspect(*fresh(FACTORIES[name]))
+    least = minimum_budget(profile)
+    assert least < 0.85 * profile.peak_bytes
+    tight, loose = (inspector.plan(profile, b) for b in (least, (least + profile.peak_bytes) // 2))
+    check(tight, FACTORIES[name], least)
+    check(loose, FACTORIES[name], (least + profile.peak_bytes) // 2)
+    assert 0 < loose.extra_time_ms <= 1.02 * tight.extra_time_ms
+
+
+def test_the_minimum_is_no_higher_than_with_every_block_checkpointed():
+    model, args, kwargs = FACTORIES["llama"]()
+    profile = inspector.inspect(model, args, kwargs)
+    for layer in model.model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    assert minimum_budget(profile) <= oracle.step(model, args, kwargs).peak_bytes
+
+
+LAYERS = {
+    "linear": lambda: nn.Linear(WIDTH, WIDTH),
+    "frozen": lambda: nn.Linear(WIDTH, WIDTH).requires_grad_(False),
+    "relu": nn.ReLU,
+    "in place": lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(inplace=True)),
+    "gelu": nn.GELU,
+    "dropout": nn.Dropout,
+    "layer norm": lambda: nn.LayerNorm(WIDTH),
+    "batch norm": lambda: nn.BatchNorm1d(WIDTH),
+    "wide": block,
+    "transposed": lambda: Lambda(
+        lambda m, x: m.inner(x.view(8, -1, WIDTH).transpose(0, 1)).sin().flatten(0, 1),
+        inner=nn.Linear(WIDTH, WIDTH),
+    ),
+    "attention": lambda: Lambda(
+        lambda m, x: F.scaled_dot_product_attention(*[x.view(8, 1, -1, WIDTH) * 2] * 3).view_as(x)
+    ),
+}
+JOINS = {
+    "chain": lambda m, x: functools.reduce(lambda h, part: part(h), m.parts, x),
+    "residual": lambda m, x: functools.reduce(lambda h, part: h + part(h), m.parts, x),
+    "gated": lambda m, x: functools.reduce(torch.mul, [part(x) for part in m.parts]),
+    "twice": lambda m, x: m.parts[-1](m.parts[0](m.parts[0](x))),
+    "dead branch": lambda m, x: [part(x) for part in m.parts][0].tanh(),
+}
+trees = st.recursive(
+    st.sampled_from(list(LAYERS)),
+    lambda parts: st.tuples(st.sampled_from(list(JOINS)), st.lists(parts, min_size=2, max_size=3)),
+    max_leaves=6,
+)
+models = st.lists(trees, min_size=2, max_size=3)
+
+
+def grown(tree):
+    if isinstance(tree, str):
+        return LAYERS[tree]()
+    return Lambda(JOINS[tree[0]], parts=nn.ModuleList(map(grown, tree[1])))
+
+
+def forest(trees):
+    return lambda: stack(nn.Linear(WIDTH, WIDTH), *map(grown, trees))
+
+
+def any_choice(options, generator):
+    chosen, covered = [], set()
+    for option in generator.sample(options, len(options)):
+        if covered.isdisjoint(nodes := set().union(*option.calls)) and generator.random() < 0.7:
+            chosen.append(option)
+            covered |= nodes
+    return chosen
+
+
+def with_slow_products(profile):
+    """Small products are not worth keeping, so make them seem costly."""
+    document = copy.deepcopy(document_of(profile))
+    for row, node in zip(document["nodes"], document["graph"]["nodes"], strict=True):
+        products = (document["graph"]["calls"][node["call"]]["kernels"] or {}).get("products", [])
+        row["time_fwd_ms"] = 100.0 if products else 1.0
+        for product in products:
+            product["ms"] = 100.0
+    return Profile(document)
+
+
+@settings(max_examples=40)
+@given(models, st.floats(0, 0.9))
+def test_any_model_at_any_budget(trees, share):
+    profile = with_slow_products(inspector.inspect(*fresh(forest(trees))))
+    least = minimum_budget(profile)
+    budget = least + int(share * (profile.peak_bytes - least))
+    check(inspector.plan(profile, budget), forest(trees), budget)
+
+
+@settings(max_examples=25)
+@given(models, st.randoms(use_true_random=False))
+def test_the_solvers_rows_are_the_simulation(trees, generator):
+    step = StepModel(document_of(with_slow_products(inspector.inspect(*forest(trees)()))))
+    options = find_options(step)[0]
+    program, chosen = Program(step, options), any_choice(options, generator)
+    values = [float(any(option is each for each in chosen)) for option in options]
+    for holders in program._joint:
+        sums = [(is_negated, sum(values[v] for v in members)) for is_negated, members in holders]
+        values.append(max(1 - total if is_negated else total for is_negated, total in sums))
+    rows = [program.level(row) @ [*values, 1] for row in range(2 * step.end)]
+    assert rows == levels_under(step, chosen).tolist()
+
+
+def test_no_other_choice_is_quicker():
+    profile = with_slow_products(inspector.inspect(*stack(*(block(nn.Tanh()) for _ in range(4)))))
+    step = StepModel(document_of(profile))
+    by_module = itertools.groupby(find_options(step)[0], lambda option: option.module)
+    outcomes = []
+    for combination in itertools.product(*([None, *own] for _, own in by_module)):
+        chosen = list(filter(None, combination))
+        nodes = [index for option in chosen for call in option.calls for index in call]
+        if len(nodes) == len(set(nodes)):
+            outcomes.append((levels_under(step, chosen).max(), sum(o.time_ms for o in chosen)))
+    assert minimum_budget(profile) <= 1.003 * min(outcomes)[0]
+    for budget in sorted({int(peak) for peak, _ in outcomes})[1:]:
+        best = min(time for peak, time in outcomes if peak <= budget)
+        assert inspector.plan(profile, budget).extra_time_ms <= 1.02 * best
+
+
+def test_the_measurements_decide_whether_products_are_kept():
+    def factory():
+        return stack(*(block(nn.Tanh(), nn.Tanh()) for _ in range(4)))
+
+    profile = with_slow_products(inspector.inspect(*fresh(factory)))
+    budget = profile.peak_bytes - 3 * ROWS * WIDTH * 4
+    plan = inspector.plan(profile, budget)
+    assert plan.choices["keep"].tolist() == [("addmm 32x128",)] and plan.extra_time_ms < 100
+    check(plan, factory, budget)
+    document = copy.deepcopy(document_of(profile))
+    for row in document["nodes"]:
+        row["time_fwd_ms"] = 0.001
+    assert inspector.plan(Profile(document), budget).choices["keep"].tolist() == [()]
+
+
+def test_autocast():
+    def factory():
+        model, args, kwargs = stack(*(block(nn.Tanh()) for _ in range(4)))
+        return Lambda(torch.autocast("cpu")(lambda m, x: m.inner(x)), inner=model), args, kwargs
+
+    profile = with_slow_products(inspector.inspect(*fresh(factory)))
+    for budget in (minimum_budget(profile), int(0.9 * profile.peak_bytes)):
+        check(inspector.plan(profile, budget), factory, budget)
+
+
+class Counter:
+    calls = 0
+
+
+def count(owner):
+    owner.calls = getattr(owner, "calls", 0) + 1
+    return owner.calls
+
+
+COLLECTED = []
+UNREPEATABLE = {
+    "writes its input": lambda m, x: x.mul_(2),
+    "counts in an attribute": lambda m, x: x * count(m),
+    "counts in an object": lambda m, x: x * count(m.counter),
+    "appends to a list": lambda m, x: m.log.append(1) or x,
+    "writes a plain tensor": lambda m, x: x + m.plain.add_(1),
+    "writes a weight": lambda m, x: x + m.weight.data.mul_(0.5),
+    "writes a large buffer": lambda m, x: x + m.large.add_(1)[0],
+    "draws from Python": lambda m, x: x * random.random(),
+    "draws from a generator": lambda m, x: x * torch.rand(1, generator=m.generator),
+    "leaks a tensor": lambda m, x: COLLECTED.append(x.sum().detach()) or x,
+}
+
+
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_a_module_with_side_effects_is_never_chosen(name):
+    def odd():
+        module = Lambda(
+            lambda m, x: UNREPEATABLE[name](m, x).sin().exp().sin().exp(),
+            counter=Counter(),
+            log=[],
+            plain=torch.zeros(1),
+            weight=nn.Parameter(torch.ones(1)),
+            generator=torch.Generator().manual_seed(0),
+        )
+        module.register_buffer("large", torch.zeros(2**17))
+        return module
+
+    def factory():
+        return stack(block(), odd(), block(), block(), block())
+
+    profile = inspector.inspect(*fresh(factory))
+    plan = inspector.plan(profile, minimum_budget(profile))
+    assert len(plan.choices) and not {"body", "body.1"} & set(plan.choices["module"])
+    check(plan, factory)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda inner, x: x.add_(inner(x)),
+        lambda inner, x: (xs := [x], y := inner(xs), xs.append(x), y)[-1],
+        lambda inner, x: (inner.eval(), y := inner(x), inner.train(), y)[-1],
+    ],
+    ids=["input", "list", "mode"],
+)
+def test_a_module_whose_caller_changes_things_afterwards_is_never_chosen(use):
+    def factory():
+        def body(m, x):
+            return F.dropout(
+                (sum(x) if isinstance(x, list) else x * 2).sin(), 0.5, m.training
+            ).exp()
+
+        outer = Lambda(lambda m, x: use(m.inner, x), inner=Lambda(body))
+        return stack(block(), outer, block(), block())
+
+    profile = inspector.inspect(*fresh(factory))
+    assert "body.1.inner" in find_options(StepModel(document_of(profile)))[1]
+    check(inspector.plan(profile, minimum_budget(profile)), factory)
+
+
+def test_a_key_value_cache_is_named_as_the_obstacle():
+    model, args, kwargs = MODELS["llama"](2, 64)
+    with pytest.raises(inspector.BudgetError, match=r"self_attn cannot.*key-value cache"):
+        inspector.plan(inspector.inspect(model, args, {**kwargs, "use_cache": True}), 0)
+
+
+def test_the_model_is_restored_also_after_an_error():
+    model, args, _ = fresh(mixed)
+    own = model.body[1].forward = functools.partial(type(model.body[1]).forward, model.body[1])
+    keys, attributes = list(model.state_dict()), [set(vars(m)) for m in model.modules()]
+    plan = inspector.plan(mixed_profile(), minimum_budget(mixed_profile()))
+    with pytest.raises(KeyboardInterrupt), plan.apply(model):
+        assert list(model.state_dict()) == keys
+        with pytest.raises(inspector.InspectorError, match="already applied"), plan.apply(model):
+            pass
+        twin = copy.deepcopy(model)
+        twin(*args).backward()
+        assert all(weight.grad is None for weight in model.parameters())
+        raise KeyboardInterrupt
+    assert [set(vars(m)) for m in model.modules()] == attributes and model.body[1].forward is own
+
+
+def test_backward_twice_and_evaluation():
+    def twice(model, args, _):
+        loss = model(*args)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        with torch.no_grad():
+            return [model.eval()(*args), *(w.grad for w in model.parameters()), *model.buffers()]
+
+    plan = inspector.plan(mixed_profile(), minimum_budget(mixed_profile()))
+    assert not plan.choices["keep"].any()  # torch's selective checkpoint allows one backward
+    unplanned, built = twice(*fresh(mixed)), fresh(mixed)
+    with plan.apply(built[0]):
+        assert same_bits(twice(*built), unplanned)
+
+
+def test_the_pasted_code_does_the_same_without_inspector():
+    profile = with_slow_products(mixed_profile())
+    plan = inspector.plan(profile, int(0.8 * profile.peak_bytes))
+    assert plan.choices["keep"].any() and plan.code.strip() in str(plan)
+    assert "inspector" not in plan.code
+    unplanned, built = training_record(*fresh(mixed)), fresh(mixed)
+    exec(plan.code, {"model": built[0]})
+    assert same_bits(training_record(*built), unplanned)
+    assert oracle.step(*built).peak_bytes == pytest.approx(plan.peak_bytes, rel=0.02)
+
+
+def test_module_names_stay_text_in_the_code():
+    names = ["a']: raise SystemExit #", 'b"\n{0}\\', "c d " * 40, "e"]
+    layers = nn.ModuleDict({name: block() for name in names})
+    model = Lambda(lambda m, x: functools.reduce(lambda h, f: f(h), m.all.values(), x), all=layers)
+    profile = inspector.inspect(model, torch.randn(ROWS, WIDTH))
+    exec(inspector.plan(profile, minimum_budget(profile)).code, {"model": model})
+    assert all("forward" in vars(layers[name]) for name in names[:3])
+
+
+@pytest.mark.parametrize("optimizer", [None, "sgd", "adamw"])
+def test_a_whole_device(optimizer):
+    options = {"total": True, "optimizer": optimizer}
+    budget, built = minimum_budget(mixed_profile(), **options), fresh(mixed)
+    plan = inspector.plan(mixed_profile(), budget, **options)
+    with plan.apply(built[0]):
+        assert 0.98 * budget <= whole_device_bytes(*built, optimizer) <= budget
+    assert "weights and inputs" in str(plan) or f"inputs and {optimizer}" in str(plan)
+
+
+def test_the_optimizer_can_set_the_minimum():
+    model, x = MeanSquare(nn.Linear(256, 256)), torch.randn(2, 256)
+    with pytest.raises(inspector.BudgetError, match="optimizer's scratch") as error:
+        inspector.plan(inspector.inspect(model, x), "1MiB", optimizer="adamw")
+    assert 0 <= error.value.minimum_bytes - whole_device_bytes(model, (x,), {}, "adamw") <= 64
+
+
+def test_the_ends_of_the_range():
+    profile, least = mixed_profile(), minimum_budget(mixed_profile())
+    with pytest.raises(inspector.BudgetError, match=f"{least:,} bytes.*is set by the"):
+        inspector.plan(profile, least - 1)
+    empty = inspector.plan(profile, "1GiB")
+    assert empty.choices.empty and empty.extra_time_ms == 0 and "leaves out weights" in str(empty)
+    assert empty.peak_bytes == oracle.step(*mixed()).peak_bytes
+
+
+def test_from_a_profile_on_meta():
+    with torch.device("meta"):
+        hollow = stack(*(block(nn.Dropout()) for _ in range(4)))[0]
+    profile = inspector.inspect(hollow, torch.randn(ROWS, WIDTH), device="cpu")
+    plan = inspector.plan(profile, int(0.6 * profile.peak_bytes))
+    check(plan, lambda: stack(*(block(nn.Dropout()) for _ in range(4))))
+
+
+def test_saved_files_need_no_torch_to_plan(tmp_path):
+    mixed_profile().save(tmp_path / "profile.json.gz")
+    budget = int(0.7 * mixed_profile().peak_bytes)
+    script = (
+        f"import inspector, sys; plan = inspector.plan('profile.json.gz', {budget}); str(plan); "
+        "plan.save('plan.json'); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    loaded = inspector.load(tmp_path / "plan.json")
+    assert str(loaded) == str(inspector.plan(mixed_profile(), budget))
+    check(loaded, mixed, budget)
+    data = json.loads((tmp_path / "plan.json").read_text())
+    data["choices"][0]["module"] = "gone"
+    (tmp_path / "plan.json").write_text(json.dumps(data))
+    with pytest.raises(inspector.InspectorError, match="damaged"):
+        inspector.load(tmp_path / "plan.json")
+
+
+def three_blocks():
+    return stack(*(block(nn.Tanh()) for _ in range(3)))
+
+
+def test_stored_formats_still_work():
+    """Both files are of `three_blocks`. They must never be regenerated."""
+    check(inspector.load(DATA / "plan-v1.json"), three_blocks)
+    profile = inspector.load(DATA / "profile-v2.json")
+    assert (profile.held_bytes, profile.peak_bytes) == oracle.step(*three_blocks())
+    check(inspector.plan(profile, int(0.7 * profile.peak_bytes)), three_blocks)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.body.append(nn.ReLU()), "body.4 is ReLU here, and missing in the plan"),
+        (lambda m: m.body.__setitem__(3, nn.Tanh()), "body.3 is Tanh here"),
+        (lambda m: m.body[1].__setitem__(0, nn.Linear(2, 2)), r"has the shape \(2, 2\) here"),
+    ],
+)
+def test_another_model(change, message):
+    model, plan = mixed()[0], inspector.plan(mixed_profile(), "1GiB")
+    change(model)
+    with pytest.raises(inspector.InspectorError, match=message), plan.apply(model):
+        pass
+
+
+def test_profiles_that_cannot_be_planned():
+    for source, message in [
+        (inspector.inspect(*mixed(), timing=False), "no times"),
+        (Profile({**document_of(mixed_profile()), "unmeasured": ["It."]}), "not measured: It"),
+        (DATA / "profile-v1.json", "format 1"),
+        (mixed()[0], "A profile is needed"),
+    ]:
+        with pytest.raises(inspector.InspectorError, match=message):
+            inspector.plan(source, "1GiB")
+
+
+def test_the_command(run, tmp_path):
+    plan = functools.partial(run, command="plan")
+    target = f"{__name__}:three_blocks"
+    status, out, _ = plan(target, "--budget", "1500KiB", "--verify", "--out", "plan.json")
+    peaks = next(line for line in out.splitlines() if line.startswith("peak")).split()
+    assert status == 0 and peaks[1:3] == peaks[3:5] and "recompute(model.get_submodule" in out
+    check(inspector.load(tmp_path / "plan.json"), three_blocks, 1500 * 1024)
+
+    saved = str(DATA / "profile-v2.json")
+    assert plan(saved, "--frontier", "curve.csv")[0] == 0
+    curve = pd.read_csv(tmp_path / "curve.csv")
+    assert curve["peak_bytes"].is_monotonic_increasing and len(curve) > 2
+    assert curve["extra_time_ms"].is_monotonic_decreasing and curve["extra_time_ms"].iloc[-1] == 0
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+    (tmp_path / "larger.py").write_text(
+        f"from {__name__} import *\ndef build(): return three_blocks()[0], torch.randn(4096, 32)"
+    )
+    status, _, err = plan(saved, "--budget=1500KiB", "--verify", "--target", "larger.py:build")
+    assert status == 1 and "over the budget" in err
+    for options, message in [
+        ([], "Give a --budget"),
+        (["--budget=1KiB"], "The least is"),
+        (["--budget=1GiB", "--verify"], "Add --target"),
+        (["--budget=1GiB", "--batch=3"], "one model at one size"),
+        (["--budget=1GiB", "--out", saved], "the profile itself"),
+    ]:
+        status, _, err = plan(saved, *options)
+        assert status == 1 and message in err
+
+
+@pytest.mark.cuda
+def test_on_a_gpu():
+    def factory():
+        model, (x,), _ = mixed()
+        return model.cuda(), (x.repeat(8, 1).cuda(),), {}
+
+    profile = inspector.inspect(*fresh(factory))
+    plan = inspector.plan(profile, int(0.7 * profile.peak_bytes))
+    unplanned, (model, args, kwargs) = training_record(*fresh(factory)), fresh(factory)
+    with plan.apply(model):
+        assert same_bits(training_record(model, args, kwargs), unplanned)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model(*args).backward()
+    assert torch.cuda.max_memory_allocated() - before == pytest.approx(plan.peak_bytes, rel=0.02)
