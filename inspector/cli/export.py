@@ -1,0 +1,83 @@
+"""`inspector export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from inspector.cli.output import screen_width
+from inspector.errors import InspectorError, suggestion
+
+if TYPE_CHECKING:
+    from inspector.profile import Profile
+
+_FORMATS = ("rotor", "rotor-text", "graph", "twremat", "knapsack")
+
+
+def export(
+    source: Annotated[Path, typer.Argument(metavar="PROFILE", help="A profile's JSON file.")],
+    form: Annotated[str, typer.Option("--format", metavar="NAME", help=f"{', '.join(_FORMATS)}.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write here, and not to stdout.")
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The memory limit in a twremat file.")
+    ] = None,
+) -> None:
+    """Write a profile in the form that a checkpointing planner reads."""
+    if form not in _FORMATS:
+        raise InspectorError(
+            f"There is no format {form!r}.{suggestion(form, _FORMATS)} Choose one of "
+            f"{', '.join(_FORMATS)}."
+        )
+    if budget is not None and form != "twremat":
+        raise InspectorError(
+            f"The {form} format has no place for a budget; only twremat has. Leave --budget out, "
+            "and give the budget to the solver."
+        )
+    import inspector.export as exports
+    from inspector.files import json_text, write_files
+    from inspector.loading import load_profile
+
+    profile = load_profile(source)
+    if out is not None and out.exists() and out.samefile(source):
+        raise InspectorError(f"--out {out} would overwrite the profile. Choose another path.")
+    if form == "twremat":
+        text = exports.twremat(profile, budget)
+    elif form == "rotor-text":
+        text = exports.rotor_text(profile)
+    else:
+        text = json_text(getattr(exports, form)(profile))
+    if out is None:
+        typer.echo(text, nl=False)
+        return
+    write_files({out: text})
+    if form.startswith("rotor"):
+        typer.echo(_stages_text(profile) + "\n")
+    typer.echo(f"Wrote {out}")
+
+
+def _stages_text(profile: Profile) -> str:
+    """Stages that differ only in their modules' numbers share a line."""
+    from inspector.export.chain import StageRow, stage_rows
+    from inspector.export.source import Source
+    from inspector.screen.text import folded, pattern, render
+    from inspector.sizes import format_size
+
+    source = Source(profile)
+    rows = stage_rows(source)
+    groups: dict[tuple[str, str, int], list[StageRow]] = {}
+    for row in rows:
+        last = source.rows[row["stop"] - 1]
+        groups.setdefault((pattern(last["module"]), last["op"], row["kept_bytes"]), []).append(row)
+    table = []
+    for (_, op, kept), group in groups.items():
+        numbers = [str(row["stage"]) for row in group]
+        shown = numbers if len(numbers) < 5 else [*numbers[:2], "...", numbers[-1]]
+        module = folded([source.rows[row["stop"] - 1]["module"] for row in group])
+        table.append(
+            {"stages": ", ".join(shown), "ends with": op, "in": module, "size": format_size(kept)}
+        )
+    return render([{f"Stages: {len(rows)}, with the size that each keeps": table}], screen_width())

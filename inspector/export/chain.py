@@ -1,0 +1,125 @@
+"""The step as rotor's chain of stages."""
+
+import itertools
+from typing import Any
+
+import pandas as pd
+from typing_extensions import TypedDict
+
+from inspector.export.cuts import cuts
+from inspector.export.dataflow import Dataflow
+from inspector.export.source import ProfileOrPath, Source, place
+from inspector.frames import frame_of
+from inspector.schema import Bytes
+
+
+class StageRow(TypedDict):
+    stage: Bytes
+    start: Bytes  # its nodes are rows start to stop - 1 of the nodes table
+    stop: Bytes
+    module: str
+    modules: tuple[str, ...]
+    output_bytes: Bytes
+    held_bytes: Bytes
+    kept_bytes: Bytes
+    gradient_bytes: Bytes
+    fwd_tmp: Bytes
+    bwd_tmp: Bytes
+    time_fwd_ms: float
+    time_bwd_ms: float
+
+
+def rotor(profile: ProfileOrPath) -> dict[str, list[Any]]:
+    """The six lists of rotor's `Chain`, in its order, in bytes and milliseconds."""
+    rows = stage_rows(Source(profile))
+    # The input is resident, so it counts for nothing. The loss is in the last stage.
+    return {
+        "fw": [row["time_fwd_ms"] for row in rows],
+        "bw": [*(row["time_bwd_ms"] for row in rows), 0.0],
+        "cw": [0, *(row["output_bytes"] for row in rows)],
+        "cbw": [0, *(row["kept_bytes"] for row in rows)],
+        "fwd_tmp": [row["fwd_tmp"] for row in rows],
+        "bwd_tmp": [*(row["bwd_tmp"] for row in rows), 0],
+    }
+
+
+def rotor_text(profile: ProfileOrPath) -> str:
+    """The same chain as the list of 6-tuples that rotor's `ChainStr` reads."""
+    return f"{list(itertools.zip_longest(*rotor(profile).values()))}\n"
+
+
+def stages(profile: ProfileOrPath) -> pd.DataFrame:
+    """A row per stage of `rotor`, with its nodes and modules."""
+    return frame_of(stage_rows(Source(profile)), StageRow)
+
+
+def stage_rows(source: Source) -> list[StageRow]:
+    outputs, flow = cuts(source), Dataflow(source)
+    gradients = [0] * len(source.nodes)  # by the node whose backward first makes them
+    for data in flow.data:
+        if data["kind"] == "leaf_gradient" and data["replaces"] is None:
+            gradients[flow.compute[data["maker"] or 0]["node"] or 0] += data["bytes"]
+    times = {(step["phase"], step["node"]): step["time_ms"] for step in flow.compute}
+
+    rows: list[StageRow] = []
+    held_before = kept_before = input_bytes = 0
+    gradients_after = sum(gradients)
+    for start, stop in itertools.pairwise((0, *outputs)):
+        span, nodes = range(start, stop), source.nodes[start:stop]
+        output = source.size(outputs[stop])
+        held = sum(source.rows[index]["mem_held"] for index in span)
+        kept = held + source.size(n for n in outputs[stop] if n not in source.held)
+        gradients_after -= sum(gradients[start:stop])
+        # Rotor has no place for the weights' gradients but its temporaries. Those of all later
+        # stages may exist when this one is recomputed. Sparse ones are smaller than their shapes.
+        piled = min(gradients_after, source.graph["left_bytes"])
+        in_model = max(sum(level) for node in nodes for level in node["forward_levels"])
+        forward = max(
+            in_model - kept_before - kept,
+            piled + _own_peak(source, span, saving=True) - kept,
+            piled + _own_peak(source, span, saving=False) - output,
+        )
+        levels = [sum(level) for node in nodes for level in node["backward_levels"]]
+        backward = max(levels, default=held_before + piled) - held_before
+        modules = tuple(dict.fromkeys(source.rows[index]["module"] for index in span))
+        rows.append(
+            StageRow(
+                stage=len(rows),
+                start=start,
+                stop=stop,
+                module=_common_module(modules),
+                modules=modules,
+                output_bytes=output,
+                held_bytes=held,
+                kept_bytes=kept,
+                gradient_bytes=sum(gradients[start:stop]),
+                fwd_tmp=max(forward, 0),
+                # Rotor itself counts the gradients of the stage's input and output.
+                bwd_tmp=max(backward - kept - input_bytes - output, 0),
+                time_fwd_ms=sum(times["forward", index] for index in span),
+                time_bwd_ms=sum(times.get(("backward", index), 0.0) for index in span),
+            )
+        )
+        held_before, kept_before, input_bytes = held_before + held, kept_before + kept, output
+    return rows
+
+
+def _own_peak(source: Source, span: range, saving: bool) -> int:
+    """The peak of what a stage allocates, when it saves for backward or when it does not."""
+    first, stop = source.first_places[span.start], source.first_places[span.stop]
+    changes, scratch = [0] * (stop - first + 1), []
+    for index in span:
+        unmade = [] if saving else source.phantoms_of(index)
+        for number in set(source.made[index]).difference(unmade):
+            storage = source.storages[number]
+            end = source.ends[number] if saving else place(storage["dropped"])
+            changes[(storage["born"] or 0) - first] += storage["bytes"]
+            changes[int(min(end, stop)) - first] -= storage["bytes"]
+        levels = source.nodes[index]["forward_levels"]
+        scratch += [max(transient - source.size(unmade), 0) for _, transient in levels]
+    return max(map(sum, zip(itertools.accumulate(changes), scratch, strict=False)))
+
+
+def _common_module(names: tuple[str, ...]) -> str:
+    columns = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(parts[0] for parts in itertools.takewhile(lambda p: len(set(p)) == 1, columns))

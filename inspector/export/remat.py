@@ -1,0 +1,45 @@
+"""The dependency graph in the text format of the twremat solver."""
+
+from __future__ import annotations
+
+from inspector.budget import budget_bytes
+from inspector.export.dataflow import Compute, graph
+from inspector.export.source import ProfileOrPath
+
+
+def twremat(profile: ProfileOrPath, budget: int | str | None = None) -> str:
+    """Times are microseconds. `budget` becomes `memlimit`, and bounds `peak_bytes`."""
+    lines = ["p remat2", *([] if budget is None else [f"memlimit {budget_bytes(budget)}"])]
+    flow = graph(profile)
+    steps, data = flow["compute"], flow["data"]
+    holders: dict[int, int] = {}  # by data: the line that stands for it
+    results = {d["id"] for d in data if d["kind"] == "leaf_gradient" and not d["users"]}
+    for step in steps:
+        makers = {data[number]["maker"] for number in step["inputs"]}
+        deps = {holders[number] for number in step["inputs"] if number in holders}
+        deps.update(dep for dep in step["deps"] if dep not in makers)
+        # The solver frees a node whole, so each of several results needs a line of its own.
+        parts = step["outputs"] if len(step["outputs"]) > 1 else []
+        is_result = not parts and not results.isdisjoint(step["outputs"])
+        words = ["node", step["id"], "deps", *sorted(deps), _weight(step)]
+        words += ["target"] * (is_result or step["has_effect"])
+        words += ["loss"] * (step["phase"] == "loss")
+        lines.append(" ".join(map(str, words)))
+        holders.update(dict.fromkeys(step["outputs"], step["id"]))
+        for number in parts:
+            holders[number] = len(steps) + number
+            lines.append(
+                f"node {holders[number]} deps {step['id']} cpu 1 mem {data[number]['bytes']} "
+                f"overhead 0{' target' if number in results else ''}"
+            )
+    return "\n".join(lines) + "\n"
+
+
+def _weight(step: Compute) -> str:
+    if step["phase"] == "forward" and not step["outputs"]:
+        if step["has_effect"]:
+            return "effectful"
+        if step["deps"] and not step["overhead_bytes"]:
+            return "pointer"
+    time = max(round(step["time_ms"] * 1000), 1)
+    return f"cpu {time} mem {step['output_bytes']} overhead {step['overhead_bytes']}"

@@ -1,0 +1,86 @@
+"""A profile that has every figure a planner needs, and the lifetimes of its storages."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterable
+
+from inspector.errors import InspectorError
+from inspector.loading import load_profile
+from inspector.profile import Profile, document_of, graph_of
+from inspector.schema import ValueRecord
+
+ProfileOrPath = Profile | str | os.PathLike[str]
+
+
+class Source:
+    def __init__(self, profile: ProfileOrPath) -> None:
+        self.document = document_of(load_profile(profile))
+        self.graph = graph_of(self.document)
+        self.rows = self.document["nodes"]
+        self.nodes, self.storages = self.graph["nodes"], self.graph["storages"]
+        self._refuse_gaps()
+        self.calls = [self.graph["calls"][node["call"]] for node in self.nodes]
+        counts = (len(node["forward_levels"]) for node in self.nodes)
+        self.first_places = list(itertools.accumulate(counts, initial=0))
+        self.made: list[list[int]] = [[] for _ in self.nodes]
+        # Of what forward allocates: the place from which nothing refers to it.
+        self.ends: dict[int, float] = {}
+        for number, storage in enumerate(self.storages):
+            if storage["maker"] is not None:
+                self.made[storage["maker"]].append(number)
+                self.ends[number] = place(storage["dropped"])
+        for node in self.nodes:
+            for number, end, _ in node["keeps"]:
+                if number in self.ends:
+                    self.ends[number] = max(self.ends[number], place(end))
+        self.held = {number for number, end in self.ends.items() if end > self.first_places[-1]}
+        values = (value for node in self.nodes for value in (*node["operands"], *node["outputs"]))
+        self._visible = set(storages_of(values))
+
+    def kept_by(self, index: int) -> list[int]:
+        """What a node still keeps at the end of forward, which a dead branch does not."""
+        keeps = self.nodes[index]["keeps"]
+        return list(dict.fromkeys(n for n, end, _ in keeps if place(end) > self.first_places[-1]))
+
+    def phantoms_of(self, index: int) -> list[int]:
+        """What a node makes for its own backward, and the model never sees."""
+        return [n for n in self.kept_by(index) if n in self.made[index] and n not in self._visible]
+
+    def written_by(self, index: int) -> list[int]:
+        operands = self.nodes[index]["operands"]
+        return storages_of(operands[position] for position in self.calls[index]["written"])
+
+    def size(self, numbers: Iterable[int]) -> int:
+        return sum(self.storages[number]["bytes"] for number in numbers)
+
+    def _refuse_gaps(self) -> None:
+        if unmeasured := self.document["unmeasured"]:
+            raise InspectorError(
+                "This profile cannot be exported, because a planner would take its estimates for "
+                f"measurements. Not measured: {unmeasured[0]} Change or remove that call, and "
+                "measure again."
+            )
+        untimed = [row for row in self.rows if None in (row["time_fwd_ms"], row["time_bwd_ms"])]
+        if len(untimed) == len(self.rows):
+            raise InspectorError(
+                "This profile has no times, and a planner weighs time against memory. Measure "
+                "again without --no-timing or timing=False."
+            )
+        for row in self.rows:
+            for column in ("time_fwd_ms", "time_bwd_ms", "overhead_fwd", "overhead_bwd"):
+                if row.get(column) is None:
+                    raise InspectorError(
+                        f"This profile has no {column} for {row['node']} ({row['source']}), and a "
+                        "planner needs every figure. Change or remove that call, and measure again."
+                    )
+
+
+def place(number: int | None) -> float:
+    return math.inf if number is None else number
+
+
+def storages_of(values: Iterable[ValueRecord]) -> list[int]:
+    return list(dict.fromkeys(number for numbers, _ in values for number in numbers))
