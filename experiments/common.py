@@ -1,4 +1,4 @@
-"""Comparing a profile with the oracle, and writing a table of results."""
+"""Comparing a profile with the oracle, and writing tables and plots."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 
 from tests.support import activations, profile_and_truth
 
@@ -39,6 +40,12 @@ def write_table(name: str, rows: list[dict[str, Any]]) -> None:
     table["torch"] = str(torch.__version__)
     table["device"] = f"cpu ({platform.machine()}, {torch.get_num_threads()} threads)"
     write_text(RESULTS / f"{name}.csv", table.to_csv(index=False))
+
+
+def write_plot(name: str, figure: Figure) -> None:
+    draft = RESULTS / f".{name}.tmp"
+    figure.savefig(draft, format="png", dpi=110)
+    draft.replace(RESULTS / f"{name}.png")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -319,7 +319,8 @@ def test_the_buckets_of_data_parallel(tmp_path, as_view):
     finally:
         torch.distributed.destroy_process_group()
     last = run.timeline.iloc[-1]
-    assert (last["gradient"], last["activation"]) == (weights * (1 if as_view else 2), 0)
+    # DDP broadcasts a few numbers, and gloo's own thread may be the last to hold them.
+    assert 0 <= last["gradient"] - weights * (1 if as_view else 2) <= 32 and not last["activation"]
     assert ("module.0.weight +1" in set(run.tensors["parameter"])) == as_view
     assert any("gradient buckets" in notice for notice in run.notices) != as_view
 
@@ -368,6 +369,7 @@ class Asks(torch.utils.data.Dataset):
 def test_a_loaders_worker_does_not_inherit_the_trace():
     model = small()[0]
     loader = torch.utils.data.DataLoader(Asks(), num_workers=1, multiprocessing_context="fork")
+    gc.collect()  # or the child collects other tests' garbage, and waits for threads that it lacks
     with inspector.track(model) as run:
         ((x, is_traced),) = loader
         model(x).sum().backward()
