@@ -8,6 +8,7 @@ from __future__ import annotations
 import concurrent.futures
 import multiprocessing
 import statistics
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 import inspector
 from experiments.common import write_table
 from tests import models, oracle
-from tests.support import Lambda, gpt2_small
+from tests.support import Lambda, gpt2_small, minimum_budget
 
 ROUNDS = 5
 
@@ -211,6 +212,30 @@ def llama_on_meta() -> list[Row]:
     ]
 
 
+def cost_of_planning() -> list[Row]:
+    config = transformers.LlamaConfig(
+        hidden_size=512, intermediate_size=1376, num_attention_heads=8, vocab_size=4096
+    )
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config).train()
+    tokens = torch.randint(config.vocab_size, (8, 256))
+    inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    start = time.perf_counter()
+    profile = inspector.inspect(model, (), inputs, device="cpu")
+    inspecting, least, planning = time.perf_counter() - start, minimum_budget(profile), []
+    with tempfile.TemporaryDirectory() as folder:
+        profile.save(f"{folder}/profile.json")
+        for budget in range(least, profile.peak_bytes, (profile.peak_bytes - least) // 8):
+            start = time.perf_counter()
+            inspector.plan(f"{folder}/profile.json", budget)
+            planning.append(time.perf_counter() - start)
+    name = "32-layer Llama: the slowest plan from a saved profile"
+    return [
+        row(name, max(planning), "seconds", "< 10"),
+        row(name, max(planning) / inspecting, "inspections"),
+    ]
+
+
 def main() -> None:
     rows = [
         *in_new_process(encoder_memory),
@@ -218,6 +243,7 @@ def main() -> None:
         *cost_in_steps(),
         *cost_of_tracking(),
         *growth_with_nodes(),
+        *cost_of_planning(),
     ]
     write_table("benchmark", rows)
 

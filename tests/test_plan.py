@@ -131,7 +131,7 @@ JOINS = {
     "residual": lambda m, x: functools.reduce(lambda h, part: h + part(h), m.parts, x),
     "gated": lambda m, x: functools.reduce(torch.mul, [part(x) for part in m.parts]),
     "twice": lambda m, x: m.parts[-1](m.parts[0](m.parts[0](x))),
-    "dead branch": lambda m, x: [part(x) for part in m.parts][0].tanh(),
+    "dead branch": lambda m, x: [part(x) for part in m.parts][-2].tanh(),
 }
 trees = st.recursive(
     st.sampled_from(list(LAYERS)),

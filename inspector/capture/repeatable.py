@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import random
 from typing import Any, NamedTuple
 
@@ -91,7 +92,7 @@ def _fingerprint(root: Any) -> list[Any]:
     for item in contents(root, _OBJECT_DEPTH):
         if isinstance(item, dict):
             marks.append(list(map(_mark, dict.values(item))))
-        elif isinstance(item, list | tuple | set):
+        elif isinstance(item, list | tuple | set | collections.deque):
             marks.append(list(map(_mark, item)))
         elif not isinstance(item, Tensor):
             marks.append(_generator_state(item))

@@ -9,7 +9,8 @@ import numpy
 from inspector import schema
 from inspector.budget import Scope
 from inspector.errors import BudgetError, InspectorError
-from inspector.planning.options import Option, find_options
+from inspector.planning.checkpoint import Option
+from inspector.planning.options import find_options
 from inspector.planning.simulation import levels_under
 from inspector.planning.solver import Solver
 from inspector.planning.step import StepModel

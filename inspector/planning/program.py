@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 import numpy
 from scipy import sparse
 
-from inspector.planning.options import Option
+from inspector.planning.checkpoint import Option
 from inspector.planning.step import StepModel
 
 # 1 less the sum of some options, or else their sum.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy
 
-from inspector.planning.options import Option
+from inspector.planning.checkpoint import Option
 from inspector.planning.step import StepModel
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy
 from scipy import optimize, sparse
 
-from inspector.planning.options import Option
+from inspector.planning.checkpoint import Option
 from inspector.planning.program import Program
 from inspector.planning.simulation import levels_under
 from inspector.planning.step import StepModel
