@@ -18,9 +18,18 @@ def checkpointed(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     run = wrap(module, forward) if wrap else forward
+    named = {name: as_now(value) for name, value in kwargs.items()}
     return checkpoint.checkpoint(
-        lambda *given: run(*given[:-1], **given[-1]), *args, kwargs, use_reentrant=False, **options
+        lambda *xs: run(*xs[:-1], **xs[-1]),
+        *map(as_now, args),
+        named,
+        use_reentrant=False,
+        **options,
     )
+
+
+def as_now(value: Any) -> Any:
+    return value.copy() if type(value) in (list, dict) else value
 
 
 def keeping(*labels: str) -> Any:

@@ -286,17 +286,17 @@ def test_a_module_with_side_effects_is_never_chosen(name):
     "use",
     [
         lambda inner, x: x.add_(inner(x)),
-        lambda inner, x: (xs := [x], y := inner(xs), xs.append(x), y)[-1],
+        lambda inner, x: (xs := [x], y := inner((xs,)), xs.append(x), y)[-1],
+        lambda inner, x: (c := Counter(), count(c), inner(x, c), count(c), inner(x, c))[2],
         lambda inner, x: (inner.eval(), y := inner(x), inner.train(), y)[-1],
     ],
-    ids=["input", "list", "mode"],
+    ids=["input", "nested list", "object", "mode"],
 )
 def test_a_module_whose_caller_changes_things_afterwards_is_never_chosen(use):
     def factory():
-        def body(m, x):
-            return F.dropout(
-                (sum(x) if isinstance(x, list) else x * 2).sin(), 0.5, m.training
-            ).exp()
+        def body(m, x, counter=Counter):
+            x = sum(x[0]) if isinstance(x, tuple) else x * (2 + counter.calls)
+            return F.dropout(x.sin(), 0.5, m.training).exp()
 
         outer = Lambda(lambda m, x: use(m.inner, x), inner=Lambda(body))
         return stack(block(), outer, block(), block())
@@ -304,6 +304,45 @@ def test_a_module_whose_caller_changes_things_afterwards_is_never_chosen(use):
     profile = inspector.inspect(*fresh(factory))
     assert "body.1.inner" in find_options(StepModel(document_of(profile)))[1]
     check(inspector.plan(profile, minimum_budget(profile)), factory)
+
+
+def test_a_list_may_grow_after_it_was_passed():
+    def factory():
+        def dense(m, x):
+            features = [x]
+            for layer in m.layers:
+                features.append(layer(features))
+            return features[-1]
+
+        layers = (Lambda(lambda m, xs: sum(xs).sin().sin().sin().sin()) for _ in range(6))
+        return stack(nn.Linear(WIDTH, WIDTH), Lambda(dense, layers=nn.ModuleList(layers)))
+
+    profile = inspector.inspect(*fresh(factory))
+    plan = inspector.plan(profile, minimum_budget(profile))
+    assert "body.1.layers.1" in set(plan.choices["module"])
+    check(plan, factory)
+
+
+def test_state_in_globals_closures_and_classes_is_seen():
+    calls = 0
+
+    class InClosure(nn.Module):
+        def forward(self, x):
+            nonlocal calls
+            calls += 1
+            return x
+
+    class InClass(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x
+
+    in_global = Lambda(lambda m, x: COLLECTED.append(1) or x)
+    profile = inspector.inspect(*stack(block(), InClosure(), InClass(), in_global))
+    obstacles = find_options(StepModel(document_of(profile)))[1]
+    assert set(obstacles) == {"body", "body.1", "body.2", "body.3"}
 
 
 def test_a_key_value_cache_is_named_as_the_obstacle():

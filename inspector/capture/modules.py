@@ -61,8 +61,9 @@ class Modules:
 
     def end_forward(self) -> None:
         changed = self._repeatability.changed_modules() if self._repeatability else ()
+        obstacle = "has state that changes during forward"
         self._graph.module_calls = [
-            call._replace(obstacle="has attributes that change") if call.module in changed else call
+            call._replace(obstacle=call.obstacle or obstacle) if call.module in changed else call
             for call in self._graph.module_calls
         ]
 

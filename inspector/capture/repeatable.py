@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import gc
+import inspect
 import random
+import types
+import weakref
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,6 +22,7 @@ from inspector.tensors import contents, find_tensors
 
 _OBJECT_DEPTH = 2
 _BY_VALUE = (bool, int, str, bytes, type(None))
+_PLAIN_DATA = (*_BY_VALUE, float, list, dict, set, collections.deque, torch.Tensor)
 
 
 class Entry(NamedTuple):
@@ -34,6 +40,8 @@ class Repeatability:
         self._first = {name: _state(module) for name, module in self._modules.items()}
         self._settings = _settings()
         self._changed: set[str] = set()
+        # By id, each object that was passed to modules: what it held then, and their names.
+        self._passed: dict[int, tuple[weakref.ref[Any], list[Any], set[str]]] = {}
 
     def enter(self, name: str, arguments: Any, under_users_hooks: bool) -> Entry:
         module, obstacle = self._modules[name], None
@@ -42,8 +50,12 @@ class Repeatability:
             obstacle = "has hooks of its own"
         elif under_users_hooks or _settings() != self._settings:
             obstacle = "runs under settings that backward would not have"
-        elif any(map(_could_change_tensors, contents(arguments))):
-            obstacle = "takes tensors in a list, dict or object, which could change before backward"
+        elif any(map(_could_change_tensors, contents(tuple(map(_as_copied, arguments))))):
+            obstacle = "takes tensors in an object, which could change before backward"
+        for item in contents(arguments, object_depth=0):
+            if not isinstance(item, Tensor):
+                with contextlib.suppress(TypeError):  # plain containers take no weak reference
+                    self._note_passed(item, name)
         buffers = [b.numel() * b.element_size() for b in small_buffers(module).values()]
         return Entry(obstacle, _global_generators(), _fingerprint(arguments), buffers)
 
@@ -56,15 +68,25 @@ class Repeatability:
         return entry.obstacle
 
     def changed_modules(self) -> set[str]:
-        """At the end of forward: those whose attributes changed, and all around them."""
+        """At the end of forward: those whose state changed, and all around them."""
         for name in self._modules:
             self._compare(name)
+        for reference, marks, names in self._passed.values():
+            if (item := reference()) is not None and _fingerprint(item) != marks:
+                self._changed |= names
         changed = {id(self._modules[name]) for name in self._changed}
         return {
             name
             for name, module in self._modules.items()
             if changed and not changed.isdisjoint(map(id, module.modules()))
         }
+
+    def _note_passed(self, item: Any, name: str) -> None:
+        reference, marks, names = weakref.ref(item), _fingerprint(item), {name}
+        if (known := self._passed.get(id(item))) and known[0]() is item:
+            names |= known[2]
+            self._changed |= known[2] if known[1] != marks else set()
+        self._passed[id(item)] = reference, marks, names
 
     def _compare(self, name: str) -> None:
         if _state(self._modules[name]) != self._first[name]:
@@ -75,21 +97,49 @@ def _settings() -> tuple[Any, ...]:
     return compat.kernel_switches(), attention_backends()
 
 
+def _as_copied(argument: Any) -> Any:
+    """A plan copies a list or dict that is itself an argument, so only what is in it matters."""
+    if type(argument) is dict:
+        return tuple(argument.values())
+    return tuple(argument) if type(argument) is list else argument
+
+
 def _could_change_tensors(item: Any) -> bool:
     return not isinstance(item, tuple | Tensor) and bool(find_tensors(item))
 
 
 def _state(module: torch.nn.Module) -> list[Any]:
-    return _fingerprint(compat.attributes_but_buffers(module))
+    attributes = compat.attributes_but_buffers(module)
+    functions = (
+        inspect.unwrap(f)
+        for f in (inspect.getattr_static(type(module), "forward"), *attributes.values())
+        if _is_python(f)
+    )
+    shared = [*vars(type(module)).values(), *(x for f in functions for x in _variables(f))]
+    # Only plain data: a logger or a cache among the globals may change without harm.
+    plain = [value for value in shared if isinstance(value, _PLAIN_DATA)]
+    return [_fingerprint(attributes), _fingerprint(plain, depth=0)]
+
+
+def _is_python(function: Any) -> bool:
+    return isinstance(function, types.FunctionType)
+
+
+def _variables(function: Any) -> list[Any]:
+    """The globals that it names, and its closure."""
+    if not _is_python(function):
+        return []
+    names = (name for name in function.__code__.co_names if name in function.__globals__)
+    return [*map(function.__globals__.get, names), *gc.get_referents(*function.__closure__ or ())]
 
 
 def _global_generators() -> list[Any]:
     return [random.getstate(), _generator_state(numpy.random.random.__self__)]  # type: ignore[attr-defined]
 
 
-def _fingerprint(root: Any) -> list[Any]:
+def _fingerprint(root: Any, depth: int = _OBJECT_DEPTH) -> list[Any]:
     marks: list[Any] = []
-    for item in contents(root, _OBJECT_DEPTH):
+    for item in contents(root, depth):
         if isinstance(item, dict):
             marks.append(list(map(_mark, dict.values(item))))
         elif isinstance(item, list | tuple | set | collections.deque):

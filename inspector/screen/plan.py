@@ -62,7 +62,7 @@ def plan_code(choices: list[ChoiceRow]) -> str:
     """The functions of `recompute` that these choices need, and the calls of them."""
     if not choices:
         return ""
-    needed, groups = ["recompute", "checkpointed"], collections.defaultdict(list)
+    needed, groups = ["recompute", "checkpointed", "as_now"], collections.defaultdict(list)
     for choice in choices:
         arguments = ""
         if choice["has_buffers"]:
