@@ -41,6 +41,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def load_profile(source: Any) -> Profile:
     """For the functions that take a profile or the path of one."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        source = Path(source, "profile.json")  # the folder of `run --out`
     found = load(source) if isinstance(source, str | os.PathLike) else source
     if not isinstance(found, Profile):
         raise InspectorError(

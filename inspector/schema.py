@@ -131,7 +131,7 @@ class ModuleCallRecord(TypedDict):
     stop: NonNegativeInt
     inputs: tuple[NonNegativeInt, ...]  # storages
     # The rest is known only in a profile with times.
-    outputs: tuple[NonNegativeInt, ...]
+    outputs: tuple[NonNegativeInt, ...]  # what it returns, and its buffers afterwards
     buffer_bytes: NonNegativeInt  # of those that a checkpoint would copy
     obstacle: str | None  # why it could not be run again in backward
 
@@ -144,6 +144,8 @@ class GraphRecord(TypedDict):
     storages: list[StorageRecord]
     module_calls: list[ModuleCallRecord]
     backward_order: list[NonNegativeInt]  # the nodes that a gradient reaches
+    # Places whose scratch space rises and falls inside a kernel, with its local maxima.
+    crests: list[tuple[NonNegativeInt, tuple[Bytes, ...]]]
     loss: ValueRecord
     left_bytes: NonNegativeInt  # alive after backward: the gradients, above all
     granule_bytes: PositiveInt  # the allocator rounds a storage up to a multiple

@@ -44,7 +44,7 @@ def contents(root: Any, object_depth: int = _OBJECT_DEPTH) -> Iterator[Any]:
                 yield item
                 if not isinstance(item, Tensor):
                     if depth and (not callable(item) or dataclasses.is_dataclass(item)):
-                        pending.append((iter(_attributes(item)), depth - 1))
+                        pending.append((iter(attributes_of(item)), depth - 1))
                     pending.append((iter(_members(item)), depth))
                     break
         else:
@@ -57,7 +57,7 @@ def _members(item: Any) -> list[Any]:
     return list(item) if isinstance(item, _SEQUENCES) else []
 
 
-def _attributes(item: Any) -> list[Any]:
+def attributes_of(item: Any) -> list[Any]:
     if isinstance(item, types.MappingProxyType):
         return list(item.values())
     slots = [

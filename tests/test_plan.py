@@ -225,12 +225,14 @@ def test_the_measurements_decide_whether_products_are_kept():
     assert inspector.plan(Profile(document), budget).choices["keep"].tolist() == [()]
 
 
-def test_autocast():
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_autocast(repeats):
     def factory():
-        model, args, kwargs = stack(*(block(nn.Tanh()) for _ in range(4)))
+        model, args, kwargs = stack(*[block(nn.Tanh()) for _ in range(4)] * repeats)
         return Lambda(torch.autocast("cpu")(lambda m, x: m.inner(x)), inner=model), args, kwargs
 
     profile = with_slow_products(inspector.inspect(*fresh(factory)))
+    assert minimum_budget(profile) < 0.7 * profile.peak_bytes
     for budget in (minimum_budget(profile), int(0.9 * profile.peak_bytes)):
         check(inspector.plan(profile, budget), factory, budget)
 
@@ -244,6 +246,10 @@ def count(owner):
     return owner.calls
 
 
+class Slotted:
+    __slots__ = ("calls",)
+
+
 COLLECTED = []
 UNREPEATABLE = {
     "writes its input": lambda m, x: x.mul_(2),
@@ -255,6 +261,10 @@ UNREPEATABLE = {
     "writes a large buffer": lambda m, x: x + m.large.add_(1)[0],
     "draws from Python": lambda m, x: x * random.random(),
     "draws from a generator": lambda m, x: x * torch.rand(1, generator=m.generator),
+    "advances an iterator": lambda m, x: x * next(m.ticks),
+    "counts in a slot": lambda m, x: x * count(m.slotted),
+    "writes through NumPy": lambda m, x: m.plain.numpy().__iadd__(1).any() and x + m.plain,
+    "writes a buffer's alias": lambda m, x: x + m.small.add_(1)[1] * m.view,
     "leaks a tensor": lambda m, x: COLLECTED.append(x.sum().detach()) or x,
 }
 
@@ -265,12 +275,17 @@ def test_a_module_with_side_effects_is_never_chosen(name):
         module = Lambda(
             lambda m, x: UNREPEATABLE[name](m, x).sin().exp().sin().exp(),
             counter=Counter(),
+            slotted=Slotted(),
             log=[],
             plain=torch.zeros(1),
             weight=nn.Parameter(torch.ones(1)),
             generator=torch.Generator().manual_seed(0),
         )
         module.register_buffer("large", torch.zeros(2**17))
+        module.register_buffer("small", torch.zeros(2))
+        module.register_buffer("view", module.small[0])
+        if name == "advances an iterator":
+            module.ticks = itertools.count(1)
         return module
 
     def factory():
@@ -303,6 +318,35 @@ def test_a_module_whose_caller_changes_things_afterwards_is_never_chosen(use):
 
     profile = inspector.inspect(*fresh(factory))
     assert "body.1.inner" in find_options(StepModel(document_of(profile)))[1]
+    check(inspector.plan(profile, minimum_budget(profile)), factory)
+
+
+def test_a_buffer_may_be_replaced():
+    def average(m, x):
+        m.mean = 0.9 * m.mean + 0.1 * x.detach().mean()
+        return x - m.mean
+
+    def factory():
+        middles = [Lambda(average) for _ in range(4)]
+        for middle in middles:
+            middle.register_buffer("mean", torch.zeros(()))
+        return stack(*map(block, middles))
+
+    profile = inspector.inspect(*fresh(factory))
+    plan = inspector.plan(profile, minimum_budget(profile))
+    assert "body.1" in set(plan.choices["module"])
+    check(plan, factory)
+
+
+def test_a_block_that_is_frozen_for_one_call_is_never_chosen():
+    def body(m, x):
+        frozen = m.inner.requires_grad_(False)(x)
+        return m.inner.requires_grad_(True)(frozen)
+
+    def factory():
+        return stack(block(), Lambda(body, inner=block()), block(), block())
+
+    profile = inspector.inspect(*fresh(factory))
     check(inspector.plan(profile, minimum_budget(profile)), factory)
 
 

@@ -79,6 +79,20 @@ def test_the_peak_moves_from_the_weights_gradients_to_the_activations():
     assert_predicts(scaling, factory, batch=4096)
 
 
+def test_the_peak_moves_inside_a_kernel():
+    def factory(batch, seq):
+        layers = nn.Linear(16, 16), Lambda(lambda m, x: x.mT), nn.Conv1d(16, 16, 3, 2), nn.ReLU()
+        return MeanSquare(nn.Sequential(*layers)), (torch.randn(batch, seq, 16),), {}
+
+    assert_predicts(inspector.fit_scaling(factory, **SMALL), factory, batch=16, seq=256)
+
+
+def test_a_peak_in_a_workspace_of_tiles_is_flagged():
+    factory = toy(lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3))
+    with pytest.warns(UserWarning, match="approximate"):
+        inspector.fit_scaling(factory, **SMALL).largest("seq", "2MiB", batch=4)
+
+
 def test_widths_and_layers_are_sizes_too():
     scaling = inspector.fit_scaling(mlp, batch=4, width=[8, 16, 32], layers=[2, 3, 5])
     assert_predicts(scaling, mlp, batch=4, width=200, layers=9)
@@ -93,6 +107,14 @@ def test_a_loop_over_the_sequence():
 
     scaling = inspector.fit_scaling(toy(recur), batch=[2, 3], seq=[4, 6, 10])
     assert_predicts(scaling, toy(recur), batch=7, seq=100)
+
+
+def test_a_loop_inside_one_call():
+    def factory(batch, seq):
+        return MeanSquare(nn.GRU(8, 8)), (torch.randn(seq, batch, 8),), {}
+
+    scaling = inspector.fit_scaling(factory, batch=[2, 3], seq=[8, 12, 20])
+    assert_predicts(scaling, factory, batch=8, seq=100)
 
 
 def test_batch_one_has_a_law_of_its_own():

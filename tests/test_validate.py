@@ -102,6 +102,8 @@ def test_a_function_gets_what_it_names():
         return batch * hidden * factor * unused + len(profile.modules) * 0.0
 
     assert estimate(profile_of("gpt2"), mine, values={"factor": 5}) == B * 256 * 5 * 3
+    with pytest.raises(inspector.InspectorError, match="Did you mean 'unused'"):
+        estimate(profile_of("gpt2"), mine, values={"factor": 5, "unusd": 1})
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,7 @@ def test_a_function_may_answer_by_operator_or_by_module(answer, measured):
         ("megatron", "No transformer blocks"),
         (lambda hidden: 1, "'hidden' has no value"),
         (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda layers=0: {}, "returned {}"),
         (lambda: None, "returned None"),
         (lambda: float("nan"), "returned nan"),
         (lambda: {"tan": 1}, "Did you mean 'tanh'"),

@@ -13,6 +13,7 @@ from inspector.capture.registry import Registry
 from inspector.capture.repeatable import Repeatability
 from inspector.capture.saves import Saves
 from inspector.graph import Graph, ModuleCall
+from inspector.recompute import small_buffers
 from inspector.tensors import find_tensors
 
 
@@ -53,9 +54,9 @@ class Modules:
             if judge and entry:
                 with compat.overrides_off():
                     record = record._replace(
-                        outputs=self._storages(result),
+                        outputs=self._storages((result, *small_buffers(args[0]).values())),
                         buffer_sizes=tuple(entry.buffers),
-                        obstacle=obstacle or judge.leave(entry, given),
+                        obstacle=obstacle or judge.leave(name, entry, given),
                     )
             self._graph.module_calls.append(record)
 

@@ -9,6 +9,7 @@ import inspect
 import random
 import types
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy
@@ -18,7 +19,7 @@ from torch import Tensor
 from inspector import _torch_compat as compat
 from inspector.capture.contexts import attention_backends
 from inspector.recompute import small_buffers
-from inspector.tensors import contents, find_tensors
+from inspector.tensors import attributes_of, contents, find_tensors, storages_of
 
 _OBJECT_DEPTH = 2
 _BY_VALUE = (bool, int, str, bytes, type(None))
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     generators: list[Any]
     arguments: list[Any]
     buffers: list[int]  # the sizes of those that a checkpoint would copy
+    versions: list[int]  # of the same
 
 
 class Repeatability:
@@ -56,15 +58,23 @@ class Repeatability:
             if not isinstance(item, Tensor):
                 with contextlib.suppress(TypeError):  # plain containers take no weak reference
                     self._note_passed(item, name)
-        buffers = [b.numel() * b.element_size() for b in small_buffers(module).values()]
-        return Entry(obstacle, _global_generators(), _fingerprint(arguments), buffers)
+        buffers = small_buffers(module).values()
+        sizes, versions = (
+            [b.numel() * b.element_size() for b in buffers],
+            [*map(compat.version_of, buffers)],
+        )
+        return Entry(obstacle, _global_generators(), _fingerprint(arguments), sizes, versions)
 
-    def leave(self, entry: Entry, arguments: Any) -> str | None:
+    def leave(self, name: str, entry: Entry, arguments: Any) -> str | None:
         """Why this call cannot be run again, as far as it has shown by itself."""
         if _fingerprint(arguments) != entry.arguments:
             return "changes an argument, such as a key-value cache"
         if _global_generators() != entry.generators:
             return "draws from Python's or NumPy's random generator"
+        buffers = zip(small_buffers(self._modules[name]).values(), entry.versions, strict=False)
+        written = [buffer for buffer, version in buffers if compat.version_of(buffer) != version]
+        if written and _has_aliases(self._modules[name], written):
+            return "updates a buffer that it also reaches under another name"
         return entry.obstacle
 
     def changed_modules(self) -> set[str]:
@@ -93,6 +103,15 @@ class Repeatability:
             self._changed.add(name)
 
 
+def _has_aliases(module: torch.nn.Module, buffers: list[Tensor]) -> bool:
+    """A recomputation runs on copies of the buffers, which would not be each other's views."""
+    reached = list(small_buffers(module).values())
+    for part in module.modules():
+        reached += find_tensors(compat.attributes_but_buffers(part))
+    keys = collections.Counter(compat.storage_key(s) for t in reached for s in storages_of(t))
+    return any(keys[compat.storage_key(s)] > 1 for buffer in buffers for s in storages_of(buffer))
+
+
 def _settings() -> tuple[Any, ...]:
     return compat.kernel_switches(), attention_backends()
 
@@ -118,7 +137,7 @@ def _state(module: torch.nn.Module) -> list[Any]:
     shared = [*vars(type(module)).values(), *(x for f in functions for x in _variables(f))]
     # Only plain data: a logger or a cache among the globals may change without harm.
     plain = [value for value in shared if isinstance(value, _PLAIN_DATA)]
-    return [_fingerprint(attributes), _fingerprint(plain, depth=0)]
+    return [_fingerprint(attributes), _fingerprint(plain, depth=0), _values(attributes)]
 
 
 def _is_python(function: Any) -> bool:
@@ -144,9 +163,20 @@ def _fingerprint(root: Any, depth: int = _OBJECT_DEPTH) -> list[Any]:
             marks.append(list(map(_mark, dict.values(item))))
         elif isinstance(item, list | tuple | set | collections.deque):
             marks.append(list(map(_mark, item)))
-        elif not isinstance(item, Tensor):
-            marks.append(_generator_state(item))
+        elif isinstance(item, Tensor):
+            marks.append(item.requires_grad)
+        elif isinstance(item, Iterator):
+            marks.append(object())  # its position cannot be read, so it counts as changed
+        else:
+            marks.append([_generator_state(item), *map(_mark, attributes_of(item))])
     return marks
+
+
+def _values(attributes: dict[str, Any]) -> list[Any]:
+    """Of small tensors that are neither weights nor buffers. NumPy can write to those unseen."""
+    plain = (t for t in attributes.values() if type(t) is Tensor and t.layout is torch.strided)
+    small = (t for t in plain if t.is_cpu and not t.is_nested and t.numel() <= 64)
+    return [repr(tensor.tolist()) for tensor in small if compat.has_storage(tensor)]
 
 
 def _mark(value: Any) -> Any:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from inspector.step import Step
 
 _FRONTIER_POINTS = 13
+_PEAK_TOLERANCE = 0.02
 
 
 def plan(
@@ -137,3 +138,8 @@ def _verify(document: PlanDocument, step: Step) -> None:
             err=True,
         )
         raise typer.Exit(1)
+    if abs(outcome.peak_bytes / document["peak_bytes"] - 1) > _PEAK_TOLERANCE:
+        typer.echo(
+            "Note: the peak is not the predicted one. If the target's options are not those of the "
+            "profile, this run says nothing about the plan."
+        )

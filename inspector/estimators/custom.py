@@ -25,7 +25,7 @@ def by_function(function: Callable[..., Any], subject: Subject) -> Estimate:
         answer = function(**keywords)
     except Exception as error:
         raise InspectorError(f"The estimator raised {describe(error)}. Correct it.") from error
-    if not isinstance(answer, Mapping):
+    if not (isinstance(answer, Mapping) and answer):
         return Estimate(_bytes(answer), subject.held_bytes)
     return _by_name({str(name): _bytes(n) for name, n in answer.items()}, subject.need_document())
 
@@ -37,6 +37,7 @@ def _keywords(function: Callable[..., Any], subject: Subject) -> dict[str, Any]:
             known = {**anatomy.anatomy_of(subject.document).dimensions, **known}
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    subject.used.update(known if takes_all else parameters)
     if "profile" in parameters:
         known["profile"] = Profile(subject.need_document())
     for name, each in parameters.items():

@@ -17,6 +17,7 @@ class Subject(NamedTuple):
     values: Mapping[str, Any]  # a sweep's point, and what the user set
     held_bytes: int
     document: Document | None  # a sweep's profiles may not be at hand
+    used: set[str]  # where a user's function notes the values that it took
 
     def need_document(self) -> Document:
         if self.document is None:

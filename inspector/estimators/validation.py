@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from inspector import schema
-from inspector.errors import InspectorError
+from inspector.errors import InspectorError, suggestion
 from inspector.estimators.catalogue import ESTIMATORS, Estimator, find_estimator
 from inspector.estimators.estimate import Estimate, Subject
 from inspector.frames import frame_of
@@ -45,9 +45,11 @@ def validate(
     """
     chosen = ESTIMATORS if estimators is None else _find(estimators)
     result = Validation({name: estimator.about for name, estimator in chosen.items()})
+    used: set[str] = set()
     for point, subject in _subjects(source, values or {}, result._notices):
         for name, estimator in chosen.items():
             result._add(point, name, estimator, subject)
+        used |= subject.used
     if not result._points:
         raise InspectorError(f"{source} has no row with the status ok. Run the sweep first.")
     summary = result.summary
@@ -55,6 +57,11 @@ def validate(
     if idle and (estimators is not None or len(idle) == len(chosen)):
         cause = next(row["problem"] for _, row in result._points if row["estimator"] == idle[0])
         raise InspectorError(f"{idle[0]} gives no estimate. {cause}")
+    if unused := [name for name in values or () if name not in used]:
+        raise InspectorError(
+            f"No estimator takes {unused[0]!r}.{suggestion(unused[0], used)} Values go only to "
+            "your own functions, since ours read the graph."
+        )
     return result
 
 
@@ -75,7 +82,7 @@ def _subjects(
     if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() != ".csv":
         document = document_of(load_profile(source))
         notices += [f"The measurement is itself an estimate: {x}" for x in document["unmeasured"]]
-        yield {}, Subject(values, document["held_bytes"], document)
+        yield {}, Subject(values, document["held_bytes"], document, set())
         return
     results = read_results(source)
     failed = collections.Counter(result.status for result in results if result.status != "ok")
@@ -87,7 +94,7 @@ def _subjects(
             stored = document_of(load_profile(result.profile)) if result.profile else None
             point = {"target": result.target, **result.values}
             columns = {key_column(key, _COLUMNS): value for key, value in result.values.items()}
-            subject = Subject({**point, **values}, result.held_bytes, stored)
+            subject = Subject({**point, **values}, result.held_bytes, stored, set())
             yield {"target": result.target, **columns}, subject
 
 

@@ -74,7 +74,7 @@ class Backward:
         tensors = self._take_incoming(node, cost, storages, held)
         drift = 0
         for stage in cost.stages:
-            heap.note_peak(stage.peak)
+            heap.note_peak(stage.peak, stage.crests)
             heap.used += stage.unnamed_change
             drift += stage.unnamed_change
             for block in stage.born:

@@ -51,6 +51,7 @@ class Stage(NamedTuple):
     born: tuple[int, ...] = ()
     freed: tuple[int, ...] = ()  # the call lets go of these; others may still hold them
     gradients: tuple[Gradient, ...] = ()
+    crests: tuple[int, ...] = ()  # the local maxima, of which `peak` is the highest
 
 
 class Sum(NamedTuple):
@@ -67,6 +68,7 @@ class Cost:
     keeps: list[Keep] = field(default_factory=list)
     unnamed: int = 0  # kept bytes that the meter counted and no tensor accounts for
     peak: int = 0  # of forward, above its start
+    crests: tuple[int, ...] = ()
     stages: list[Stage] = field(default_factory=list)
     mem_run: int | None = None
     mem_fgt: int | None = None

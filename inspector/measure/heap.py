@@ -25,6 +25,7 @@ class History:
 
     forward_levels: list[list[Level]] = field(default_factory=list)  # by node, one for each place
     backward_levels: dict[int, list[Level]] = field(default_factory=dict)  # in the order they ran
+    crests: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
     births: dict[int, tuple[int, Allocation]] = field(default_factory=dict)  # in forward
     drops: dict[int, int] = field(default_factory=dict)  # when Python let go of a storage
     # By node and block: the storage that it keeps, and whether checkpointing would drop it.
@@ -56,7 +57,9 @@ class Heap:
             self.history.births[number] = (self.now, allocation)
         return number
 
-    def note_peak(self, transient: int = 0) -> None:
+    def note_peak(self, transient: int = 0, crests: tuple[int, ...] = ()) -> None:
+        if crests:
+            self.history.crests.append((self.now, crests))
         self.levels.append((self.used, transient))
         self.now += 1
         self.peak = max(self.peak, self.used + transient)

@@ -66,7 +66,7 @@ class _Forward:
         self._release_due(index)
         for number in node.adopted:
             self._allocate_recorded(number, index)
-        heap.note_peak(cost.peak)
+        heap.note_peak(cost.peak, cost.crests)
 
         unmatched = [n for n in node.internal if self._graph.storages[n].kind == "activation"]
         own: list[int] = []  # allocations that nothing but this node's keeps refers to

@@ -23,6 +23,8 @@ from inspector.tensors import (
     walk_graph,
 )
 
+_MOST_CRESTS = 32
+
 
 def measure_memory(job: Job, incoming: Incoming, meter: Meter) -> Cost:
     probe = _Probe(job, meter)
@@ -144,6 +146,7 @@ class _Probe:
             list(self._keeps.values()),
             unnamed=unnamed if unnamed > self._meter.noise else 0,
             peak=ran.requested_peak - start.requested,
+            crests=_crests(start, ran),
             mem_run=ran.used - start.used,
             mem_fgt=seeded.used - forgot.used,
             overhead_fwd=ran.peak - ran.used,
@@ -160,10 +163,17 @@ class _Probe:
                     tuple(interval.born),
                     tuple(interval.freed),
                     tuple(interval.gradients),
+                    _crests(before, after),
                 )
             )
         cost.overhead_bwd = _backward_overhead(cost)
         return cost
+
+
+def _crests(before: Reading, after: Reading) -> tuple[int, ...]:
+    """One is the peak itself, and very many are a loop's."""
+    is_useful = 1 < len(after.crests) <= _MOST_CRESTS
+    return tuple(crest - before.requested for crest in after.crests) if is_useful else ()
 
 
 def _backward_overhead(cost: Cost) -> int:

@@ -47,6 +47,7 @@ def graph_record(
             if not call.inside_region
         ],
         backward_order=list(history.backward_levels),
+        crests=history.crests,
         loss=(graph.loss.storages, graph.loss.slot),
         left_bytes=max(ledger.left_bytes, 0),
         granule_bytes=meter.block_size(1),

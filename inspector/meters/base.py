@@ -17,6 +17,7 @@ class Reading(NamedTuple):
     # The same without the allocator's rounding, to compare with storage sizes.
     requested: int
     requested_peak: int
+    crests: tuple[int, ...] = ()  # each local maximum since the mark before, if the meter sees them
 
 
 class Meter(abc.ABC):

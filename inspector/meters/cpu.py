@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -27,10 +28,13 @@ class CpuAllocatorMeter(Meter):
             if compat.profiler_is_running():
                 events = compat.stop_allocator_events()
         used = peak = 0
-        for change in events:
+        crests: list[int] = []
+        for before, change in itertools.pairwise([None, *events]):
+            if (before or 0) > 0 >= (change or 0):
+                crests.append(used)
             if change is None:
-                readings.append(Reading(used, peak, used, peak))
-                peak = used
+                readings.append(Reading(used, peak, used, peak, tuple(crests)))
+                peak, crests = used, []
             else:
                 used += change
                 peak = max(peak, used)

@@ -74,9 +74,14 @@ class Frame:
             self._reached = range(nodes.start, savers[-1] + 1)
             self._run = self._reached[:-1] if self._saves_early(savers[-1]) else self._reached
         self._made = [number for index in nodes for number in step.made[index]]
+        # Casts that were cached before the call are gone by backward, so it makes them anew.
+        used = {
+            n for index in nodes for numbers, _ in step.nodes[index]["operands"] for n in numbers
+        }
+        self._casts = sorted(filter(step.is_cast, used.difference(self._made)))
         self._kept_until = {
             number: max((end for i, end in step.keepers[number].items() if i in nodes), default=0)
-            for number in self._made
+            for number in (*self._made, *self._casts)
         }
         # Whatever a later node keeps is an input of any checkpoint there, and stays.
         self._freeable = {
@@ -86,11 +91,12 @@ class Frame:
         }
         self._freeable_bytes = sum(step.sizes[number] for number in self._freeable)
         self._plain_ms = _CALL_MS + sum(step.times[index] for index in self._run)
+        self._plain_ms += sum(step.times[step.storages[n]["maker"] or 0] for n in self._casts)
         on_cpu = step.document["environment"]["device"] == "cpu"
         self._state_bytes = call["buffer_bytes"] + _RANDOM_STATE_BYTES * on_cpu
 
         self._kernels = {i: kernels for i in nodes if (kernels := step.calls[i]["kernels"])}
-        self.can_be_selective = len(self._kernels) == len(nodes)
+        self.can_be_selective = len(self._kernels) == len(nodes) and not self._casts
         self._kernel_count = sum(
             k["count"] * (1 + (i in self._run)) for i, k in self._kernels.items()
         )
@@ -189,4 +195,5 @@ class Frame:
                     ]
                     changes[min(step.death[number], stop) - first] -= step.sizes[number]
         others = sum(product.other_bytes for product in cached.values())
-        return int((changes.cumsum()[:-1] + scratch).max()) + others
+        casts = sum(step.sizes[number] for number in self._casts)
+        return int((changes.cumsum()[:-1] + scratch).max()) + others + casts

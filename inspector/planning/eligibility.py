@@ -49,12 +49,11 @@ class Eligibility:
                     yield "has an input that is changed in place"
                 elif not self._is_copied(number, call["module"]):
                     yield "uses a tensor that changes in place, other than its small buffers"
-            if number in step.born and not is_input:
+            if number in step.born and not is_input and not step.is_cast(number):
                 yield "uses an activation that is not among its arguments"
         for number in made.difference(call["outputs"]):
-            storage = step.storages[number]
-            outlives = step.place_or_end(storage["dropped"]) > step.starts[call["stop"]]
-            if outlives and step.calls[storage["maker"] or 0]["op"] != "autocast":
+            dropped = step.place_or_end(step.storages[number]["dropped"])
+            if dropped > step.starts[call["stop"]] and not step.is_cast(number):
                 yield "leaves a tensor behind that it does not return"
 
     def _is_copied(self, number: int, module: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 
 import numpy
@@ -14,7 +15,7 @@ from inspector.planning.options import find_options
 from inspector.planning.simulation import levels_under
 from inspector.planning.solver import Solver
 from inspector.planning.step import StepModel
-from inspector.screen.text import line_text
+from inspector.screen.text import line_text, pattern
 from inspector.sizes import format_size
 
 
@@ -139,19 +140,23 @@ class Planner:
         )
 
     def _hint(self) -> str:
-        obstacles = self._options[1]
-        held = {row["module"]: row["mem_held"] or 0 for row in self._document["modules"]}
-        # An obstacle in a container does no harm if the blocks inside it can be chosen.
-        inner = [name for name in obstacles if not any(n.startswith(f"{name}.") for n in obstacles)]
-        chosen = self._solver.lowest
-        left = {
-            name: held[name] - sum(o.freed_bytes for o in chosen if o.module.startswith(f"{name}."))
-            for name in inner
-        }
+        options, obstacles = self._options
+        rows, held = self._document["nodes"], self._document["held_bytes"]
+        # A checkpoint around most of the model brings most of the peak back.
+        parts = [option for option in options if len(option.calls[0]) < len(rows) / 2]
+        reached = {index for option in parts for nodes in option.calls for index in nodes}
+        missed = [0 if index in reached else row["mem_held"] for index, row in enumerate(rows)]
+        blocked: collections.Counter[str] = collections.Counter()
+        for call in self._step.graph["module_calls"]:
+            if call["module"] in obstacles:
+                blocked[pattern(call["module"])] += sum(missed[call["start"] : call["stop"]])
         remedy = "Raise the budget, or use a smaller batch."
-        if sum(left.values()) > self._document["held_bytes"] / 10:
-            name = max(left, key=left.__getitem__)
+        if names := [name for name in obstacles if blocked[pattern(name)] > held / 10]:
+            name = max(names, key=lambda name: name.count("."))
             return f"{name} cannot be checkpointed: it {obstacles[name]}. {remedy}"
-        if sum(option.freed_bytes for option in chosen) < self._document["held_bytes"] / 2:
-            return f"Only modules can be checkpointed, so group layers into blocks. {remedy}"
+        if sum(missed) > held / 2:
+            return (
+                "Little of the model is in blocks that are called as modules, with block(x), and "
+                f"only those can be checkpointed. {remedy}"
+            )
         return remedy

@@ -61,6 +61,11 @@ class StepModel:
     def place_or_end(self, place: int | None) -> int:
         return self.end if place is None else min(place, self.end)
 
+    def is_cast(self, number: int) -> bool:
+        """Whether a storage is autocast's cached copy of a weight."""
+        maker = self.storages[number]["maker"]
+        return maker is not None and self.calls[maker]["op"] == "autocast"
+
     def node_at(self, place: int) -> tuple[int, bool]:
         """The node that runs at a place, and whether it is in backward."""
         position = bisect.bisect_right(self.starts, place) - 1

@@ -29,7 +29,7 @@ class Law:
         self._held = column(sample.held_bytes for sample in samples)
         places = {
             (column(alive for alive, _ in levels), column(scratch for _, scratch in levels))
-            for levels in zip(*matched_levels(samples), strict=True)
+            for levels in matched_levels(samples)
         }
         self._alive, self._scratch = map(list, zip(*places, strict=True))
         self._overheads = {
@@ -48,6 +48,7 @@ class Law:
         self.is_exact = not misses[self._held]
         # Sizes that are rounded up to pages can meet one check by chance, and then have fractions.
         self.needs_second_check = self.is_exact and polynomials.has_fractions(self._held)
+        self._is_rough = misses[self._scratch]  # by place
         self._sizes = [each for each in sizes if not misses[each]]
         irregular = [site for site, each in by_site.items() if misses[each]]
         self.culprit = max(irregular, key=samples[-1].held.__getitem__, default=None)
@@ -69,6 +70,12 @@ class Law:
         values = self._polynomials.at(point)
         lasting, update = values[self._overheads[scope]]
         return lasting + max(update, (values[self._alive] + values[self._scratch]).max())
+
+    def rests_on_workspace(self, point: Point) -> bool:
+        """Whether the peak would be too low if scratch space that is no polynomial were double."""
+        values = self._polynomials.at(point)
+        levels = values[self._alive] + values[self._scratch]
+        return (levels + values[self._scratch] * self._is_rough).max() > 1.02 * levels.max()
 
     def has_whole_shapes(self, point: Point) -> bool:
         """If not, the model rounds somewhere, as a strided convolution does."""

@@ -185,6 +185,8 @@ class Scaling:
         if point not in self._known:
             law, box = self._law(point), self._box(point)
             doubts += [self._inexact(law), self._peak_doubt(law) if of_peak else None]
+            if of_peak and law.rests_on_workspace(point):
+                doubts.append("The peak depends on a kernel's workspace, which is no polynomial.")
             if not law.has_whole_shapes(point):
                 doubts.append("The model rounds some shapes at these sizes, and the law does not.")
             for name, value, run, main in zip(self._names, point, box, self._main, strict=True):

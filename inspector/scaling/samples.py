@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from inspector.budget import Overheads, Scope, all_scopes
 from inspector.profile import graph_of
-from inspector.schema import Document, Level
+from inspector.schema import Document, GraphRecord, Level
 from inspector.screen.text import line_text, pattern
+
+_MANY_SAVED = 12  # beyond it the call loops, as a GRU does, and saves more for a longer input
 
 
 class Site(NamedTuple):
@@ -24,12 +27,17 @@ class Site(NamedTuple):
         return f"{self.op} at {line_text(self.source)}"
 
 
+class _Place(NamedTuple):
+    level: Level
+    crests: tuple[int, ...]
+
+
 class Sample(NamedTuple):
     held_bytes: int
     peak_bytes: int
     held: collections.Counter[Site]
     # By site, phase and step within the node: a level for each time that it is passed.
-    levels: dict[tuple[Site, str, int], list[Level]]
+    levels: dict[tuple[Site, str, int], list[_Place]]
     shapes: dict[tuple[Site, int], int]  # by site and dimension, of its first node
     # The sites, each with whether it allocates, and how many of its storages are saved.
     path: frozenset[tuple[Site, bool, int]]
@@ -42,26 +50,19 @@ def sample_of(document: Document) -> Sample:
     graph = graph_of(document)
     saved = collections.Counter(row["node"] for row in document["saved"])
     held: collections.Counter[Site] = collections.Counter()
-    levels = collections.defaultdict(list)
     shapes: dict[tuple[Site, int], int] = {}
     path = set()
-    for row, node in zip(document["nodes"], graph["nodes"], strict=True):
-        site = Site(pattern(row["module"]), row["source"], row["op"])
+    sites = [Site(pattern(row["module"]), row["source"], row["op"]) for row in document["nodes"]]
+    for site, row in zip(sites, document["nodes"], strict=True):
         held[site] += row["mem_held"]
-        path.add((site, bool(row["mem_run"]), saved[row["node"]]))
-        for phase, own in (
-            ("forward", node["forward_levels"]),
-            ("backward", node["backward_levels"]),
-        ):
-            for step, level in enumerate(own):
-                levels[site, phase, step].append(level)
+        path.add((site, bool(row["mem_run"]), min(saved[row["node"]], _MANY_SAVED)))
         for dimension, size in enumerate(row["shape"] or ()):
             shapes.setdefault((site, dimension), size)
     return Sample(
         document["held_bytes"],
         document["peak_bytes"],
         held,
-        dict(levels),
+        _levels(graph, sites),
         shapes,
         frozenset(path),
         {scope: scope.overheads(document) for scope in all_scopes()},
@@ -70,13 +71,24 @@ def sample_of(document: Document) -> Sample:
     )
 
 
+def _levels(graph: GraphRecord, sites: list[Site]) -> dict[tuple[Site, str, int], list[_Place]]:
+    nodes, crests, places = graph["nodes"], dict(graph["crests"]), itertools.count()
+    runs = [(index, "forward", node["forward_levels"]) for index, node in enumerate(nodes)]
+    runs += [(i, "backward", nodes[i]["backward_levels"]) for i in graph["backward_order"]]
+    levels = collections.defaultdict(list)
+    for index, phase, own in runs:
+        for step, level in enumerate(own):
+            levels[sites[index], phase, step].append(_Place(level, crests.get(next(places), ())))
+    return dict(levels)
+
+
 def matched_levels(samples: Sequence[Sample]) -> list[list[Level]]:
-    """For each sample, the levels at the same places.
+    """For each place, its level in every sample.
 
     A loop may run more often in one than in another. Memory then climbs or falls along it, so its
     first and its last rounds stand for it.
     """
-    matched: list[list[Level]] = [[] for _ in samples]
+    matched: list[list[_Place]] = [[] for _ in samples]
     for key in samples[0].levels:
         counts = {len(sample.levels.get(key, ())) for sample in samples}
         least = min(counts)
@@ -84,7 +96,14 @@ def matched_levels(samples: Sequence[Sample]) -> list[list[Level]]:
         if end := min(max(least // 2, one_round), least):
             for own, sample in zip(matched, samples, strict=True):
                 own += sample.levels[key][:end] + sample.levels[key][-end:]
-    return matched
+    found = []
+    for places in zip(*matched, strict=True):
+        # Inside a kernel too, the highest point can move as the sizes grow.
+        if len({len(place.crests) for place in places}) == 1 and (count := len(places[0].crests)):
+            found += [[(p.level[0], p.crests[crest]) for p in places] for crest in range(count)]
+        else:
+            found.append([place.level for place in places])
+    return found
 
 
 def difference(one: Sample, other: Sample) -> str:
