@@ -321,6 +321,25 @@ def test_a_module_whose_caller_changes_things_afterwards_is_never_chosen(use):
     check(inspector.plan(profile, minimum_budget(profile)), factory)
 
 
+def test_a_function_that_keeps_a_tensor_on_its_context():
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.x.cos()
+
+    def factory():
+        return stack(*(block(Lambda(lambda m, x: Sine.apply(x))) for _ in range(4)))
+
+    profile = inspector.inspect(*fresh(factory))
+    assert minimum_budget(profile) < 0.8 * profile.peak_bytes
+    check(inspector.plan(profile, minimum_budget(profile)), factory)
+
+
 def test_a_buffer_may_be_replaced():
     def average(m, x):
         m.mean = 0.9 * m.mean + 0.1 * x.detach().mean()

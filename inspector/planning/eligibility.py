@@ -51,10 +51,16 @@ class Eligibility:
                     yield "uses a tensor that changes in place, other than its small buffers"
             if number in step.born and not is_input and not step.is_cast(number):
                 yield "uses an activation that is not among its arguments"
-        for number in made.difference(call["outputs"]):
+        for number in made.difference(call["outputs"], *map(self._on_context, nodes)):
             dropped = step.place_or_end(step.storages[number]["dropped"])
             if dropped > step.starts[call["stop"]] and not step.is_cast(number):
                 yield "leaves a tensor behind that it does not return"
+
+    def _on_context(self, index: int) -> set[int]:
+        """What a Function puts on its `ctx` goes with the graph, but its output is a cycle."""
+        node = self._step.nodes[index]
+        kept = {number for number, _, is_droppable in node["keeps"] if not is_droppable}
+        return kept.difference(*(numbers for numbers, _ in node["outputs"]))
 
     def _is_copied(self, number: int, module: str) -> bool:
         storage = self._step.storages[number]
