@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import logging
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from inspector.graph import Layout
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _PLAIN_CONTAINERS = frozenset({*_SEQUENCES, dict, collections.OrderedDict})
 _SCALARS = frozenset({str, bytes, bool, int, float, type(None)})
-_NOT_DATA = (type, types.ModuleType, torch.nn.Module)
+_NOT_DATA = (type, types.ModuleType, torch.nn.Module, logging.Logger)
 # Deep enough for a batch that holds a cache that holds layers; not for a whole application.
 _OBJECT_DEPTH = 4
 

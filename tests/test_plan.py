@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import json
+import logging
 import random
 import subprocess
 import sys
@@ -406,6 +407,15 @@ def test_state_in_globals_closures_and_classes_is_seen():
     profile = inspector.inspect(*stack(block(), InClosure(), InClass(), in_global))
     obstacles = find_options(StepModel(document_of(profile)))[1]
     assert set(obstacles) == {"body", "body.1", "body.2", "body.3"}
+
+
+def test_harmless_attributes_are_no_obstacle():
+    model, args, kwargs = stack(block(), block(), block())
+    model.body[0].logger, model.body[0].stream = logging.getLogger("a model"), sys.stderr
+    model.body[0].table = torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8)
+    model.body[1].register_forward_pre_hook(lambda *_: model.body[0].logger.debug("next"))
+    profile = inspector.inspect(model, args, kwargs)
+    assert "body.0" in set(inspector.plan(profile, minimum_budget(profile)).choices["module"])
 
 
 def test_a_key_value_cache_is_named_as_the_obstacle():

@@ -4,26 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gc
-import inspect
-import random
-import types
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
 from inspector import _torch_compat as compat
 from inspector.capture.contexts import attention_backends
+from inspector.capture.fingerprints import fingerprint, global_generators, module_state
 from inspector.recompute import small_buffers
-from inspector.tensors import attributes_of, contents, find_tensors, storages_of
-
-_OBJECT_DEPTH = 2
-_BY_VALUE = (bool, int, str, bytes, type(None))
-_PLAIN_DATA = (*_BY_VALUE, float, list, dict, set, collections.deque, torch.Tensor)
+from inspector.tensors import contents, find_tensors, storages_of
 
 
 class Entry(NamedTuple):
@@ -39,7 +30,7 @@ class Repeatability:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._modules = dict(model.named_modules())
-        self._first = {name: _state(module) for name, module in self._modules.items()}
+        self._first = {name: module_state(module) for name, module in self._modules.items()}
         self._settings = _settings()
         self._changed: set[str] = set()
         # By id, each object that was passed to modules: what it held then, and their names.
@@ -59,17 +50,15 @@ class Repeatability:
                 with contextlib.suppress(TypeError):  # plain containers take no weak reference
                     self._note_passed(item, name)
         buffers = small_buffers(module).values()
-        sizes, versions = (
-            [b.numel() * b.element_size() for b in buffers],
-            [*map(compat.version_of, buffers)],
-        )
-        return Entry(obstacle, _global_generators(), _fingerprint(arguments), sizes, versions)
+        sizes = [buffer.numel() * buffer.element_size() for buffer in buffers]
+        versions = [compat.version_of(buffer) for buffer in buffers]
+        return Entry(obstacle, global_generators(), fingerprint(arguments), sizes, versions)
 
     def leave(self, name: str, entry: Entry, arguments: Any) -> str | None:
         """Why this call cannot be run again, as far as it has shown by itself."""
-        if _fingerprint(arguments) != entry.arguments:
+        if fingerprint(arguments) != entry.arguments:
             return "changes an argument, such as a key-value cache"
-        if _global_generators() != entry.generators:
+        if global_generators() != entry.generators:
             return "draws from Python's or NumPy's random generator"
         buffers = zip(small_buffers(self._modules[name]).values(), entry.versions, strict=False)
         written = [buffer for buffer, version in buffers if compat.version_of(buffer) != version]
@@ -82,7 +71,7 @@ class Repeatability:
         for name in self._modules:
             self._compare(name)
         for reference, marks, names in self._passed.values():
-            if (item := reference()) is not None and _fingerprint(item) != marks:
+            if (item := reference()) is not None and fingerprint(item) != marks:
                 self._changed |= names
         changed = {id(self._modules[name]) for name in self._changed}
         return {
@@ -92,14 +81,14 @@ class Repeatability:
         }
 
     def _note_passed(self, item: Any, name: str) -> None:
-        reference, marks, names = weakref.ref(item), _fingerprint(item), {name}
+        reference, marks, names = weakref.ref(item), fingerprint(item), {name}
         if (known := self._passed.get(id(item))) and known[0]() is item:
             names |= known[2]
             self._changed |= known[2] if known[1] != marks else set()
         self._passed[id(item)] = reference, marks, names
 
     def _compare(self, name: str) -> None:
-        if _state(self._modules[name]) != self._first[name]:
+        if module_state(self._modules[name]) != self._first[name]:
             self._changed.add(name)
 
 
@@ -125,70 +114,3 @@ def _as_copied(argument: Any) -> Any:
 
 def _could_change_tensors(item: Any) -> bool:
     return not isinstance(item, tuple | Tensor) and bool(find_tensors(item))
-
-
-def _state(module: torch.nn.Module) -> list[Any]:
-    attributes = compat.attributes_but_buffers(module)
-    functions = (
-        inspect.unwrap(f)
-        for f in (inspect.getattr_static(type(module), "forward"), *attributes.values())
-        if _is_python(f)
-    )
-    shared = [*vars(type(module)).values(), *(x for f in functions for x in _variables(f))]
-    # Only plain data: a logger or a cache among the globals may change without harm.
-    plain = [value for value in shared if isinstance(value, _PLAIN_DATA)]
-    return [_fingerprint(attributes), _fingerprint(plain, depth=0), _values(attributes)]
-
-
-def _is_python(function: Any) -> bool:
-    return isinstance(function, types.FunctionType)
-
-
-def _variables(function: Any) -> list[Any]:
-    """The globals that it names, and its closure."""
-    if not _is_python(function):
-        return []
-    names = (name for name in function.__code__.co_names if name in function.__globals__)
-    return [*map(function.__globals__.get, names), *gc.get_referents(*function.__closure__ or ())]
-
-
-def _global_generators() -> list[Any]:
-    return [random.getstate(), _generator_state(numpy.random.random.__self__)]  # type: ignore[attr-defined]
-
-
-def _fingerprint(root: Any, depth: int = _OBJECT_DEPTH) -> list[Any]:
-    marks: list[Any] = []
-    for item in contents(root, depth):
-        if isinstance(item, dict):
-            marks.append(list(map(_mark, dict.values(item))))
-        elif isinstance(item, list | tuple | set | collections.deque):
-            marks.append(list(map(_mark, item)))
-        elif isinstance(item, Tensor):
-            marks.append(item.requires_grad)
-        elif isinstance(item, Iterator):
-            marks.append(object())  # its position cannot be read, so it counts as changed
-        else:
-            marks.append([_generator_state(item), *map(_mark, attributes_of(item))])
-    return marks
-
-
-def _values(attributes: dict[str, Any]) -> list[Any]:
-    """Of small tensors that are neither weights nor buffers. NumPy can write to those unseen."""
-    plain = (t for t in attributes.values() if type(t) is Tensor and t.layout is torch.strided)
-    small = (t for t in plain if t.is_cpu and not t.is_nested and t.numel() <= 64)
-    return [repr(tensor.tolist()) for tensor in small if compat.has_storage(tensor)]
-
-
-def _mark(value: Any) -> Any:
-    return value if type(value) in _BY_VALUE else repr(value) if type(value) is float else id(value)
-
-
-def _generator_state(item: Any) -> Any:
-    if isinstance(item, numpy.random.RandomState):
-        _, key, *rest = item.get_state()
-        return numpy.asarray(key).tobytes(), rest
-    if isinstance(item, numpy.random.Generator):
-        return str(item.bit_generator.state)
-    if isinstance(item, numpy.ndarray):
-        return item.tobytes() if item.nbytes <= 2**16 else None
-    return item.getstate() if type(item) is random.Random else None
