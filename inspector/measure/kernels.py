@@ -12,7 +12,7 @@ import torch
 from inspector import _torch_compat as compat
 from inspector.capture.arguments import tensors_in
 from inspector.capture.recording import Job
-from inspector.measure.trial import Trial, make_operands
+from inspector.measure.trial import Namespace, Trial
 from inspector.meters.base import Meter
 from inspector.recompute import label
 from inspector.schema import KernelsRecord, ProductRecord
@@ -21,7 +21,7 @@ from inspector.tensors import storages_of
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
 
-def probe_kernels(job: Job, meter: Meter, plain_peak: int) -> KernelsRecord:
+def probe_kernels(job: Job, operands: Namespace, meter: Meter, plain_peak: int) -> KernelsRecord:
     """Under a dispatch mode some functions work out of place, so the peak is taken again."""
     count = 0
     products: list[tuple[ProductRecord, int]] = []  # each with the storage of its first result
@@ -54,7 +54,7 @@ def probe_kernels(job: Job, meter: Meter, plain_peak: int) -> KernelsRecord:
         results.append(weakref.ref(first.untyped_storage()))
         return result
 
-    with meter.session() as readings, Trial(job, make_operands(job)).opened() as trial:
+    with meter.session() as readings, Trial(job, operands).opened() as trial:
         meter.mark()
         with compat.intercepting_kernels(on_kernel):
             trial.run()

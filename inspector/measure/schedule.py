@@ -18,7 +18,7 @@ from inspector.measure.inventory import MismatchError
 from inspector.measure.kernels import probe_kernels
 from inspector.measure.memory import measure_memory
 from inspector.measure.side_effects import side_effects_undone
-from inspector.measure.timing import measure_time, run_once
+from inspector.measure.timing import measure_time, operand_supply, run_once
 from inspector.measure.trial import is_made, make_operands
 from inspector.meters.base import Meter
 
@@ -97,10 +97,7 @@ class Scheduler:
                     run_once(job, make_operands(job), incoming, meter)
                 cost = measure_memory(job, incoming, meter)
                 if self._timing:
-                    cost.time_fwd_ms, cost.time_bwd_ms = measure_time(job, incoming, meter)
-                if self._timing and not job.live:
-                    with contextlib.suppress(Exception):  # then no plan makes it selective
-                        cost.kernels = probe_kernels(job, meter, cost.peak)
+                    self._time(job, incoming, cost)
                 return cost
         except InspectorError:
             raise
@@ -113,6 +110,13 @@ class Scheduler:
         raise OutOfRoomError(
             graph.locate(index), needed, meter.device, available_bytes(meter.device)
         )
+
+    def _time(self, job: Job, incoming: Incoming, cost: Cost) -> None:
+        operands = operand_supply(job)
+        cost.time_fwd_ms, cost.time_bwd_ms = measure_time(job, operands, incoming, self._meter)
+        if not job.live:
+            with contextlib.suppress(Exception):  # then no plan makes it selective
+                cost.kernels = probe_kernels(job, operands(), self._meter, cost.peak)
 
 
 @contextlib.contextmanager

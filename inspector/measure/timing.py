@@ -42,12 +42,17 @@ def run_once(
     return stamps[1] - stamps[0], stamps[3] - stamps[2]
 
 
-def measure_time(job: Job, incoming: Incoming, meter: Meter) -> tuple[float, float]:
-    """Median milliseconds of forward and of backward. The run for memory was the warm-up."""
+def operand_supply(job: Job) -> Callable[[], Namespace]:
+    """The same operands each time, unless the call writes to them."""
     reusable = None if any(operand.written for operand in job.call.operands) else make_operands(job)
-    forward, backward = _medians(
-        lambda: run_once(job, reusable or make_operands(job), incoming, meter)
-    )
+    return lambda: reusable or make_operands(job)
+
+
+def measure_time(
+    job: Job, operands: Callable[[], Namespace], incoming: Incoming, meter: Meter
+) -> tuple[float, float]:
+    """Median milliseconds of forward and of backward. The run for memory was the warm-up."""
+    forward, backward = _medians(lambda: run_once(job, operands(), incoming, meter))
     return forward, backward
 
 
