@@ -33,7 +33,7 @@ def keep_one_and_drop_another(meter, kept, dropped):
         [
             value - zero
             for value, zero in zip(
-                r, [readings[0].used] * 2 + [readings[0].requested] * 2, strict=True
+                r[:4], [readings[0].used] * 2 + [readings[0].requested] * 2, strict=True
             )
         ]
         for r in readings[1:]

@@ -172,6 +172,13 @@ def with_slow_products(profile):
     return Profile(document)
 
 
+def with_quick_products(profile):
+    document = copy.deepcopy(document_of(profile))
+    for row in document["nodes"]:
+        row["time_fwd_ms"] = 0.001
+    return Profile(document)
+
+
 @settings(max_examples=40)
 @given(models, st.floats(0, 0.9))
 def test_any_model_at_any_budget(trees, share):
@@ -220,10 +227,7 @@ def test_the_measurements_decide_whether_products_are_kept():
     plan = inspector.plan(profile, budget)
     assert plan.choices["keep"].tolist() == [("addmm 32x128",)] and plan.extra_time_ms < 100
     check(plan, factory, budget)
-    document = copy.deepcopy(document_of(profile))
-    for row in document["nodes"]:
-        row["time_fwd_ms"] = 0.001
-    assert inspector.plan(Profile(document), budget).choices["keep"].tolist() == [()]
+    assert inspector.plan(with_quick_products(profile), budget).choices["keep"].tolist() == [()]
 
 
 @pytest.mark.parametrize("repeats", [1, 2])
@@ -448,8 +452,8 @@ def test_backward_twice_and_evaluation():
         with torch.no_grad():
             return [model.eval()(*args), *(w.grad for w in model.parameters()), *model.buffers()]
 
-    plan = inspector.plan(mixed_profile(), minimum_budget(mixed_profile()))
-    assert not plan.choices["keep"].any()  # torch's selective checkpoint allows one backward
+    profile = with_quick_products(mixed_profile())  # a selective checkpoint allows one backward
+    plan = inspector.plan(profile, minimum_budget(profile))
     unplanned, built = twice(*fresh(mixed)), fresh(mixed)
     with plan.apply(built[0]):
         assert same_bits(twice(*built), unplanned)
