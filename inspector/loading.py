@@ -17,6 +17,8 @@ from inspector.profile import Profile
 from inspector.run import Run
 from inspector.saved_plan import Plan
 
+ProfileOrPath = Profile | str | os.PathLike[str]
+
 _REMEDY = "Restore it from a copy, or measure again."
 _FORMATS = {
     schema.FORMAT: (schema.VERSION, schema.Document),

@@ -16,8 +16,8 @@ from inspector.errors import InspectorError, suggestion
 from inspector.estimators.catalogue import ESTIMATORS, Estimator, find_estimator
 from inspector.estimators.estimate import Estimate, Subject
 from inspector.frames import frame_of
-from inspector.loading import load_profile
-from inspector.profile import Profile, document_of
+from inspector.loading import ProfileOrPath, load_profile
+from inspector.profile import document_of
 from inspector.screen.validation import validation_text
 from inspector.sweep.results import key_column, read_results
 
@@ -27,7 +27,7 @@ _COLUMNS = {*schema.ComparisonRow.__annotations__, *schema.PartRow.__annotations
 
 
 def validate(
-    source: Profile | str | os.PathLike[str],
+    source: ProfileOrPath,
     estimators: _Given | Sequence[_Given] | None = None,
     *,
     values: Mapping[str, Any] | None = None,

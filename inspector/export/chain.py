@@ -8,8 +8,9 @@ from typing_extensions import TypedDict
 
 from inspector.export.cuts import cuts
 from inspector.export.dataflow import Dataflow
-from inspector.export.source import ProfileOrPath, Source, place
+from inspector.export.source import Source, place
 from inspector.frames import frame_of
+from inspector.loading import ProfileOrPath
 from inspector.schema import Bytes
 
 

@@ -8,7 +8,8 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from inspector.export.source import ProfileOrPath, Source, storages_of
+from inspector.export.source import Source, storages_of
+from inspector.loading import ProfileOrPath
 from inspector.schema import Shape, TensorRecord
 from inspector.sizes import element_bytes
 

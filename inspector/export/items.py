@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from inspector.export.dataflow import Dataflow
-from inspector.export.source import ProfileOrPath, Source
+from inspector.export.source import Source
+from inspector.loading import ProfileOrPath
 
 
 def knapsack(profile: ProfileOrPath) -> dict[str, list[Any]]:

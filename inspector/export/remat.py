@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from inspector.budget import budget_bytes
 from inspector.export.dataflow import Compute, graph
-from inspector.export.source import ProfileOrPath
+from inspector.loading import ProfileOrPath
 
 
 def twremat(profile: ProfileOrPath, budget: int | str | None = None) -> str:

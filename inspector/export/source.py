@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Iterable
 
 from inspector.errors import InspectorError
-from inspector.loading import load_profile
-from inspector.profile import Profile, document_of, graph_of
+from inspector.loading import ProfileOrPath, load_profile
+from inspector.profile import document_of, graph_of
 from inspector.schema import ValueRecord
-
-ProfileOrPath = Profile | str | os.PathLike[str]
 
 
 class Source:

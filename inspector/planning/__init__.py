@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 
 from inspector.budget import budget_bytes, scope_of
-from inspector.loading import load_profile
+from inspector.loading import ProfileOrPath, load_profile
 from inspector.planning.planner import Planner
 from inspector.profile import Profile, document_of
 from inspector.saved_plan import Plan
@@ -16,7 +15,7 @@ _PLANNERS: weakref.WeakKeyDictionary[Profile, Planner] = weakref.WeakKeyDictiona
 
 
 def plan(
-    profile: Profile | str | os.PathLike[str],
+    profile: ProfileOrPath,
     budget: int | str,
     *,
     total: bool = False,

@@ -34,6 +34,7 @@ class Solver:
         self._unit = max(unplanned.max(), 1) / _UNITS_IN_PEAK
         self._first_row = int(unplanned.argmax())
         self._level = functools.cache(self._program.level)
+        self._kinds = [(pattern(option.module), option.keep) for option in options]
         self._times = numpy.zeros(self._program.width)
         self._times[: len(options)] = [option.time_ms for option in options]
 
@@ -125,9 +126,8 @@ class Solver:
         relaxed = solve([True] * count, whole=False)
         if relaxed.x is None:
             return None
-        kinds = [(pattern(option.module), option.keep) for option in self._options]
-        used = {kind for kind, x in zip(kinds, relaxed.x, strict=False) if x > 0}
-        result = solve([kind in used for kind in kinds], whole=True)
+        used = {kind for kind, x in zip(self._kinds, relaxed.x, strict=False) if x > 0}
+        result = solve([kind in used for kind in self._kinds], whole=True)
         if result.x is None or result.fun > relaxed.fun * (1 + 2 * gap):
             answers = (result, solve([True] * count, whole=True))
             result = min(answers, key=lambda each: numpy.inf if each.x is None else each.fun)

@@ -22,6 +22,7 @@ from inspector.environment import describe_environment
 from inspector.files import json_text
 from inspector.headroom import OutOfRoomError, is_out_of_memory, limit_growth
 from inspector.inspection import inspect_step
+from inspector.profile import document_of
 from inspector.sweep.axes import build_point, check_keys
 from inspector.sweep.gpus import Gpu
 from inspector.sweep.results import LIBRARIES
@@ -94,7 +95,7 @@ def measure(task: Task, folder: str) -> Measured:
     # Source lines should lead to the user's files, not to a worker's copies.
     copy, original = (json.dumps(path)[1:-1] for path in (folder, task.source.folder))
     return Measured(
-        cells, gzip.compress(json_text(profile._document).replace(copy, original).encode())
+        cells, gzip.compress(json_text(document_of(profile)).replace(copy, original).encode())
     )
 
 
