@@ -1,4 +1,4 @@
-"""Rows of plain data as a DataFrame."""
+"""Rows of plain data as a DataFrame, and back."""
 
 from __future__ import annotations
 
@@ -26,3 +26,8 @@ def frame_of(rows: Sequence[Mapping[str, Any]], row_type: type) -> pd.DataFrame:
             for name, kind in row_type.__annotations__.items()
         }
     )
+
+
+def rows_of(table: pd.DataFrame) -> list[Any]:
+    """A missing value is None."""
+    return table.astype(object).where(table.notna(), None).to_dict("records")

@@ -14,7 +14,9 @@ from inspector import schema
 from inspector.errors import InspectorError
 from inspector.files import csv_text, json_text, write_files
 from inspector.frames import frame_of
-from inspector.screen.profile import profile_text
+from inspector.screen.notebook import render_html
+from inspector.screen.profile import profile_parts
+from inspector.screen.text import render
 
 
 class Profile:
@@ -95,10 +97,13 @@ class Profile:
 
     def summary(self, width: int = 120) -> str:
         """The totals, the largest saved tensors and the modules, as `print` shows them."""
-        return profile_text(self._document, width)
+        return render(profile_parts(self._document), width)
 
     def __repr__(self) -> str:
         return self.summary()
+
+    def _repr_html_(self) -> str:
+        return render_html(profile_parts(self._document))
 
     def _warn_if_estimated(self) -> None:
         if unmeasured := self._document["unmeasured"]:

@@ -13,7 +13,9 @@ from inspector import schema, timeline
 from inspector.errors import InspectorError
 from inspector.files import csv_text, json_text, write_files
 from inspector.frames import frame_of
-from inspector.screen.run import run_text
+from inspector.screen.notebook import render_html
+from inspector.screen.run import run_parts
+from inspector.screen.text import render
 
 
 class Run:
@@ -93,10 +95,18 @@ class Run:
 
     def summary(self, width: int = 120) -> str:
         """The totals, what is alive at the peak, and the gap, as `print` shows them."""
-        return run_text(self._results, width)
+        return render(run_parts(self._results), width)
 
     def __repr__(self) -> str:
         return "<Run without results>" if self._document is None else self.summary()
+
+    def _repr_html_(self) -> str | None:
+        return self._document and render_html(run_parts(self._document))
+
+
+def document_of(run: Run) -> schema.RunDocument:
+    """The plain data that a run's readers work from."""
+    return run._results
 
 
 def write_folder(run: Run, folder: Path) -> None:

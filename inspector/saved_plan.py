@@ -15,7 +15,9 @@ from inspector import schema
 from inspector.errors import InspectorError
 from inspector.files import json_text, write_files
 from inspector.frames import frame_of
-from inspector.screen.plan import plan_code, plan_text
+from inspector.screen.notebook import render_html
+from inspector.screen.plan import plan_code, plan_parts
+from inspector.screen.text import render
 
 if TYPE_CHECKING:
     import torch
@@ -85,10 +87,13 @@ class Plan:
 
     def summary(self, width: int = 120) -> str:
         """The figures, the modules and the code, as `print` shows them."""
-        return plan_text(self._document, width)
+        return render(plan_parts(self._document), width)
 
     def __repr__(self) -> str:
         return self.summary()
+
+    def _repr_html_(self) -> str:
+        return render_html(plan_parts(self._document))
 
     def _check(self, model: torch.nn.Module) -> None:
         import torch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,6 +51,10 @@ BudgetOptimizer = Annotated[
         "--optimizer", metavar="NAME", help="Also count adamw, adam, sgd or sgd-momentum."
     ),
 ]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print the result as JSON, and all else to stderr.")
+]
+Html = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write the report.")]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -82,3 +87,12 @@ def parse_settings(settings: list[str] | None, flag: str) -> dict[str, Any]:
 def check_folder(out: Path | None) -> None:
     if out is not None and out.exists() and not out.is_dir():
         raise InspectorError(f"--out needs a folder, but {out} is a file. Choose another path.")
+
+
+def parse_percent(text: str, flag: str) -> float:
+    """A bare 0.05 could be a share or a percentage."""
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", text.strip()):
+        raise InspectorError(
+            f"Cannot read {flag} {text!r}. Write a percentage with its sign, such as 5%."
+        )
+    return float(text.strip().removesuffix("%"))

@@ -1,12 +1,21 @@
-"""What commands show: progress on stderr, and a summary on stdout."""
+"""What commands show: progress on stderr, and a summary or JSON on stdout."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from inspector.errors import BudgetError
+from inspector.files import json_text
+
+if TYPE_CHECKING:
+    from inspector.screen.text import Parts
 
 _UNITS = {
     "Recording": "nodes",
@@ -18,6 +27,55 @@ _UNITS = {
 
 def screen_width() -> int:
     return max(shutil.get_terminal_size((120, 40)).columns, 80)
+
+
+class Results:
+    """Each result goes to the screen at once, or into the one JSON object that ends a command."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.data: dict[str, Any] = {}
+        self._as_json, self._gap = as_json, ""
+
+    def show(self, parts: Parts, data: Mapping[str, Any]) -> None:
+        from inspector.screen.text import render
+
+        self.data.update(data)
+        if not self._as_json:
+            self.say(render(parts, screen_width()))
+
+    def say(self, paragraph: str) -> None:
+        """It is not wrapped, so that a path stays whole."""
+        typer.echo(self._gap + paragraph)
+        self._gap = "" if self._as_json else "\n"
+
+
+@contextlib.contextmanager
+def results(as_json: bool) -> Iterator[Results]:
+    """With `as_json`, stdout gets nothing else, whatever the user's model prints."""
+    shown = Results(as_json)
+    try:
+        with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+            yield shown
+    except BudgetError as error:
+        shown.data["minimum_bytes"] = error.minimum_bytes
+        raise
+    finally:
+        if as_json and shown.data:
+            typer.echo(json_text(shown.data), nl=False)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The descriptor too, for child processes and extensions."""
+    stdout = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @contextlib.contextmanager

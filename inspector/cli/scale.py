@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from inspector.cli import options
-from inspector.cli.output import progress, screen_width
+from inspector.cli.output import progress, results
 from inspector.errors import InspectorError
 from inspector.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from inspector.budget import Scope
     from inspector.scaling.result import Scaling
+    from inspector.screen.text import Parts
 
 # Each leaves a gap for the point that checks the fit.
 _SMALL_SIZES = {"batch": (2, 3, 5), "seq": (16, 32, 64)}
@@ -49,6 +50,7 @@ def scale(
     autocast: options.Autocast = None,
     device: options.Device = None,
     meta: options.Meta = False,
+    as_json: options.Json = False,
 ) -> None:
     """Find from small runs how memory grows, and what fits."""
     given = options.target_options(batch, seq, settings)
@@ -61,38 +63,40 @@ def scale(
     if (point or largest) and (missing := [n for n in axes if n not in (*point, largest)]):
         flag = f"--{missing[0]} N" if missing[0] in _SMALL_SIZES else f"--set {missing[0]}=N"
         raise InspectorError(f"There is no value of {missing[0]} to predict for. Add {flag}.")
-    with progress() as report:
-        report("Building the model", 0, None)
-        from inspector.budget import scope_of
-        from inspector.inspection import inspect_step
-        from inspector.profile import document_of
-        from inspector.scaling.fitting import fit
-        from inspector.scaling.result import text_of
-        from inspector.workload import Workload, build
+    with results(as_json) as shown:
+        with progress() as report:
+            report("Building the model", 0, None)
+            from inspector.budget import scope_of
+            from inspector.inspection import inspect_step
+            from inspector.profile import document_of
+            from inspector.scaling.fitting import fit
+            from inspector.scaling.result import formulas_of, parts_of
+            from inspector.workload import Workload, build
 
-        scope, done = scope_of(total, optimizer), []
+            scope, done = scope_of(total, optimizer), []
 
-        def measure(keywords: Mapping[str, Any]) -> Any:
-            step, where = build(Workload(target, keywords, dtype, autocast, device, meta))
-            done.append(keywords)
-            report("Fitting", len(done), None)
-            return document_of(inspect_step(step, where, "auto", False, False))
+            def measure(keywords: Mapping[str, Any]) -> Any:
+                step, where = build(Workload(target, keywords, dtype, autocast, device, meta))
+                done.append(keywords)
+                report("Fitting", len(done), None)
+                return document_of(inspect_step(step, where, "auto", False, False))
 
-        scaling = fit(measure, axes, given)
-    typer.echo(text_of(scaling, screen_width()))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        if largest and limit is not None:
-            point[largest] = scaling.largest(
-                largest, limit, total=total, optimizer=optimizer, **point
-            )
-            typer.echo(
-                f"\nThe largest {largest} that fits {format_size(limit)} is {point[largest]}."
-            )
-            typer.echo(f"The budget is for {scope.covers()}.")
-        if point:
-            typer.echo(f"\n{_prediction(scaling, point, scope)}")
-    for message in dict.fromkeys(str(warning.message) for warning in caught):
-        typer.echo(f"Note: {message}")
+            scaling = fit(measure, axes, given)
+        shown.show(
+            parts_of(scaling), {"formulas": formulas_of(scaling), "notices": scaling.notices}
+        )
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            if largest and limit is not None:
+                point[largest] = found = scaling.largest(
+                    largest, limit, total=total, optimizer=optimizer, **point
+                )
+                answer = f"The largest {largest} that fits {format_size(limit)} is {found}."
+                shown.show([f"{answer}\nThe budget is for {scope.covers()}."], {"largest": found})
+            if point:
+                shown.show(*_prediction(scaling, point, scope))
+        if doubts := list(dict.fromkeys(str(warning.message) for warning in caught)):
+            notes = "\n".join(f"Note: {doubt}" for doubt in doubts)
+            shown.show([notes], {"notices": [*scaling.notices, *doubts]})
 
 
 def _axes(varied: dict[str, Any], given: Mapping[str, Any], largest: str | None) -> dict[str, Any]:
@@ -112,15 +116,21 @@ def _axes(varied: dict[str, Any], given: Mapping[str, Any], largest: str | None)
     return axes or {"batch": _SMALL_SIZES["batch"]}
 
 
-def _prediction(scaling: Scaling, point: Mapping[str, int], scope: Scope) -> str:
+def _prediction(
+    scaling: Scaling, point: Mapping[str, int], scope: Scope
+) -> tuple[Parts, dict[str, Any]]:
     from inspector.scaling.result import needed_bytes, point_text
-    from inspector.screen.text import figures
+    from inspector.screen.text import Figures
 
+    held, peak = scaling.held_bytes(**point), scaling.peak_bytes(**point)
+    needed = needed_bytes(scaling, scope, point)
     rows = [
-        ("held", format_size(scaling.held_bytes(**point)), "alive at the end of forward"),
-        ("peak", format_size(scaling.peak_bytes(**point)), "highest in forward and backward"),
+        ("held", format_size(held), "alive at the end of forward"),
+        ("peak", format_size(peak), "highest in forward and backward"),
     ]
     if scope.total:
         meaning = f"with weights, inputs and {scope.optimizer or 'no optimizer'}"
-        rows.append(("total", format_size(needed_bytes(scaling, scope, point)), meaning))
-    return figures(f"Predicted for {point_text(list(point), tuple(point.values()))}", rows)
+        rows.append(("total", format_size(needed), meaning))
+    heading = f"Predicted for {point_text(list(point), tuple(point.values()))}"
+    data = {"point": point, "held_bytes": held, "peak_bytes": peak, "needed_bytes": needed}
+    return [Figures(heading, rows)], data

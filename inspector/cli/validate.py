@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from inspector.cli import options
-from inspector.cli.output import screen_width
-from inspector.errors import InspectorError
+from inspector.cli.output import results
 
 
 def validate(
@@ -37,29 +35,22 @@ def validate(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write points.csv, summary.csv, parts.csv.")
     ] = None,
+    as_json: options.Json = False,
 ) -> None:
     """Compare formulas with the measurement, and show where they go wrong."""
     values = options.parse_settings(settings, "--set")
-    limit = None if tolerance is None else _parse_percent(tolerance)
+    limit = None if tolerance is None else options.parse_percent(tolerance, "--tolerance")
     options.check_folder(out)
     from inspector.estimators import validation
     from inspector.files import csv_text, write_files
 
-    result = validation.validate(source, estimators or None, values=values)
-    typer.echo(validation.text_of(result, screen_width()))
-    if out is not None:
-        tables = {"points": result.points, "summary": result.summary, "parts": result.parts}
-        write_files({out / f"{name}.csv": csv_text(table) for name, table in tables.items()})
-        typer.echo(f"\nWrote points.csv, summary.csv and parts.csv to {out}")
+    with results(as_json) as shown:
+        result = validation.validate(source, estimators or None, values=values)
+        shown.show(validation.parts_of(result), validation.data_of(result))
+        if out is not None:
+            tables = {"points": result.points, "summary": result.summary, "parts": result.parts}
+            write_files({out / f"{name}.csv": csv_text(table) for name, table in tables.items()})
+            shown.say(f"Wrote points.csv, summary.csv and parts.csv to {out}")
     if limit is not None and (failures := result.failures(limit)):
         typer.echo("\n".join(f"failed: {failure}" for failure in failures), err=True)
         raise typer.Exit(1)
-
-
-def _parse_percent(text: str) -> float:
-    """A bare 0.05 could be a share or a percentage."""
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", text.strip()):
-        raise InspectorError(
-            f"Cannot read --tolerance {text!r}. Write a percentage with its sign, such as 5%."
-        )
-    return float(text.strip().removesuffix("%"))

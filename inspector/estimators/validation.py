@@ -15,10 +15,12 @@ from inspector import schema
 from inspector.errors import InspectorError, suggestion
 from inspector.estimators.catalogue import ESTIMATORS, Estimator, find_estimator
 from inspector.estimators.estimate import Estimate, Subject
-from inspector.frames import frame_of
+from inspector.frames import frame_of, rows_of
 from inspector.loading import ProfileOrPath, load_profile
 from inspector.profile import document_of
-from inspector.screen.validation import validation_text
+from inspector.screen.notebook import render_html
+from inspector.screen.text import Parts, render
+from inspector.screen.validation import validation_parts
 from inspector.sweep.results import key_column, read_results
 
 _Given = str | Callable[..., Any]
@@ -151,7 +153,10 @@ class Validation:
         ]
 
     def __repr__(self) -> str:
-        return text_of(self, 120)
+        return render(parts_of(self), 120)
+
+    def _repr_html_(self) -> str:
+        return render_html(parts_of(self))
 
     def _add(self, point: _Point, name: str, estimator: Estimator, subject: Subject) -> None:
         estimate, problem = None, None
@@ -206,7 +211,12 @@ def _frame(rows: Sequence[tuple[_Point, Mapping[str, Any]]], row_type: type) -> 
     return pd.concat([points, frame_of([row for _, row in rows], row_type)], axis="columns")
 
 
-def text_of(result: Validation, width: int) -> str:
-    return validation_text(
-        result.summary, result._points, result.parts, result._about, result._notices, width
+def parts_of(result: Validation) -> Parts:
+    return validation_parts(
+        result.summary, result._points, result.parts, result._about, result._notices
     )
+
+
+def data_of(result: Validation) -> dict[str, Any]:
+    tables = {name: rows_of(getattr(result, name)) for name in ("summary", "points", "parts")}
+    return {**tables, "notices": result._notices}

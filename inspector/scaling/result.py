@@ -15,6 +15,7 @@ from inspector.scaling.law import Law
 from inspector.scaling.polynomials import Point
 from inspector.scaling.samples import Sample
 from inspector.screen import text
+from inspector.screen.notebook import render_html
 from inspector.sizes import format_size
 
 Box = tuple[tuple[int, ...], ...]  # for each size, measured values that take one code path
@@ -125,7 +126,10 @@ class Scaling:
         )
 
     def __repr__(self) -> str:
-        return text_of(self, 120)
+        return text.render(parts_of(self), 120)
+
+    def _repr_html_(self) -> str:
+        return render_html(parts_of(self))
 
     def _point(self, given: Mapping[str, Any]) -> Point:
         for name, value in given.items():
@@ -219,15 +223,19 @@ def needed_bytes(scaling: Scaling, scope: Scope, point: Mapping[str, Any]) -> in
     return scaling._needed(scaling._point(point), scope)
 
 
-def text_of(scaling: Scaling, width: int) -> str:
-    names, law = scaling._names, scaling._laws[scaling._main]
-    formulas = []
+def formulas_of(scaling: Scaling) -> list[str]:
+    names, formulas = scaling._names, []
     for box, each in reversed(list(scaling._laws.items())):
         own = zip(names, box, scaling._runs, strict=True)
         where = " and ".join(f"{name} {_span(run)}" for name, run, runs in own if len(runs) > 1)
         equals = "=" if each.is_exact else "≈"
         formulas.append(f"held_bytes {equals} {each.formula(names)}{where and f', for {where}'}")
-    formulas.append(f"peak_bytes = the highest of {law.places:,} polynomials, one for each place")
+    return formulas
+
+
+def parts_of(scaling: Scaling) -> text.Parts:
+    names, law = scaling._names, scaling._laws[scaling._main]
+    peak = f"peak_bytes = the highest of {law.places:,} polynomials, one for each place"
     measured = " and ".join(f"{n} {_span(r)}" for n, r in zip(names, scaling._main, strict=True))
     more = f" and {len(law.checks) - 1} more" if len(law.checks) > 1 else ""
     check = "There was no other point on this code path to check it on."
@@ -236,16 +244,13 @@ def text_of(scaling: Scaling, width: int) -> str:
             f"Checked on {point_text(names, law.checks[-1])}{more}, which it did not fit: "
             f"held_bytes is {_miss(law.held_error)}, peak_bytes {_miss(law.peak_error)}."
         )
-    return text.render(
-        [
-            "\n".join(formulas),
-            f"Fitted to {len(law.fitted)} of the points with {measured}. {check} Larger sizes are "
-            "taken to follow the same code path. Weights, inputs and the optimizer are not in "
-            "these figures.",
-            "\n".join(f"Note: {notice}" for notice in scaling.notices),
-        ],
-        width,
-    )
+    return [
+        "\n".join([*formulas_of(scaling), peak]),
+        f"Fitted to {len(law.fitted)} of the points with {measured}. {check} Larger sizes are "
+        "taken to follow the same code path. Weights, inputs and the optimizer are not in "
+        "these figures.",
+        "\n".join(f"Note: {notice}" for notice in scaling.notices),
+    ]
 
 
 def _span(run: Sequence[int]) -> str:

@@ -20,7 +20,10 @@ def audit_text(findings: pd.DataFrame, width: int) -> str:
     for row in findings.to_dict("records"):
         groups[row["kind"], row["op"], text.pattern(row["module"]), row["source"]].append(row)
     ranked = sorted(groups.values(), key=lambda group: -sum(row["bytes"] for row in group))
-    parts = [_heading(findings), *(_finding(group, width) for group in ranked[:_MOST_FINDINGS])]
+    parts: text.Parts = [
+        _heading(findings),
+        *(_finding(group, width) for group in ranked[:_MOST_FINDINGS]),
+    ]
     if rest := [row["bytes"] for group in ranked[_MOST_FINDINGS:] for row in group]:
         parts.append(f"{format_size(sum(rest)):>11}  in {len(rest):,} more, which --out lists")
     parts.append(text.messages("NOT CHECKED", findings.attrs["unchecked"], "attrs['unchecked']"))

@@ -18,7 +18,7 @@ from inspector.screen.text import Cells
 from inspector.sizes import format_size
 
 
-def plan_text(document: PlanDocument, width: int) -> str:
+def plan_parts(document: PlanDocument) -> text.Parts:
     choices, scope = document["choices"], Scope(document["total"], document["optimizer"])
     unplanned, extra = document["unplanned_time_ms"], document["extra_time_ms"]
     before = f"without the plan {format_size(document['unplanned_peak_bytes'])}"
@@ -30,16 +30,13 @@ def plan_text(document: PlanDocument, width: int) -> str:
         rows.insert(1, ("total", format_size(document["needed_bytes"]), "against the budget"))
     model, device = document["module_types"].get(""), document["environment"].get("device")
     heading = f"A plan for {model} on {device}, within {format_size(document['budget_bytes'])}"
-    summary = text.render(
-        [
-            f"{text.figures(heading, rows)}\nThe budget is for {scope.covers()}.",
-            {"Recomputed in backward": _choice_cells(choices)},
-            "" if choices else "The step fits as it is, so nothing is recomputed.",
-            text.messages("Note", document["notices"], "the profile's 'notices'"),
-        ],
-        width,
-    )
-    return f"{summary}\n\n{plan_code(choices)}".rstrip()
+    return [
+        text.Figures(heading, rows, f"The budget is for {scope.covers()}."),
+        {"Recomputed in backward": _choice_cells(choices)},
+        "" if choices else "The step fits as it is, so nothing is recomputed.",
+        text.messages("Note", document["notices"], "the profile's 'notices'"),
+        text.Code(plan_code(choices)) if choices else "",
+    ]
 
 
 def _choice_cells(choices: list[ChoiceRow]) -> list[Cells]:

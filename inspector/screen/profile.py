@@ -10,7 +10,7 @@ from inspector.screen.text import Cells
 from inspector.sizes import format_size
 
 
-def profile_text(document: Document, width: int) -> str:
+def profile_parts(document: Document) -> text.Parts:
     held = document["held_bytes"]
     activations = [row for row in document["saved"] if row["kind"] == "activation"]
     tables = {
@@ -19,10 +19,10 @@ def profile_text(document: Document, width: int) -> str:
     }
     unmeasured = text.messages("NOT MEASURED", document["unmeasured"], "the profile's 'unmeasured'")
     notices = text.messages("Note", document["notices"], "the profile's 'notices'")
-    return text.render([_totals(document), tables, unmeasured, notices], width)
+    return [profile_totals(document), tables, unmeasured, notices]
 
 
-def _totals(document: Document) -> str:
+def profile_totals(document: Document) -> text.Figures:
     held, peak = document["held_bytes"], document["peak_bytes"]
     caveat = " (ESTIMATE, see below)" if document["unmeasured"] else ""
     rows = [
@@ -35,13 +35,13 @@ def _totals(document: Document) -> str:
         if forward is not None and backward is not None:
             parts = f"forward {forward:,.1f}, backward {backward:,.1f}"
             rows.append(("time", f"{forward + backward:,.1f} ms", parts))
-    lines = [text.figures(_heading(document), rows)]
+    verified = ""
     if plain := document["verification"]:
-        lines.append(
+        verified = (
             f"A plain step holds {_compared(plain['held_bytes'], held)} "
             f"and peaks at {_compared(plain['peak_bytes'], peak)}."
         )
-    return "\n".join(lines)
+    return text.Figures(_heading(document), rows, verified)
 
 
 def _heading(document: Document) -> str:

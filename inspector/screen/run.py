@@ -11,7 +11,7 @@ from inspector.screen.text import Cells
 from inspector.sizes import format_size
 
 
-def run_text(document: RunDocument, width: int) -> str:
+def run_parts(document: RunDocument) -> text.Parts:
     total = sum(document["at_peak"].values())
     alive = [row for row in document["tensors"] if timeline.is_alive(row, document["peak_event"])]
     ranked = sorted(document["at_peak"].items(), key=lambda item: -item[1])
@@ -25,16 +25,16 @@ def run_text(document: RunDocument, width: int) -> str:
         "Largest tensors at the peak": _tensor_cells(alive, total),
     }
     on_cpu = document["environment"].get("device") == "cpu"
-    parts: list[str | text.Tables] = [
-        _totals(document, total),
+    return [
+        run_totals(document),
         tables,
         _gap(document["gap"], on_cpu),
         text.messages("Note", document["notices"], "the run's 'notices'"),
     ]
-    return text.render(parts, width)
 
 
-def _totals(document: RunDocument, total: int) -> str:
+def run_totals(document: RunDocument) -> text.Figures:
+    total = sum(document["at_peak"].values())
     peak, resident = document["peak_bytes"], document["resident_bytes"]
     event = document["peak_event"]
     when = f"in {_place(document['events'][event])}" if event else "as the block began"
@@ -45,7 +45,7 @@ def _totals(document: RunDocument, total: int) -> str:
         ("peak", format_size(peak), "the most that the block had allocated at one time"),
         ("total", format_size(total), f"{when}{freed}"),
     ]
-    return text.figures(f"{document['model']} on {device}: {tensors:,} storages", rows)
+    return text.Figures(f"{document['model']} on {device}: {tensors:,} storages", rows)
 
 
 def _place(event: EventRow) -> str:
@@ -106,7 +106,7 @@ def _tensor_cells(rows: list[TensorRow], total: int) -> list[Cells]:
     return cells
 
 
-def _gap(gap: Gap, on_cpu: bool) -> str:
+def _gap(gap: Gap, on_cpu: bool) -> text.Figures:
     rows: list[tuple[str, int | None, str]] = [("tensors", gap["tensor_bytes"], "tracked above")]
     if on_cpu:
         rest = "Python, libraries, other tensors, and freed memory that malloc keeps"
@@ -121,4 +121,4 @@ def _gap(gap: Gap, on_cpu: bool) -> str:
             ("device", gap["system_bytes"], "as in nvidia-smi"),
         ]
     shown = [(n, "unknown" if size is None else format_size(size), why) for n, size, why in rows]
-    return text.figures("At the end of the block", shown)
+    return text.Figures("At the end of the block", shown)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
@@ -27,21 +28,42 @@ Cells = dict[str, str]
 Tables = Mapping[str, list[Cells]]  # by title
 
 
-def render(parts: Sequence[str | Tables], width: int) -> str:
+class Figures(NamedTuple):
+    heading: str
+    rows: Sequence[tuple[str, str, str]]  # name, value and meaning
+    footer: str = ""
+
+
+class Code(NamedTuple):
+    source: str
+
+
+# A summary, for `render` or for a notebook.
+Parts = list[str | Figures | Code | Tables]
+
+
+def render(parts: Parts, width: int) -> str:
     """Paragraphs and tables, with a blank line between them. Empty ones are left out."""
     output = io.StringIO()
     console = Console(file=output, width=width, color_system=None, force_jupyter=False)
     for part in filter(None, parts):
-        # As Text, so that a name with brackets is not read as markup.
-        blocks = [Text(part)] if isinstance(part, str) else _tables(part, width)
-        for block in blocks:
-            console.print(block)
+        for block in _blocks(part, width):
+            console.print(block, soft_wrap=isinstance(part, Code))
             console.print()
     return "\n".join(line.rstrip() for line in output.getvalue().rstrip().splitlines())
 
 
-def _tables(tables: Tables, width: int) -> list[Table]:
-    return [_table(title, rows, width) for title, rows in tables.items() if rows]
+def _blocks(part: str | Figures | Code | Tables, width: int) -> Sequence[Text | Table]:
+    """Words are given as Text, so that a name with brackets is not read as markup."""
+    if isinstance(part, Figures):
+        longest = max(len(name) for name, _, _ in part.rows)
+        lines = (f"  {name:<{longest + 1}}{value:>11}  {why}" for name, value, why in part.rows)
+        return [Text("\n".join(filter(None, (part.heading, *lines, part.footer))))]
+    if isinstance(part, Code):
+        return [Text(part.source)]
+    if isinstance(part, str):
+        return [Text(part)]
+    return [_table(title, rows, width) for title, rows in part.items() if rows]
 
 
 def _table(title: str, rows: list[Cells], width: int) -> Table:
@@ -56,13 +78,6 @@ def _table(title: str, rows: list[Cells], width: int) -> Table:
     for row in rows:
         table.add_row(*(Text(row.get(name, "")) for name in headers))
     return table
-
-
-def figures(heading: str, rows: Sequence[tuple[str, str, str]]) -> str:
-    """A heading, and below it each figure's name, value and meaning."""
-    longest = max(len(name) for name, _, _ in rows)
-    lines = (f"  {name:<{longest + 1}}{value:>11}  {meaning}" for name, value, meaning in rows)
-    return "\n".join((heading, *lines))
 
 
 def messages(label: str, texts: list[str], where: str) -> str:

@@ -17,14 +17,13 @@ _MOST_POINTS, _MOST_PARTS = 12, 4
 _Points = Sequence[tuple[Mapping[str, Any], ComparisonRow]]
 
 
-def validation_text(
+def validation_parts(
     summary: pd.DataFrame,
     points: _Points,
     parts: pd.DataFrame,
     about: Mapping[str, str],
     notices: list[str],
-    width: int,
-) -> str:
+) -> text.Parts:
     done = [(point, row) for point, row in points if row["problem"] is None]
     is_sweep, is_cut = len(points) > len(about), len(done) > _MOST_POINTS
     if is_cut:
@@ -40,15 +39,12 @@ def validation_text(
             problems[row["problem"]].append(row["estimator"])
     skipped = [f"{', '.join(names)}. {problem}" for problem, names in problems.items()]
     used = summary.loc[summary["points"] > 0, "estimator"]
-    return text.render(
-        [
-            tables,
-            "\n".join(f"{name}: {about[name]}" for name in used if about[name]),
-            text.messages("NO ESTIMATE", skipped, "the points' 'problem'"),
-            "\n".join(f"Note: {notice}" for notice in notices),
-        ],
-        width,
-    )
+    return [
+        tables,
+        "\n".join(f"{name}: {about[name]}" for name in used if about[name]),
+        text.messages("NO ESTIMATE", skipped, "the points' 'problem'"),
+        "\n".join(f"Note: {notice}" for notice in notices),
+    ]
 
 
 def _percent(value: Any) -> str:
