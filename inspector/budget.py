@@ -6,7 +6,6 @@ import itertools
 from typing import Any, NamedTuple
 
 from inspector.errors import InspectorError, suggestion
-from inspector.profile import graph_of
 from inspector.schema import Document
 from inspector.sizes import parse_size
 
@@ -31,7 +30,8 @@ class Scope(NamedTuple):
         """For torch's optimizers with their default options."""
         if self.optimizer is None:
             return Overheads(document["resident_bytes"] if self.total else 0)
-        graph = graph_of(document)
+        graph = document["graph"]
+        assert graph  # only format 1 has none, and the planner refuses that
         weights = [storage["bytes"] for storage in graph["storages"] if storage["trained"]]
         state, scratch = _STATE_COPIES[self.optimizer] * sum(weights), 0
         if self.optimizer.startswith("adam") and document["environment"]["device"] != "cpu":

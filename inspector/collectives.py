@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from inspector.capture.source import current_line
 from inspector.errors import InspectorError
 from inspector.patches import Patches
+from inspector.source_lines import current_line
 
 _COLLECTIVES = (
     "all_gather all_gather_coalesced all_gather_into_tensor all_gather_single "

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from inspector import _torch_compat as compat
 from inspector import zoo
-from inspector.capture.source import line_of
 from inspector.devices import parse_device
 from inspector.errors import InspectorError, describe, suggestion
 from inspector.headroom import available_bytes, failing_allocations, is_out_of_memory
 from inspector.importing import load_function
+from inspector.source_lines import line_of
 from inspector.step import Step, make_step
 
 _DTYPES = {

@@ -13,11 +13,11 @@ from inspector.capture.attempt import Attempt, StartOverError
 from inspector.capture.hollow import MissingValuesError
 from inspector.capture.recorder import Recorder, Setting
 from inspector.capture.recording import Recording
-from inspector.capture.source import line_of, warnings_at_the_models_line
 from inspector.devices import input_devices, misplaced_inputs
 from inspector.errors import InspectorError, describe
 from inspector.graph import Graph
 from inspector.sizes import format_size
+from inspector.source_lines import line_of, warnings_at_the_models_line
 from inspector.step import Step
 from inspector.tensors import contents, find_tensors, layout_of
 

@@ -19,9 +19,9 @@ from inspector.capture.recording import Job, LiveOperand, Recording
 from inspector.capture.registry import Registry
 from inspector.capture.saves import Saves
 from inspector.capture.snippet import flat_view, write_snippet
-from inspector.capture.source import current_line
 from inspector.errors import InspectorError
 from inspector.graph import Call, Layout, Node, Operand, Output, Target, Value
+from inspector.source_lines import current_line
 from inspector.tensors import (
     edge_of,
     layout_of,

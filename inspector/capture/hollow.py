@@ -15,9 +15,9 @@ from torch import Tensor
 from inspector import _torch_compat as compat
 from inspector.capture.arguments import Arguments, tensors_in
 from inspector.capture.registry import Registry
-from inspector.capture.source import current_line
 from inspector.errors import InspectorError
 from inspector.graph import Target
+from inspector.source_lines import current_line
 from inspector.tensors import layout_of
 
 _NEEDS_VALUES = frozenset(

@@ -27,13 +27,13 @@ from inspector.capture.modules import Modules
 from inspector.capture.recording import Job, Live, Recording
 from inspector.capture.registry import Registry
 from inspector.capture.saves import Examine, Saves
-from inspector.capture.source import current_line
 from inspector.capture.watch import Watch
 from inspector.collectives import refuse_collective_operator
 from inspector.errors import InspectorError
 from inspector.graph import Target
 from inspector.headroom import OutOfRoomError, available_bytes, is_out_of_memory, refused_bytes
 from inspector.preserve import Guard, PythonState
+from inspector.source_lines import current_line
 from inspector.tensors import contents, edge_of, layout_of
 
 _AUTOGRAD_GRAD = Region("autograd_grad", sealed=True)

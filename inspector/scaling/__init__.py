@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.capture.source import line_of
 from inspector.errors import InspectorError, describe
 from inspector.inspection import inspect_step
 from inspector.preserve import PythonState
@@ -17,6 +16,7 @@ from inspector.profile import document_of
 from inspector.scaling.fitting import fit
 from inspector.scaling.result import Scaling
 from inspector.schema import Document
+from inspector.source_lines import line_of
 from inspector.step import make_step
 
 

@@ -20,7 +20,7 @@ from inspector import _torch_compat as compat
 from inspector.capture import targets
 from inspector.capture.arguments import tensors_in
 from inspector.capture.intercept import Args, Function, Interceptor, Kwargs, Region
-from inspector.capture.source import current_line, warnings_at_the_models_line
+from inspector.source_lines import current_line, warnings_at_the_models_line
 from inspector.tensors import find_tensors
 from inspector.tracking.hooks import GraphHooks
 from inspector.tracking.notes import Backward, Call, Notebook, Scope

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from inspector.capture.source import line_of
 from inspector.errors import InspectorError, describe, suggestion
 from inspector.headroom import failing_allocations, is_out_of_memory
 from inspector.run import Run
+from inspector.source_lines import line_of
 from inspector.step import Step
 from inspector.tracking import device_of, track
 

@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 
-import inspector
 from inspector.step import Step, default_loss
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(inspector.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
 # These only pass calls along.
 _TORCH_PLUMBING = tuple(
     _TORCH + name.replace("/", os.sep)
