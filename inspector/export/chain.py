@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from inspector.export.cuts import cuts
 from inspector.export.dataflow import Dataflow
-from inspector.export.source import Source, place
+from inspector.export.source import Source
 from inspector.frames import frame_of
 from inspector.loading import ProfileOrPath
 from inspector.schema import Bytes
@@ -107,15 +107,15 @@ def stage_rows(source: Source) -> list[StageRow]:
 
 def _own_peak(source: Source, span: range, saving: bool) -> int:
     """The peak of what a stage allocates, when it saves for backward or when it does not."""
-    first, stop = source.first_places[span.start], source.first_places[span.stop]
+    first, stop = source.starts[span.start], source.starts[span.stop]
     changes, scratch = [0] * (stop - first + 1), []
     for index in span:
         unmade = [] if saving else source.phantoms_of(index)
         for number in set(source.made[index]).difference(unmade):
             storage = source.storages[number]
-            end = source.ends[number] if saving else place(storage["dropped"])
-            changes[(storage["born"] or 0) - first] += storage["bytes"]
-            changes[int(min(end, stop)) - first] -= storage["bytes"]
+            end = source.death[number] if saving else source.place_or_end(storage["dropped"])
+            changes[source.born[number] - first] += storage["bytes"]
+            changes[min(end, stop) - first] -= storage["bytes"]
         levels = source.nodes[index]["forward_levels"]
         scratch += [max(transient - source.size(unmade), 0) for _, transient in levels]
     return max(map(sum, zip(itertools.accumulate(changes), scratch, strict=False)))

@@ -27,7 +27,7 @@ def cuts(source: Source) -> dict[int, Storages]:
         if numbers not in best or depths[boundary] < depths[best[numbers]]:
             best[numbers] = boundary
     found = {boundary: numbers for numbers, boundary in best.items()}
-    return {**dict(sorted(found.items())), count: tuple(n for n in loss if n in source.ends)}
+    return {**dict(sorted(found.items())), count: tuple(n for n in loss if n in source.born)}
 
 
 def _lone_crossings(source: Source) -> dict[int, Storages]:
@@ -35,7 +35,7 @@ def _lone_crossings(source: Source) -> dict[int, Storages]:
     for index, node in enumerate(source.nodes):
         for number in storages_of(node["operands"]):
             readers[number].append(index)
-    activations = source.ends.keys() - _shared(source, readers)
+    activations = source.born.keys() - _shared(source, readers)
 
     # Slots tell views of one storage apart, and show gradients that pass without any storage.
     spans: dict[tuple[str, Storages], list[int]] = {}
@@ -82,7 +82,7 @@ def _shared(source: Source, readers: dict[int, list[int]]) -> set[int]:
 
     reached = set(source.graph["backward_order"])
     before = list(itertools.accumulate((i in reached for i in range(len(source.nodes))), initial=0))
-    for number in readers.keys() & source.ends.keys() - differentiable:
+    for number in readers.keys() & source.born.keys() - differentiable:
         # A frozen layer's output needs no gradient either, but the next layer takes it up at once.
         # A teacher's output waits for the loss, and a `hidden.new_ones` mask serves all blocks.
         first_use = next((i for i in readers[number] if source.made[i]), readers[number][-1])

@@ -16,8 +16,7 @@ def knapsack(profile: ProfileOrPath) -> dict[str, list[Any]]:
     """
     source = Source(profile)
     flow = Dataflow(source)
-    kept = {number for index in range(len(source.nodes)) for number in source.kept_by(index)}
-    numbers = [n for made in source.made for n in made if n in kept and source.size([n])]
+    numbers = [n for made in source.made for n in made if n in source.kept and source.size([n])]
     items = [flow.contents[number] for number in numbers]
     rows = [source.rows[source.storages[number]["maker"] or 0] for number in numbers]
     saved, total = {item["id"] for item in items}, source.size(numbers)

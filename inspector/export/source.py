@@ -1,46 +1,34 @@
-"""A profile that has every figure a planner needs, and the lifetimes of its storages."""
+"""A profile that has every figure a planner needs."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Iterable
 
 from inspector.errors import InspectorError
+from inspector.lifetimes import Lifetimes
 from inspector.loading import ProfileOrPath, load_profile
-from inspector.profile import document_of, graph_of
+from inspector.profile import document_of
 from inspector.schema import ValueRecord
 
 
-class Source:
+class Source(Lifetimes):
     def __init__(self, profile: ProfileOrPath) -> None:
-        self.document = document_of(load_profile(profile))
-        self.graph = graph_of(self.document)
+        super().__init__(document_of(load_profile(profile)))
         self.rows = self.document["nodes"]
-        self.nodes, self.storages = self.graph["nodes"], self.graph["storages"]
         self._refuse_gaps()
-        self.calls = [self.graph["calls"][node["call"]] for node in self.nodes]
-        counts = (len(node["forward_levels"]) for node in self.nodes)
-        self.first_places = list(itertools.accumulate(counts, initial=0))
-        self.made: list[list[int]] = [[] for _ in self.nodes]
-        # Of what forward allocates: the place from which nothing refers to it.
-        self.ends: dict[int, float] = {}
-        for number, storage in enumerate(self.storages):
-            if storage["maker"] is not None:
-                self.made[storage["maker"]].append(number)
-                self.ends[number] = place(storage["dropped"])
-        for node in self.nodes:
-            for number, end, _ in node["keeps"]:
-                if number in self.ends:
-                    self.ends[number] = max(self.ends[number], place(end))
-        self.held = {number for number, end in self.ends.items() if end > self.first_places[-1]}
+        self.kept = {number for index in range(len(self.nodes)) for number in self.kept_by(index)}
+        self.held = {
+            n
+            for n in self.born
+            if n in self.kept or self._after_forward(self.storages[n]["dropped"])
+        }
         values = (value for node in self.nodes for value in (*node["operands"], *node["outputs"]))
         self._visible = set(storages_of(values))
 
     def kept_by(self, index: int) -> list[int]:
         """What a node still keeps at the end of forward, which a dead branch does not."""
         keeps = self.nodes[index]["keeps"]
-        return list(dict.fromkeys(n for n, end, _ in keeps if place(end) > self.first_places[-1]))
+        return list(dict.fromkeys(n for n, end, _ in keeps if self._after_forward(end)))
 
     def phantoms_of(self, index: int) -> list[int]:
         """What a node makes for its own backward, and the model never sees."""
@@ -52,6 +40,9 @@ class Source:
 
     def size(self, numbers: Iterable[int]) -> int:
         return sum(self.storages[number]["bytes"] for number in numbers)
+
+    def _after_forward(self, place: int | None) -> bool:
+        return place is None or place > self.forward_end
 
     def _refuse_gaps(self) -> None:
         if unmeasured := self.document["unmeasured"]:
@@ -73,10 +64,6 @@ class Source:
                         f"This profile has no {column} for {row['node']} ({row['source']}), and a "
                         "planner needs every figure. Change or remove that call, and measure again."
                     )
-
-
-def place(number: int | None) -> float:
-    return math.inf if number is None else number
 
 
 def storages_of(values: Iterable[ValueRecord]) -> list[int]:

@@ -190,9 +190,8 @@ class Frame:
                 if index not in self._run or number in cached:
                     scratch[place] = max(scratch[place] - step.sizes[number], 0)
                 if index in self._run:
-                    changes[0 if number in cached else step.born[number] - first] += step.sizes[
-                        number
-                    ]
+                    born = first if number in cached else step.born[number]
+                    changes[born - first] += step.sizes[number]
                     changes[min(step.death[number], stop) - first] -= step.sizes[number]
         others = sum(product.other_bytes for product in cached.values())
         casts = sum(step.sizes[number] for number in self._casts)

@@ -73,11 +73,10 @@ def _label_sets(frames: list[Frame]) -> list[tuple[str, ...]]:
 
 
 def _freed_alone(step: StepModel, option: Option) -> int:
-    place = step.starts[len(step.nodes)]
+    place = step.forward_end
     covered = set().union(*option.calls)
     freed = -sum(span.nbytes for span in option.spans if span.start < place < span.stop)
     for number in {*option.holds, *(n for index in covered for n in step.made[index])}:
-        others = (end for index, end in step.keepers[number].items() if index not in covered)
-        death = max([step.least_death[number], option.holds.get(number, 0), *others])
+        death = max(step.death_without(number, covered), option.holds.get(number, 0))
         freed += step.sizes[number] * ((step.death[number] > place) - (death > place))
     return freed

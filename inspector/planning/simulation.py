@@ -24,8 +24,7 @@ def levels_under(step: StepModel, chosen: Sequence[Option]) -> numpy.ndarray:
             recomputing[place] += nbytes
     for number in {*held, *(n for index in covered for n in step.droppable[index])}:
         if number in step.born:
-            others = (end for index, end in step.keepers[number].items() if index not in covered)
-            death = max([step.least_death[number], held.get(number, 0), *others])
+            death = max(step.death_without(number, covered), held.get(number, 0))
             changes[step.death[number]] += step.sizes[number]
             changes[death] -= step.sizes[number]
     used = step.used + changes.cumsum()[:-1]
