@@ -138,9 +138,7 @@ def _call(factory: Callable[[], Any], workload: Workload, meta: bool) -> Step:
 @contextlib.contextmanager
 def _weights_on_meta() -> Iterator[None]:
     """Buffers and inputs stay real: their values can decide what the model does."""
-    moved: dict[
-        int, tuple[weakref.ref[Tensor], Tensor]
-    ] = {}  # so that a shared weight stays shared
+    moved: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # a shared weight stays shared
 
     def to_meta(module: torch.nn.Module, name: str, weight: Tensor) -> Any:
         if weight.is_meta or type(weight) is not torch.nn.Parameter:

@@ -53,10 +53,11 @@ class Modules:
             record = ModuleCall(name, start, len(self._graph.nodes), inputs, inside_region)
             if judge and entry:
                 with compat.overrides_off():
+                    buffers = list(small_buffers(args[0]).values())
                     record = record._replace(
-                        outputs=self._storages((result, *small_buffers(args[0]).values())),
+                        outputs=self._storages((result, *buffers)),
                         buffer_sizes=tuple(entry.buffers),
-                        obstacle=obstacle or judge.leave(name, entry, given),
+                        obstacle=obstacle or judge.leave(name, entry, given, buffers),
                     )
             self._graph.module_calls.append(record)
 

@@ -304,7 +304,7 @@ class Recorder:
             regions = [call for call in (region, *watch.calls) if isinstance(call, Region)]
             draft.has_function = any(isinstance(each.identity, type) for each in regions)
             hidden = list(watch.outsiders.values())
-            self._finish(draft, func, live=True, region=region, hidden=hidden, before=before)
+            self._finish(draft, func, live=True, hidden=hidden, before=before)
         return result
 
     @contextlib.contextmanager
@@ -343,7 +343,6 @@ class Recorder:
         draft: Draft,
         func: Function,
         live: bool,
-        region: Region | None = None,
         hidden: list[Tensor] | None = None,
         before: PythonState | None = None,
     ) -> None:
@@ -380,7 +379,7 @@ class Recorder:
             allows_hooks=self.saves.dropping and users_hook is None,
             has_function=draft.has_function,
         )
-        self._measure_now(job, region is not None)
+        self._measure_now(job, runs_model_code=before is not None)
 
     def _measure_now(self, job: Job, runs_model_code: bool) -> None:
         """Measure a call on its real operands, and leave no trace on the rest of the forward."""

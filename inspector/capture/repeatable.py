@@ -54,15 +54,15 @@ class Repeatability:
         versions = [compat.version_of(buffer) for buffer in buffers]
         return Entry(obstacle, global_generators(), fingerprint(arguments), sizes, versions)
 
-    def leave(self, name: str, entry: Entry, arguments: Any) -> str | None:
+    def leave(self, name: str, entry: Entry, arguments: Any, buffers: list[Tensor]) -> str | None:
         """Why this call cannot be run again, as far as it has shown by itself."""
         if fingerprint(arguments) != entry.arguments:
             return "changes an argument, such as a key-value cache"
         if global_generators() != entry.generators:
             return "draws from Python's or NumPy's random generator"
-        buffers = zip(small_buffers(self._modules[name]).values(), entry.versions, strict=False)
-        written = [buffer for buffer, version in buffers if compat.version_of(buffer) != version]
-        if written and _has_aliases(self._modules[name], written):
+        pairs = zip(buffers, entry.versions, strict=False)
+        written = [buffer for buffer, version in pairs if compat.version_of(buffer) != version]
+        if written and _has_aliases(self._modules[name], buffers, written):
             return "updates a buffer that it also reaches under another name"
         return entry.obstacle
 
@@ -92,13 +92,13 @@ class Repeatability:
             self._changed.add(name)
 
 
-def _has_aliases(module: torch.nn.Module, buffers: list[Tensor]) -> bool:
+def _has_aliases(module: torch.nn.Module, buffers: list[Tensor], written: list[Tensor]) -> bool:
     """A recomputation runs on copies of the buffers, which would not be each other's views."""
-    reached = list(small_buffers(module).values())
+    reached = list(buffers)
     for part in module.modules():
         reached += find_tensors(compat.attributes_but_buffers(part))
     keys = collections.Counter(compat.storage_key(s) for t in reached for s in storages_of(t))
-    return any(keys[compat.storage_key(s)] > 1 for buffer in buffers for s in storages_of(buffer))
+    return any(keys[compat.storage_key(s)] > 1 for buffer in written for s in storages_of(buffer))
 
 
 def _settings() -> tuple[Any, ...]:

@@ -62,9 +62,8 @@ class ProcessMeter(Meter):
         """Only glibc can be made to return freed memory, and only from the main thread's heap."""
         size = 4 * 2**20
         with self.session() as readings:
-            for _ in range(
-                2
-            ):  # glibc maps the first block of a size, and takes the next from a heap
+            # glibc maps the first block of a size, and takes the next from a heap.
+            for _ in range(2):
                 block = torch.ones(size, dtype=torch.uint8, device="cpu")
                 self.mark()
                 del block
