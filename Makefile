@@ -3,10 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint results
+.PHONY: demo test lint package results
 
 demo: $(READY)
-	$(BIN)/inspector run hf:examples/gpt2-small --batch 2 --seq 256
+	$(BIN)/inspector run hf:examples/gpt2-small --batch 2 --seq 256 --html report.html
 
 # One thread each: threads of two processes that wait for each other are several times slower.
 test: $(READY)
@@ -16,6 +16,11 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# It installs all dependencies again, which takes a few minutes.
+package:
+	PYTHON=$(PYTHON) bash .ci/package
 
 # Run this on an idle machine: the last two take times.
 results: $(READY)
@@ -28,6 +33,7 @@ results: $(READY)
 	$(BIN)/python -m experiments.outside_figures
 	$(BIN)/python -m experiments.meters
 	$(BIN)/python -m experiments.scaling
+	$(BIN)/python -m experiments.screenshot
 	$(BIN)/python -m experiments.planning
 	$(BIN)/python -m experiments.benchmark
 

@@ -6,12 +6,14 @@ Every figure is a ratio within this run, or a size. Memory is measured in a new 
 from __future__ import annotations
 
 import concurrent.futures
+import itertools
 import multiprocessing
 import statistics
 import tempfile
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -22,7 +24,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 import inspector
 from experiments.common import write_table
-from tests import models, oracle
+from tests import browser, models, oracle
 from tests.support import Lambda, gpt2_small, minimum_budget
 
 ROUNDS = 5
@@ -139,17 +141,63 @@ def cost_of_tracking() -> list[Row]:
     return in_turns("GPT-2 small with AdamW", step, runs)[0]
 
 
+def chain_of(nodes: int) -> tuple[nn.Module, torch.Tensor]:
+    blocks = [nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(nodes // 2)]
+    return Lambda(lambda m, x: m.blocks(x), blocks=nn.Sequential(*blocks)), torch.randn(4, 16)
+
+
 def growth_with_nodes() -> list[Row]:
     def chain(nodes: int) -> float:
-        blocks = [nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(nodes // 2)]
-        model = Lambda(lambda m, x: m.blocks(x), blocks=nn.Sequential(*blocks))
-        return seconds(lambda: inspector.inspect(model, torch.randn(4, 16), timing=False))
+        built = chain_of(nodes)
+        return seconds(lambda: inspector.inspect(*built, timing=False))
 
     few, many = zip(*((chain(2_000), chain(20_000)) for _ in range(3)), strict=True)
     return [
         ratio_row(
             "20,000 nodes against 2,000", list(many), list(few), "times as long", "about 10 or less"
         )
+    ]
+
+
+# Each is timed until the browser has painted its result.
+_ACTIONS = """async () => {
+    const actions = [
+        () => byId("fold").click(),
+        () => byId("icicle").emit("plotly_icicleclick", { points: [{ id: "1" }] }),
+        () => byId("timeline").emit("plotly_click", { points: [{ pointIndex: 100 }] }),
+        () => document.querySelectorAll("#saved th button")[5].click(),
+        () => byId("resident").click(),
+        () => Object.assign(byId("search"), { value: "tanh" }).dispatchEvent(new Event("input")),
+    ];
+    const times = [];
+    for (const action of actions) {
+        const start = performance.now();
+        action();
+        await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+        times.push((performance.now() - start) / 1000);
+    }
+    return times;
+}"""
+
+
+def cost_of_a_report() -> list[Row]:
+    loads: dict[int, list[float]] = {20: [], 20_000: []}
+    slowest = []
+    with tempfile.TemporaryDirectory() as folder, browser.chromium() as chromium:
+        pages = {nodes: Path(folder, f"{nodes}.html") for nodes in loads}
+        for nodes, path in pages.items():
+            inspector.write_report(inspector.inspect(*chain_of(nodes), timing=False), path)
+        size = pages[20_000].stat().st_size
+        for _, (nodes, path) in itertools.product(range(ROUNDS), pages.items()):
+            with browser.opened(chromium, path) as page:
+                loads[nodes].append(page.evaluate("performance.now()") / 1000)
+                slowest += [max(page.evaluate(_ACTIONS))] if nodes == 20_000 else []
+    name, unit = "A report of 20,000 nodes", "openings of a report of 20"
+    return [
+        row(f"{name}: its file", size / 2**20, "MiB"),
+        ratio_row(f"{name}: opening it", loads[20_000], loads[20], unit, "<= 3"),
+        ratio_row(f"{name}: its slowest click", slowest, loads[20], unit, "<= 0.5"),
+        row(f"{name}: its slowest click", statistics.median(slowest), "seconds", "", slowest),
     ]
 
 
@@ -244,6 +292,7 @@ def main() -> None:
         *cost_of_tracking(),
         *growth_with_nodes(),
         *cost_of_planning(),
+        *cost_of_a_report(),
     ]
     write_table("benchmark", rows)
 

@@ -11,11 +11,13 @@ from inspector.errors import BudgetError, InspectorError
 if TYPE_CHECKING:
     from inspector import export
     from inspector.auditing import audit
+    from inspector.comparing import compare
     from inspector.estimators.validation import validate
     from inspector.inspection import inspect
     from inspector.loading import load
     from inspector.planning import plan
     from inspector.profile import Profile
+    from inspector.reporting import write_report
     from inspector.run import Run
     from inspector.saved_plan import Plan
     from inspector.scaling import fit_scaling
@@ -28,6 +30,7 @@ __all__ = [
     "Profile",
     "Run",
     "audit",
+    "compare",
     "export",
     "fit_scaling",
     "inspect",
@@ -35,6 +38,7 @@ __all__ = [
     "plan",
     "track",
     "validate",
+    "write_report",
 ]
 
 # Imported on first use, so that `--help` and reading a profile do not pay for torch.
@@ -42,6 +46,8 @@ _HOMES = {
     "inspect": "inspection",
     "track": "tracking",
     "audit": "auditing",
+    "compare": "comparing",
+    "write_report": "reporting",
     "validate": "estimators.validation",
     "fit_scaling": "scaling",
     "plan": "planning",

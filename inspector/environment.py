@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
+import sys
 
 import torch
 
@@ -21,6 +22,10 @@ def describe_environment(device: torch.device, on_meta: bool) -> dict[str, str |
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
     }
+    # They decide which calls their models make.
+    for library in ("transformers", "timm", "torchvision"):
+        if version := getattr(sys.modules.get(library), "__version__", None):
+            facts[library] = str(version)
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         facts.update(cuda=torch.version.cuda, gpu_name=properties.name)

@@ -41,6 +41,12 @@ def write_files(texts: Mapping[Path, str | bytes | Iterable[str]]) -> None:
                 draft.unlink()
 
 
+def check_page(path: Path | None) -> None:
+    """So that a slip of the hand does not put a report in a profile's place."""
+    if path is not None and (path.suffix.lower() not in (".html", ".htm") or path.is_dir()):
+        raise InspectorError(f"Cannot write a report to {path}. Name a file that ends in .html.")
+
+
 def append_text(path: Path, text: str) -> None:
     """The text is on the disk when this returns. A crash can leave only a beginning of it."""
     try:

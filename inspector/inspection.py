@@ -106,5 +106,6 @@ def _assemble(
         saved=tables.saved_rows(graph, nodes, ledger),
         modules=tables.module_rows(graph, nodes, ledger, timing),
         graph=graph_record(recording, costs, ledger, meter),
+        lines=tables.source_lines(nodes),
     )
     return Profile(document)

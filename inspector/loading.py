@@ -1,4 +1,4 @@
-"""Reading a saved profile, run or plan, and refusing a file that is not whole."""
+"""Reading a saved profile, run, plan or audit, and refusing a file that is not whole."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import gzip
 import json
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
@@ -15,30 +16,28 @@ from inspector import schema, timeline
 from inspector.errors import InspectorError
 from inspector.profile import Profile
 from inspector.run import Run
+from inspector.saved_audit import findings_of
 from inspector.saved_plan import Plan
 
 ProfileOrPath = Profile | str | os.PathLike[str]
 
 _REMEDY = "Restore it from a copy, or measure again."
-_FORMATS = {
-    schema.FORMAT: (schema.VERSION, schema.Document),
-    schema.RUN_FORMAT: (schema.RUN_VERSION, schema.RunDocument),
-    schema.PLAN_FORMAT: (schema.PLAN_VERSION, schema.PlanDocument),
-}
+
+
+class _Format(NamedTuple):
+    version: int
+    document_type: type
+    find_fault: Callable[[Any], str | None]
+    make: Callable[[Any], Any]
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read the `Profile`, `Run` or `Plan` that its `save` or a command's `--out` wrote."""
+    """Read the `Profile`, `Run`, `Plan` or audit's findings that `save` or a command wrote."""
     document = _read(path)
-    kinds: dict[str, tuple[Any, Any]] = {
-        schema.FORMAT: (Profile, _fault_of_profile),
-        schema.RUN_FORMAT: (Run, _fault_of_run),
-        schema.PLAN_FORMAT: (Plan, _fault_of_plan),
-    }
-    kind, find_fault = kinds[document["format"]]
-    if fault := find_fault(document):
+    kind = _FORMATS[document["format"]]
+    if fault := kind.find_fault(document):
         raise InspectorError(f"{path} is damaged: {fault}. {_REMEDY}")
-    return kind(document)
+    return kind.make(document)
 
 
 def load_profile(source: Any) -> Profile:
@@ -62,15 +61,15 @@ def _read(path: str | os.PathLike[str]) -> Any:
         raise InspectorError(f"{path} is damaged, or is not JSON ({error}). {_REMEDY}") from error
     except OSError as error:
         raise InspectorError(
-            f"Cannot read {path}: {error.strerror}. Give the path of a profile's, a run's or a "
-            "plan's JSON file."
+            f"Cannot read {path}: {error.strerror}. Give the path of a JSON file that Inspector "
+            "wrote."
         ) from error
     if not isinstance(data, dict) or str(data.get("format")) not in _FORMATS:
         raise InspectorError(
-            f"{path} is not an Inspector profile, run or plan. Give a file written by their save, "
-            "or the JSON file of a command's --out."
+            f"{path} is not an Inspector profile, run, plan or audit. Give a file written by "
+            "their save, or the JSON file of a command's --out."
         )
-    latest, document_type = _FORMATS[data["format"]]
+    latest, document_type, _, _ = _FORMATS[data["format"]]
     version = data.get("version")
     if isinstance(version, int) and version > latest:
         raise InspectorError(
@@ -90,6 +89,9 @@ def _read(path: str | os.PathLike[str]) -> Any:
 def _fault_of_profile(document: schema.Document) -> str | None:
     if sum(node["mem_held"] for node in document["nodes"]) != document["held_bytes"]:
         return "its nodes do not add up to held_bytes"
+    names = {node["node"] for node in document["nodes"]}
+    if not all({row["node"], *row["saved_by"]} - {None} <= names for row in document["saved"]):
+        return "its saved tensors name nodes that it does not have"
     if (graph := document["graph"]) and not _is_whole(graph, len(document["nodes"])):
         return "its graph does not match its nodes"
     return None
@@ -101,7 +103,9 @@ def _is_whole(graph: schema.GraphRecord, count: int) -> bool:
     used = [number for numbers, _ in values for number in numbers]
     used += (keep[0] for node in nodes for keep in node["keeps"])
     used += (n for call in graph["module_calls"] for n in (*call["inputs"], *call["outputs"]))
+    used += (gradient["leaf"] or 0 for gradient in graph.get("gradients", ()))
     indices = [*graph["backward_order"], *(storage["maker"] or 0 for storage in graph["storages"])]
+    indices += (gradient["maker"] for gradient in graph.get("gradients", ()))
     return (
         len(nodes) == count > max(indices, default=0)
         and all(node["call"] < len(calls) for node in nodes)
@@ -126,3 +130,13 @@ def _fault_of_run(document: schema.RunDocument) -> str | None:
     if not timeline.totals(tensors, events).items() <= document.items():
         return "its tensors do not add up to its totals"
     return None
+
+
+_FORMATS = {
+    schema.FORMAT: _Format(schema.VERSION, schema.Document, _fault_of_profile, Profile),
+    schema.RUN_FORMAT: _Format(schema.RUN_VERSION, schema.RunDocument, _fault_of_run, Run),
+    schema.PLAN_FORMAT: _Format(schema.PLAN_VERSION, schema.PlanDocument, _fault_of_plan, Plan),
+    schema.AUDIT_FORMAT: _Format(
+        schema.AUDIT_VERSION, schema.AuditDocument, lambda document: None, findings_of
+    ),
+}

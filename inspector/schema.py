@@ -1,9 +1,10 @@
 """The file formats, and the tables. A table's columns are its rows' fields, in order.
 
-A change that old files would fail needs a new version, and a migration in `loading`.
+A change that old files would fail needs a new version, and a migration in `loading`. A field that
+is not required is one that files of the same version may lack.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 from typing_extensions import TypedDict
@@ -125,6 +126,18 @@ class StorageRecord(TypedDict):
     dropped: NonNegativeInt | None
 
 
+class GradientRecord(TypedDict):
+    """A storage that backward allocates and passes on."""
+
+    bytes: NonNegativeInt
+    shape: Shape | None
+    dtype: str | None
+    maker: NonNegativeInt  # the node in whose backward
+    leaf: NonNegativeInt | None  # the storage in whose `.grad` it ends up
+    born: NonNegativeInt
+    freed: NonNegativeInt | None
+
+
 class ModuleCallRecord(TypedDict):
     module: str
     start: NonNegativeInt  # its nodes are start to stop - 1
@@ -142,6 +155,7 @@ class GraphRecord(TypedDict):
     calls: list[CallRecord]
     nodes: list[NodeRecord]  # one for each row of the nodes table
     storages: list[StorageRecord]
+    gradients: NotRequired[list[GradientRecord]]
     module_calls: list[ModuleCallRecord]
     backward_order: list[NonNegativeInt]  # the nodes that a gradient reaches
     # Places whose scratch space rises and falls inside a kernel, with its local maxima.
@@ -173,6 +187,7 @@ class Document(TypedDict):
     saved: list[SavedRow]
     modules: list[ModuleRow]
     graph: GraphRecord | None  # None if it was measured under version 1
+    lines: NotRequired[dict[str, str]]  # the text of each `source` that could be read
 
 
 RUN_FORMAT = "inspector-run"
@@ -253,6 +268,20 @@ class FindingRow(TypedDict):
     advice: str
 
 
+AUDIT_FORMAT = "inspector-audit"
+AUDIT_VERSION = 1
+
+
+class AuditDocument(TypedDict):
+    format: Literal["inspector-audit"]
+    version: Literal[1]
+    model: str
+    held_bytes: NonNegativeInt
+    unchecked: list[str]
+    notices: list[str]
+    findings: list[FindingRow]
+
+
 class ComparisonRow(TypedDict):
     estimator: str
     estimate_bytes: Bytes | None
@@ -281,6 +310,45 @@ class SummaryRow(TypedDict):
     lowest_error_percent: float | None
     highest_error_percent: float | None
     lowest_coverage_percent: float | None
+
+
+Change = Literal["added", "removed", "grew", "shrank", "same"]
+
+
+class TotalChangeRow(TypedDict):
+    figure: str
+    before_bytes: Bytes
+    after_bytes: Bytes
+    change_bytes: Bytes
+    change_percent: float | None
+
+
+class ModuleChangeRow(TypedDict):
+    module: str
+    type: str
+    status: Change | None
+    before_bytes: Bytes | None
+    after_bytes: Bytes | None
+    change_bytes: Bytes | None
+    own_change_bytes: Bytes
+    before_module: str | None
+
+
+class SavedChangeRow(TypedDict):
+    module: str
+    op: str
+    source: str
+    status: Change
+    before_bytes: Bytes | None
+    after_bytes: Bytes | None
+    change_bytes: Bytes
+    before_node: str | None
+    after_node: str | None
+    before_shape: Shape | None
+    after_shape: Shape | None
+    before_dtype: str | None
+    after_dtype: str | None
+    is_saved: bool
 
 
 PLAN_FORMAT = "inspector-plan"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from decimal import Decimal
+from typing import NamedTuple
 
 from inspector.errors import InspectorError
 
@@ -21,6 +22,35 @@ def parse_size(text: str) -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def parse_percent(text: str, name: str) -> Decimal:
+    """A bare 0.05 could be a share or a percentage."""
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", text.strip()):
+        raise InspectorError(
+            f"Cannot read {name} {text!r}. Write a percentage with its sign, such as 5% or 0.5%."
+        )
+    return Decimal(text.strip().removesuffix("%"))
+
+
+class Limit(NamedTuple):
+    """On growth."""
+
+    nbytes: int = 0
+    percent: Decimal = Decimal(0)
+
+    def allows(self, before: int, after: int) -> bool:
+        return after - before <= self.nbytes + before * self.percent / 100
+
+
+def parse_limit(text: str) -> Limit:
+    if "%" in text:
+        return Limit(percent=parse_percent(text, "the limit"))
+    if re.fullmatch(r"\d*\.\d*", text.strip()):
+        raise InspectorError(
+            f"The limit {text!r} could be a share or a percentage. Write it as in 2% or 1.5MiB."
+        )
+    return Limit(parse_size(text))
 
 
 def element_bytes(dtype: str) -> int:

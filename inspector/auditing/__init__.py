@@ -14,10 +14,10 @@ from inspector.auditing.findings import Search
 from inspector.auditing.needs import Needs
 from inspector.devices import is_on_meta, place
 from inspector.errors import InspectorError
-from inspector.frames import frame_of
 from inspector.measurement import Progress, by_place, measured
 from inspector.meters import choose_meter
-from inspector.schema import FindingRow
+from inspector.saved_audit import findings_of
+from inspector.schema import AuditDocument
 from inspector.step import Step, make_step
 
 
@@ -40,7 +40,7 @@ def audit(
     Raises:
         InspectorError: The step cannot be audited. The message says why, and what to do.
     """
-    findings = audit_step(make_step(model, args, kwargs, loss))
+    findings = findings_of(audit_step(make_step(model, args, kwargs, loss)))
     if unchecked := findings.attrs["unchecked"]:
         warnings.warn(
             f"There may be more findings. Not checked: {unchecked[0]} See the table's "
@@ -50,7 +50,7 @@ def audit(
     return findings
 
 
-def audit_step(step: Step, progress: Progress = lambda *_: None) -> pd.DataFrame:
+def audit_step(step: Step, progress: Progress = lambda *_: None) -> AuditDocument:
     if is_on_meta(step.model) or (placed := place(step, None))[1]:
         raise InspectorError(
             "The model's weights are on 'meta', by choice or because they do not fit, and an audit "
@@ -62,10 +62,12 @@ def audit_step(step: Step, progress: Progress = lambda *_: None) -> pd.DataFrame
         search = Search(measurement, needs, meter.device)
         rows = search.run(progress)
     graph = measurement.recording.graph
-    findings = frame_of(rows, FindingRow)
-    findings.attrs = {
-        "held_bytes": sum(allocation.nbytes for allocation in measurement.ledger.held.values()),
-        "unchecked": [*measurement.unmeasured(), *by_place(graph, search.unchecked)],
-        "notices": [*notices, *measurement.notices()],
-    }
-    return findings
+    return AuditDocument(
+        format="inspector-audit",
+        version=1,
+        model=graph.module_types[""],
+        held_bytes=sum(allocation.nbytes for allocation in measurement.ledger.held.values()),
+        unchecked=[*measurement.unmeasured(), *by_place(graph, search.unchecked)],
+        notices=[*notices, *measurement.notices()],
+        findings=rows,
+    )

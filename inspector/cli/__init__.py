@@ -7,8 +7,10 @@ import sys
 import typer
 
 from inspector.cli.audit import audit
+from inspector.cli.compare import compare
 from inspector.cli.export import export
 from inspector.cli.plan import plan
+from inspector.cli.report import report
 from inspector.cli.run import run
 from inspector.cli.scale import scale
 from inspector.cli.sweep import sweep
@@ -23,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, track, audit, sweep, validate, scale, plan, export):
+for command in (run, track, audit, report, compare, plan, scale, sweep, validate, export):
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from inspector.cli import options
-from inspector.cli.output import progress, screen_width
+from inspector.cli.output import progress, results, screen_width
 from inspector.sizes import format_size, parse_size
 
 
@@ -24,25 +24,32 @@ def audit(
         str | None,
         typer.Option(metavar="SIZE", help="Exit with status 1 if the findings add up to more."),
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write findings.csv.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write findings.csv and audit.json.")
+    ] = None,
+    as_json: options.Json = False,
 ) -> None:
     """Find memory that is kept for nothing, and say how to free it."""
     keywords = options.target_options(batch, seq, settings)
     limit = None if fail_above is None else parse_size(fail_above)
     options.check_folder(out)
-    with progress() as report:
-        report("Building the model", 0, None)
-        from inspector.auditing import audit_step
-        from inspector.files import csv_text, write_files
-        from inspector.screen.audit import audit_text
-        from inspector.workload import Workload, build
+    with results(as_json) as shown:
+        with progress() as report:
+            report("Building the model", 0, None)
+            from inspector.auditing import audit_step
+            from inspector.files import csv_text, json_text, write_files
+            from inspector.saved_audit import findings_of
+            from inspector.screen.audit import audit_parts
+            from inspector.workload import Workload, build
 
-        findings = audit_step(build(Workload(target, keywords, dtype, autocast, device))[0], report)
-    typer.echo(audit_text(findings, screen_width()))
-    if out is not None:
-        write_files({out / "findings.csv": csv_text(findings)})
-        typer.echo(f"\nWrote findings.csv to {out}")
-    if limit is not None and (wasted := int(findings["bytes"].sum())) > limit:
+            step, _ = build(Workload(target, keywords, dtype, autocast, device))
+            document = audit_step(step, report)
+        shown.show(audit_parts(document, screen_width()), document)
+        if out is not None:
+            table = csv_text(findings_of(document))
+            write_files({out / "findings.csv": table, out / "audit.json": json_text(document)})
+            shown.say(f"Wrote findings.csv and audit.json to {out}")
+    if limit is not None and (wasted := sum(row["bytes"] for row in document["findings"])) > limit:
         excess = f"{format_size(wasted - limit)} more than --fail-above {fail_above}"
         typer.echo(f"failed: the findings add up to {format_size(wasted)}, {excess}.", err=True)
         raise typer.Exit(1)

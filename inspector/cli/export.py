@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from inspector.cli.output import screen_width
+from inspector.cli import options
+from inspector.cli.output import results
 from inspector.errors import InspectorError, suggestion
 
 if TYPE_CHECKING:
     from inspector.profile import Profile
+    from inspector.screen.text import Parts
 
 _FORMATS = ("rotor", "rotor-text", "graph", "twremat", "knapsack")
 
@@ -25,6 +27,7 @@ def export(
     budget: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The memory limit in a twremat file.")
     ] = None,
+    as_json: options.Json = False,
 ) -> None:
     """Write a profile in the form that a checkpointing planner reads."""
     if form not in _FORMATS:
@@ -44,26 +47,31 @@ def export(
     profile = load_profile(source)
     if out is not None and out.exists() and out.samefile(source):
         raise InspectorError(f"--out {out} would overwrite the profile. Choose another path.")
-    if form == "twremat":
-        text = exports.twremat(profile, budget)
-    elif form == "rotor-text":
-        text = exports.rotor_text(profile)
+    if form in ("twremat", "rotor-text"):
+        text = (
+            exports.twremat(profile, budget) if form == "twremat" else exports.rotor_text(profile)
+        )
+        data = {"text": text}
     else:
-        text = json_text(getattr(exports, form)(profile))
-    if out is None:
+        data = getattr(exports, form)(profile)
+        text = json_text(data)
+    if out is None and not as_json:
         typer.echo(text, nl=False)
         return
-    write_files({out: text})
-    if form.startswith("rotor"):
-        typer.echo(_stages_text(profile) + "\n")
-    typer.echo(f"Wrote {out}")
+    with results(as_json) as shown:
+        shown.data.update(data)
+        if out is not None:
+            write_files({out: text})
+            if form.startswith("rotor"):
+                shown.show(_stages_parts(profile), {})
+            shown.say(f"Wrote {out}")
 
 
-def _stages_text(profile: Profile) -> str:
+def _stages_parts(profile: Profile) -> Parts:
     """Stages that differ only in their modules' numbers share a line."""
     from inspector.export.chain import StageRow, stage_rows
     from inspector.export.source import Source
-    from inspector.screen.text import folded, pattern, render
+    from inspector.screen.text import folded, pattern
     from inspector.sizes import format_size
 
     source = Source(profile)
@@ -80,4 +88,4 @@ def _stages_text(profile: Profile) -> str:
         table.append(
             {"stages": ", ".join(shown), "ends with": op, "in": module, "size": format_size(kept)}
         )
-    return render([{f"Stages: {len(rows)}, with the size that each keeps": table}], screen_width())
+    return [{f"Stages: {len(rows)}, with the size that each keeps": table}]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,6 +38,8 @@ Autocast = Annotated[
 Device = Annotated[
     str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. Default: the model's.")
 ]
+Meter = Annotated[str, typer.Option(metavar="M", help="auto, allocator or process.")]
+Timing = Annotated[bool, typer.Option(help="Time each node.")]
 Meta = Annotated[
     bool, typer.Option("--meta", help="Build no real weights, for a model that does not fit.")
 ]
@@ -87,12 +88,3 @@ def parse_settings(settings: list[str] | None, flag: str) -> dict[str, Any]:
 def check_folder(out: Path | None) -> None:
     if out is not None and out.exists() and not out.is_dir():
         raise InspectorError(f"--out needs a folder, but {out} is a file. Choose another path.")
-
-
-def parse_percent(text: str, flag: str) -> float:
-    """A bare 0.05 could be a share or a percentage."""
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", text.strip()):
-        raise InspectorError(
-            f"Cannot read {flag} {text!r}. Write a percentage with its sign, such as 5%."
-        )
-    return float(text.strip().removesuffix("%"))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from inspector.cli import options
-from inspector.cli.output import progress, screen_width
+from inspector.cli.output import Results, progress, results
 from inspector.errors import InspectorError
 from inspector.sizes import format_size, parse_size
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from inspector.schema import PlanDocument
     from inspector.step import Step
 
-_FRONTIER_POINTS = 13
 _PEAK_TOLERANCE = 0.02
 
 
@@ -51,6 +50,7 @@ def plan(
     autocast: options.Autocast = None,
     device: options.Device = None,
     meta: options.Meta = False,
+    as_json: options.Json = False,
 ) -> None:
     """Choose what to recompute, so that a step fits a budget."""
     keywords = options.target_options(batch, seq, settings)
@@ -72,64 +72,63 @@ def plan(
         raise InspectorError(f"--frontier needs a file that ends in .csv, not {frontier}.")
     if is_file and out and out.resolve() == Path(source).resolve():
         raise InspectorError("--out names the profile itself. Choose another file for the plan.")
-    with progress() as report:
-        from inspector.budget import scope_of
-        from inspector.loading import load_profile
-        from inspector.planning.planner import Planner
-        from inspector.profile import document_of
-        from inspector.saved_plan import Plan
+    with results(as_json) as shown:
+        with progress() as report:
+            from inspector.budget import scope_of
+            from inspector.loading import load_profile
+            from inspector.planning.planner import Planner
+            from inspector.profile import document_of
+            from inspector.saved_plan import Plan
+            from inspector.screen.plan import FRONTIER_POINTS, plan_parts
 
-        scope, step = scope_of(total, optimizer), None
-        profile = load_profile(source) if is_file else None
-        if verify or not is_file:
-            report("Building the model", 0, None)
-            from inspector.inspection import inspect_step
-            from inspector.workload import Workload, build
+            scope, step = scope_of(total, optimizer), None
+            profile = load_profile(source) if is_file else None
+            if verify or not is_file:
+                report("Building the model", 0, None)
+                from inspector.inspection import inspect_step
+                from inspector.workload import Workload, build
 
-            name = target if is_file and target else source
-            step, where = build(Workload(name, keywords, dtype, autocast, device, meta))
-            profile = profile or inspect_step(step, where, "auto", True, False, report)
-        assert profile
-        report("Planning", 0, None)
-        planner = Planner(document_of(profile))
-        plans = planner.frontier(scope, _FRONTIER_POINTS) if frontier else []
-    if frontier:
-        _write_frontier(plans, frontier)
-    if limit is not None:
-        document = planner.plan(limit, scope)
-        typer.echo("\n" * bool(frontier) + Plan(document).summary(screen_width()))
-        if out is not None:
-            Plan(document).save(out)
-            typer.echo(f"\nWrote {out}")
-        if verify and step:
-            _verify(document, step)
+                name = target if is_file and target else source
+                step, where = build(Workload(name, keywords, dtype, autocast, device, meta))
+                profile = profile or inspect_step(step, where, "auto", True, False, report)
+            assert profile
+            report("Planning", 0, None)
+            planner = Planner(document_of(profile))
+            plans = planner.frontier(scope, FRONTIER_POINTS) if frontier else []
+        if frontier:
+            _write_frontier(plans, frontier, shown)
+        if limit is not None:
+            document = planner.plan(limit, scope)
+            shown.show(plan_parts(document), {**document, "code": Plan(document).code})
+            if out is not None:
+                Plan(document).save(out)
+                shown.say(f"Wrote {out}")
+            if verify and step:
+                _verify(document, step, shown)
 
 
-def _write_frontier(plans: list[PlanDocument], path: Path) -> None:
-    import pandas as pd
-
+def _write_frontier(plans: list[PlanDocument], path: Path, shown: Results) -> None:
     from inspector.files import csv_text, write_files
+    from inspector.frames import rows_of
     from inspector.plots import frontier_png
-    from inspector.screen.plan import frontier_text
+    from inspector.screen.plan import frontier_parts, frontier_table
 
-    table = pd.DataFrame(plans)[["needed_bytes", "peak_bytes", "extra_time_ms"]]
-    table["extra_time_percent"] = 100 * table["extra_time_ms"] / plans[0]["unplanned_time_ms"]
-    table["modules"] = [len(each["choices"]) for each in plans]
-    typer.echo(frontier_text(table))
+    table = frontier_table(plans)
+    shown.show(frontier_parts(table), {"frontier": rows_of(table)})
     write_files({path: csv_text(table.round(3))})
-    typer.echo(f"\nWrote {path}")
+    shown.say(f"Wrote {path}")
     write_files({path.with_suffix(".png"): frontier_png(table, plans[0]["module_types"][""])})
     typer.echo(f"Wrote {path.with_suffix('.png')}")
 
 
-def _verify(document: PlanDocument, step: Step) -> None:
+def _verify(document: PlanDocument, step: Step, shown: Results) -> None:
     from inspector.planning.verification import verify_plan
     from inspector.saved_plan import Plan
-    from inspector.screen.plan import verification_text
+    from inspector.screen.plan import verification_parts
 
     with progress() as report:
         outcome = verify_plan(Plan(document), step, report)
-    typer.echo(f"\n{verification_text(document, *outcome)}")
+    shown.show(verification_parts(document, *outcome), {"verification": outcome._asdict()})
     room = document["budget_bytes"] - document["needed_bytes"]
     if (excess := outcome.peak_bytes - document["peak_bytes"] - room) > 0:
         typer.echo(

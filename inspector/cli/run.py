@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from inspector.cli import options
-from inspector.cli.output import progress, screen_width
+from inspector.cli.output import progress, results
+from inspector.cli.report import write_page
+from inspector.files import check_page
 
 
 def run(
@@ -19,8 +21,8 @@ def run(
     dtype: options.Dtype = None,
     autocast: options.Autocast = None,
     device: options.Device = None,
-    meter: Annotated[str, typer.Option(metavar="M", help="auto, allocator or process.")] = "auto",
-    timing: Annotated[bool, typer.Option(help="Time each node.")] = True,
+    meter: options.Meter = "auto",
+    timing: options.Timing = True,
     meta: options.Meta = False,
     verify: Annotated[
         bool, typer.Option("--verify", help="Also run a plain step, and show both figures.")
@@ -29,19 +31,26 @@ def run(
         Path | None,
         typer.Option(metavar="DIR", help="Write nodes.csv, saved.csv, modules.csv, profile.json."),
     ] = None,
+    html: options.Html = None,
+    as_json: options.Json = False,
 ) -> None:
     """Measure one training step, node by node."""
     keywords = options.target_options(batch, seq, settings)
     options.check_folder(out)
-    with progress() as report:
-        report("Building the model", 0, None)
-        from inspector.inspection import inspect_step
-        from inspector.profile import write_folder
-        from inspector.workload import Workload, build
+    check_page(html)
+    with results(as_json) as shown:
+        with progress() as report:
+            report("Building the model", 0, None)
+            from inspector.inspection import inspect_step
+            from inspector.profile import document_of, write_folder
+            from inspector.screen.profile import profile_parts
+            from inspector.workload import Workload, build
 
-        step, where = build(Workload(target, keywords, dtype, autocast, device, meta))
-        profile = inspect_step(step, where, meter, timing, verify, report)
-    typer.echo(profile.summary(screen_width()))
-    if out is not None:
-        write_folder(profile, out)
-        typer.echo(f"\nWrote nodes.csv, saved.csv, modules.csv and profile.json to {out}")
+            step, where = build(Workload(target, keywords, dtype, autocast, device, meta))
+            profile = inspect_step(step, where, meter, timing, verify, report)
+        shown.show(profile_parts(document_of(profile)), document_of(profile))
+        if out is not None:
+            write_folder(profile, out)
+            shown.say(f"Wrote nodes.csv, saved.csv, modules.csv and profile.json to {out}")
+        if html is not None:
+            write_page([profile], html, shown)

@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from inspector.cli.output import PointProgress
+from inspector.cli.options import Json, Meter, Timing
+from inspector.cli.output import PointProgress, results
 from inspector.errors import InspectorError
 from inspector.sizes import parse_size
 
@@ -44,11 +45,12 @@ def sweep(
         str | None,
         typer.Option(metavar="D", help="cpu, cuda (any free GPU) or cuda:N. Default: the model's."),
     ] = None,
-    meter: Annotated[str, typer.Option(metavar="M", help="auto, allocator or process.")] = "auto",
-    timing: Annotated[bool, typer.Option(help="Time each node.")] = True,
+    meter: Meter = "auto",
+    timing: Timing = True,
     meta: Annotated[
         bool, typer.Option("--meta", help="Build no real weights, for models that do not fit.")
     ] = False,
+    as_json: Json = False,
 ) -> None:
     """Measure every point of a grid, into a CSV file."""
     limit = None if memory is None else parse_size(memory)
@@ -62,23 +64,30 @@ def sweep(
         raise InspectorError(f"Unknown meter {meter!r}. Use 'auto', 'allocator' or 'process'.")
     if jobs and dask:
         raise InspectorError("With --dask, each worker thread runs a point. Leave --jobs out.")
-    try:
-        from inspector.sweep.driver import Sweep, run_sweep
-        from inspector.sweep.results import STATUSES
-        from inspector.sweep.tasks import Options
+    with results(as_json) as shown:
+        try:
+            from inspector.sweep.driver import Sweep, run_sweep
+            from inspector.sweep.results import STATUSES, read_results
+            from inspector.sweep.tasks import Options
 
-        options = Options(device, meter, timing, meta, timeout, limit)
-        with contextlib.closing(PointProgress()) as progress:
-            statuses, earlier = run_sweep(
-                Sweep(file, out, options, jobs or 1, dask, nodes, retry), progress
-            )
-    except KeyboardInterrupt:
-        again = "the same command, without --retry," if retry else "the same command"
-        typer.echo(f"Stopped. The finished rows are in {out}; run {again} to go on.", err=True)
-        raise typer.Exit(130) from None
-    total = statuses.total()
-    counts = ", ".join(f"{statuses[status]:,} {status}" for status in STATUSES if statuses[status])
-    kept = f" ({earlier:,} from an earlier run)" if earlier else ""
-    typer.echo(f"{total:,} point{'s' * (total != 1)} in {out}{kept}: {counts}.")
-    if statuses["ok"] < total:
-        typer.echo("The column error has the causes. To run those points again, add --retry.")
+            options = Options(device, meter, timing, meta, timeout, limit)
+            with contextlib.closing(PointProgress()) as progress:
+                statuses, earlier = run_sweep(
+                    Sweep(file, out, options, jobs or 1, dask, nodes, retry), progress
+                )
+        except KeyboardInterrupt:
+            again = "the same command, without --retry," if retry else "the same command"
+            typer.echo(f"Stopped. The finished rows are in {out}; run {again} to go on.", err=True)
+            raise typer.Exit(130) from None
+        total = statuses.total()
+        counts = ", ".join(f"{statuses[each]:,} {each}" for each in STATUSES if statuses[each])
+        kept = f" ({earlier:,} from an earlier run)" if earlier else ""
+        shown.say(f"{total:,} point{'s' * (total != 1)} in {out}{kept}: {counts}.")
+        if statuses["ok"] < total:
+            typer.echo("The column error has the causes. To run those points again, add --retry.")
+        if as_json:
+            rows = [
+                {**row._asdict(), "profile": row.profile and str(row.profile)}
+                for row in read_results(out)
+            ]
+            shown.data.update(statuses={each: statuses[each] for each in STATUSES}, rows=rows)

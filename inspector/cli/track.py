@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from inspector.cli import options
-from inspector.cli.output import progress, screen_width
+from inspector.cli.output import progress, results
+from inspector.cli.report import write_page
+from inspector.errors import InspectorError
+from inspector.files import check_page
+
+if TYPE_CHECKING:
+    from inspector.profile import Profile
+    from inspector.step import Step
 
 
 def track(
@@ -43,24 +50,43 @@ def track(
         Path | None,
         typer.Option(metavar="DIR", help="Write at_peak.csv, timeline.csv, tensors.csv, run.json."),
     ] = None,
+    html: options.Html = None,
+    as_json: options.Json = False,
 ) -> None:
     """Run a whole step, optimizer included, and say what every byte is."""
     keywords = options.target_options(batch, seq, settings)
     optimizer_keywords = options.parse_settings(optimizer_settings, "--optimizer-set")
     options.check_folder(out)
-    with progress() as report:
-        report("Building the model", 0, None)
-        from inspector.run import write_folder
-        from inspector.tracking.training import find_optimizer, track_training
-        from inspector.workload import Workload, build
+    check_page(html)
+    with results(as_json) as shown:
+        with progress() as report:
+            report("Building the model", 0, None)
+            from inspector.run import document_of, write_folder
+            from inspector.screen.run import run_parts
+            from inspector.tracking.training import find_optimizer, track_training
+            from inspector.workload import Workload, build
 
-        make_optimizer = find_optimizer(optimizer, optimizer_keywords)
-        step, _ = build(Workload(target, keywords, dtype, autocast, device))
-        run, failure = track_training(step, make_optimizer, warmup, report)
-    if run:
-        typer.echo(run.summary(screen_width()))
-    if run and out is not None:
-        write_folder(run, out)
-        typer.echo(f"\nWrote at_peak.csv, timeline.csv, tensors.csv and run.json to {out}")
+            make_optimizer = find_optimizer(optimizer, optimizer_keywords)
+            step, _ = build(Workload(target, keywords, dtype, autocast, device))
+            run, failure = track_training(step, make_optimizer, warmup, report)
+        if run:
+            shown.show(run_parts(document_of(run)), document_of(run))
+        if run and out is not None:
+            write_folder(run, out)
+            shown.say(f"Wrote at_peak.csv, timeline.csv, tensors.csv and run.json to {out}")
+        if run and html is not None:
+            write_page([run] if failure else [run, *_inspected(step)], html, shown)
     if failure:
         raise failure
+
+
+def _inspected(step: Step) -> list[Profile]:
+    """A run does not know the snippets, nor which nodes keep a tensor."""
+    from inspector.inspection import inspect_step
+
+    try:
+        with progress() as report:
+            return [inspect_step(step, None, "auto", False, False, report)]
+    except InspectorError as error:
+        typer.echo(f"note: the report has no saved tensors. {error}", err=True)
+        return []

@@ -9,6 +9,7 @@ import typer
 
 from inspector.cli import options
 from inspector.cli.output import results
+from inspector.sizes import parse_percent
 
 
 def validate(
@@ -39,7 +40,7 @@ def validate(
 ) -> None:
     """Compare formulas with the measurement, and show where they go wrong."""
     values = options.parse_settings(settings, "--set")
-    limit = None if tolerance is None else options.parse_percent(tolerance, "--tolerance")
+    limit = None if tolerance is None else float(parse_percent(tolerance, "--tolerance"))
     options.check_folder(out)
     from inspector.estimators import validation
     from inspector.files import csv_text, write_files

@@ -78,8 +78,9 @@ class Backward:
             heap.used += stage.unnamed_change
             drift += stage.unnamed_change
             for block in stage.born:
+                made = cost.blocks[block]
                 storages[block] = held[block] = heap.allocate(
-                    Allocation(cost.blocks[block].nbytes, -1)
+                    Allocation(made.nbytes, self._running, made.shape, made.dtype)
                 )
             leaving = [self._leaving(gradient, tensors, storages) for gradient in stage.gradients]
             heap.end_keeps(self._running, (b for b in stage.freed if b in held and b in kept))
@@ -131,9 +132,12 @@ class Backward:
         old = self._waiting.get(slot)
         self._waiting[slot] = tensor if old is None else self._add(old, tensor)
         self._still_due[slot] -= 1
-        leaf = self._graph.slots[slot].leaf
-        if leaf and not self._still_due[slot]:
-            self._store(self._waiting.pop(slot), leaf)
+        if leaf := self._graph.slots[slot].leaf:
+            numbers = [*tensor.storages, *self._waiting[slot].storages]
+            if not self._still_due[slot]:
+                numbers += self._store(self._waiting.pop(slot), leaf).storages
+            for owner in self._graph.slots[slot].leaf_storages[:1]:
+                self._heap.history.leaves.update(dict.fromkeys(numbers, owner))
 
     def _add(self, old: _Tensor, new: _Tensor) -> _Tensor:
         if old.layout.kind.startswith("sparse"):
@@ -155,23 +159,23 @@ class Backward:
         allocations = [self._heap.alive.get(number) for number in tensor.storages]
         return not tensor.is_view and all(a is None or a.references == 1 for a in allocations)
 
-    def _store(self, tensor: _Tensor, leaf: Layout) -> None:
+    def _store(self, tensor: _Tensor, leaf: Layout) -> _Tensor:
         """A leaf takes its gradient if nothing else has it and it is laid out like the leaf."""
         wanted = leaf if leaf.is_packed else leaf.packed()
         fits = tensor.layout.kind != "dense" or tensor.layout.order == wanted.order
-        if tensor.holders > 1 or not fits:
-            self._new(
-                tensor.layout.packed() if tensor.layout.kind == "dense" else tensor.layout,
-                like=tensor,
-            )
-            self._drop(tensor)
+        if tensor.holders <= 1 and fits:
+            return tensor
+        layout = tensor.layout.packed() if tensor.layout.kind == "dense" else tensor.layout
+        copy = self._new(layout, like=tensor)
+        self._drop(tensor)
+        return copy
 
     def _new(self, layout: Layout, like: _Tensor | None = None, extra: int = 0) -> _Tensor:
         if layout.kind != "dense" and like:
             nbytes = self._size(like) + extra
         else:
             nbytes = layout_bytes(layout) if layout.device == str(self._meter.device) else 0
-        number = self._heap.allocate(Allocation(nbytes, -1))
+        number = self._heap.allocate(Allocation(nbytes, self._running, layout.shape, layout.dtype))
         self._heap.note_peak()
         return _Tensor((number,), layout, holders=1)
 

@@ -13,7 +13,7 @@ from inspector.schema import Level
 @dataclass(slots=True)
 class Allocation:
     nbytes: int
-    node: int  # -1 in backward
+    node: int
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     references: int = 1
@@ -33,6 +33,9 @@ class History:
         default_factory=lambda: collections.defaultdict(dict)
     )
     keep_ends: dict[tuple[int, int], int] = field(default_factory=dict)
+    gradient_births: dict[int, tuple[int, Allocation]] = field(default_factory=dict)
+    leaves: dict[int, int] = field(default_factory=dict)  # in whose `.grad` a gradient ends up
+    deaths: dict[int, int] = field(default_factory=dict)
 
 
 class Heap:
@@ -53,8 +56,10 @@ class Heap:
         number = next(self._numbers) if number is None else number
         self.alive[number] = allocation
         self.used += self._block_size(allocation.nbytes)
-        if allocation.node >= 0:
-            self.history.births[number] = (self.now, allocation)
+        births = (
+            self.history.gradient_births if self.history.backward_levels else self.history.births
+        )
+        births[number] = (self.now, allocation)
         return number
 
     def note_peak(self, transient: int = 0, crests: tuple[int, ...] = ()) -> None:
@@ -75,6 +80,7 @@ class Heap:
                 allocation.references -= 1
                 if allocation.references == 0:
                     self.used -= self._block_size(self.alive.pop(number).nbytes)
+                    self.history.deaths[number] = self.now
 
     def drop(self, numbers: list[int]) -> None:
         """Python lets go of these."""

@@ -7,7 +7,13 @@ from inspector.graph import Graph
 from inspector.measure.costs import Cost
 from inspector.measure.ledger import Ledger
 from inspector.meters.base import Meter
-from inspector.schema import GraphRecord, ModuleCallRecord, NodeRecord, StorageRecord
+from inspector.schema import (
+    GradientRecord,
+    GraphRecord,
+    ModuleCallRecord,
+    NodeRecord,
+    StorageRecord,
+)
 
 
 def graph_record(
@@ -33,6 +39,19 @@ def graph_record(
             for index, node in enumerate(graph.nodes)
         ],
         storages=_storages(graph, ledger),
+        gradients=[
+            GradientRecord(
+                bytes=allocation.nbytes,
+                shape=allocation.shape,
+                dtype=allocation.dtype,
+                maker=allocation.node,
+                leaf=history.leaves.get(number),
+                born=born,
+                freed=history.deaths.get(number),
+            )
+            for number, (born, allocation) in history.gradient_births.items()
+            if allocation.nbytes and born != history.deaths.get(number)
+        ],
         module_calls=[
             ModuleCallRecord(
                 module=call.module,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import linecache
 from collections.abc import Iterator
 
 from inspector.capture.recording import Recording
@@ -10,6 +11,8 @@ from inspector.graph import Graph
 from inspector.measure.costs import Cost
 from inspector.measure.ledger import Ledger
 from inspector.schema import ModuleRow, NodeRow, SavedRow
+
+_LONGEST_LINE = 300
 
 
 def node_rows(recording: Recording, costs: list[Cost], ledger: Ledger) -> list[NodeRow]:
@@ -43,6 +46,17 @@ def node_rows(recording: Recording, costs: list[Cost], ledger: Ledger) -> list[N
             )
         )
     return rows
+
+
+def source_lines(nodes: list[NodeRow]) -> dict[str, str]:
+    """Read now, because the files may have changed by the time of a report, or be elsewhere."""
+    lines = {}
+    for source in dict.fromkeys(node["source"] for node in nodes):
+        filename, _, number = source.rpartition(":")
+        linecache.checkcache(filename)
+        if number.isdecimal() and (line := linecache.getline(filename, int(number)).strip()):
+            lines[source] = line[:_LONGEST_LINE] + "..." * (len(line) > _LONGEST_LINE)
+    return lines
 
 
 def saved_rows(graph: Graph, nodes: list[NodeRow], ledger: Ledger) -> list[SavedRow]:

@@ -17,6 +17,8 @@ from inspector.screen import text
 from inspector.screen.text import Cells
 from inspector.sizes import format_size
 
+FRONTIER_POINTS = 13
+
 
 def plan_parts(document: PlanDocument) -> text.Parts:
     choices, scope = document["choices"], Scope(document["total"], document["optimizer"])
@@ -32,14 +34,14 @@ def plan_parts(document: PlanDocument) -> text.Parts:
     heading = f"A plan for {model} on {device}, within {format_size(document['budget_bytes'])}"
     return [
         text.Figures(heading, rows, f"The budget is for {scope.covers()}."),
-        {"Recomputed in backward": _choice_cells(choices)},
+        {"Recomputed in backward": choice_cells(choices)},
         "" if choices else "The step fits as it is, so nothing is recomputed.",
         text.messages("Note", document["notices"], "the profile's 'notices'"),
         text.Code(plan_code(choices)) if choices else "",
     ]
 
 
-def _choice_cells(choices: list[ChoiceRow]) -> list[Cells]:
+def choice_cells(choices: list[ChoiceRow]) -> list[Cells]:
     groups = collections.defaultdict(list)
     for choice in choices:
         groups[text.pattern(choice["module"]), choice["type"], choice["keep"]].append(choice)
@@ -79,9 +81,9 @@ def plan_code(choices: list[ChoiceRow]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def verification_text(
+def verification_parts(
     document: PlanDocument, peak: int, planned: Sequence[float], unplanned: Sequence[float]
-) -> str:
+) -> text.Parts:
     def spread(times: Sequence[float]) -> str:
         return f"{statistics.median(times):,.1f} ms ({min(times):,.1f} to {max(times):,.1f})"
 
@@ -95,10 +97,19 @@ def verification_text(
         differences = [a - b for a, b in zip(planned, unplanned, strict=True)]
         rows[-1] = (*rows[-1][:2], spread(differences))
     cells = [dict(zip(("", "predicted", "measured"), row, strict=True)) for row in rows]
-    return text.render([{"The planned step, run for real": cells}], 120)
+    return [{"The planned step, run for real": cells}]
 
 
-def frontier_text(frontier: pd.DataFrame) -> str:
+def frontier_table(plans: list[PlanDocument]) -> pd.DataFrame:
+    table = pd.DataFrame(plans)[["needed_bytes", "peak_bytes", "extra_time_ms"]]
+    table["extra_time_percent"] = (
+        100 * table["extra_time_ms"] / (plans[0]["unplanned_time_ms"] or 1)
+    )
+    table["modules"] = [len(each["choices"]) for each in plans]
+    return table
+
+
+def frontier_parts(frontier: pd.DataFrame) -> text.Parts:
     cells = [
         {
             "size": format_size(row["needed_bytes"]),
@@ -108,4 +119,4 @@ def frontier_text(frontier: pd.DataFrame) -> str:
         }
         for row in frontier.to_dict("records")
     ]
-    return text.render([{"Extra time against memory": cells}], 120)
+    return [{"Extra time against memory": cells}]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from inspector import timeline
-from inspector.schema import EventRow, Gap, RunDocument, TensorRow
+from inspector.schema import EventRow, RunDocument, TensorRow
 from inspector.screen import text
 from inspector.screen.text import Cells
 from inspector.sizes import format_size
@@ -22,13 +22,12 @@ def run_parts(document: RunDocument) -> text.Parts:
             for category, size in ranked
             if size
         ],
-        "Largest tensors at the peak": _tensor_cells(alive, total),
+        "Largest tensors at the peak": _tensor_cells(alive),
     }
-    on_cpu = document["environment"].get("device") == "cpu"
     return [
         run_totals(document),
         tables,
-        _gap(document["gap"], on_cpu),
+        gap_figures(document),
         text.messages("Note", document["notices"], "the run's 'notices'"),
     ]
 
@@ -37,7 +36,7 @@ def run_totals(document: RunDocument) -> text.Figures:
     total = sum(document["at_peak"].values())
     peak, resident = document["peak_bytes"], document["resident_bytes"]
     event = document["peak_event"]
-    when = f"in {_place(document['events'][event])}" if event else "as the block began"
+    when = f"in {place_text(document['events'][event])}" if event else "as the block began"
     freed = "; less than the sum, as resident memory was freed" if total < peak + resident else ""
     device, tensors = document["environment"].get("device"), len(document["tensors"])
     rows = [
@@ -48,7 +47,7 @@ def run_totals(document: RunDocument) -> text.Figures:
     return text.Figures(f"{document['model']} on {device}: {tensors:,} storages", rows)
 
 
-def _place(event: EventRow) -> str:
+def place_text(event: EventRow) -> str:
     module = f" of {event['module']}" if event["module"] else ""
     line = f" ({text.line_text(event['source'])})" if event["source"] else ""
     op = f", at {text.op_text(event['op'])}" if event["op"] else ""
@@ -74,29 +73,29 @@ def _phase_cells(document: RunDocument) -> list[Cells]:
     ]
 
 
-def _owner(row: TensorRow) -> str | None:
+def owner_of(row: TensorRow) -> str | None:
     if row["category"] == "buffer":
         return row["name"]
     return row["parameter"] or row["module"]
 
 
-def _tensor_cells(rows: list[TensorRow], total: int) -> list[Cells]:
+def _tensor_cells(rows: list[TensorRow]) -> list[Cells]:
     groups = collections.defaultdict(list)
     for row in rows:
         what = (row["category"], row["recomputed"], row["shape"], row["dtype"])
-        groups[text.pattern(_owner(row)), row["op"], row["source"], what].append(row)
+        groups[text.pattern(owner_of(row)), row["op"], row["source"], what].append(row)
     ranked = sorted(groups.values(), key=lambda group: -sum(row["bytes"] for row in group))
     cells = []
     for group in ranked[: text.ROWS]:
         first = group[0]
         category = "recomputed" if first["recomputed"] else first["category"]
-        owners = [_owner(row) or "" for row in group]
+        owners = [owner_of(row) or "" for row in group]
         cells.append(
             {
                 "total": format_size(sum(row["bytes"] for row in group)),
                 "category": text.counted(len(group), category),
                 "tensor": text.tensor_text(first["shape"], first["dtype"]),
-                "of": "" if _owner(first) is None else text.folded(owners),
+                "of": "" if owner_of(first) is None else text.folded(owners),
                 "made by": text.op_text(first["op"]),
                 "line": text.line_text(first["source"]),
             }
@@ -106,9 +105,10 @@ def _tensor_cells(rows: list[TensorRow], total: int) -> list[Cells]:
     return cells
 
 
-def _gap(gap: Gap, on_cpu: bool) -> text.Figures:
+def gap_figures(document: RunDocument) -> text.Figures:
+    gap = document["gap"]
     rows: list[tuple[str, int | None, str]] = [("tensors", gap["tensor_bytes"], "tracked above")]
-    if on_cpu:
+    if document["environment"].get("device") == "cpu":
         rest = "Python, libraries, other tensors, and freed memory that malloc keeps"
         rows += [("rest", gap["rest_bytes"], rest), ("RSS", gap["system_bytes"], "as in top")]
     else:

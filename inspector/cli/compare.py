@@ -1,0 +1,56 @@
+"""`inspector compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inspector.cli import options
+from inspector.cli.output import results
+from inspector.sizes import parse_limit
+
+
+def compare(
+    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A profile's JSON file.")],
+    after: Annotated[Path, typer.Argument(metavar="AFTER", help="Another.")],
+    fail_above: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N%|SIZE",
+            help="Exit with status 1 if held, peak or resident memory grew by more.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Write total_changes.csv, module_changes.csv, saved_changes.csv."
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what grew and shrank between two profiles."""
+    if fail_above is not None:
+        parse_limit(fail_above)
+    options.check_folder(out)
+    from inspector.comparing import comparison_of, data_of, parts_of
+    from inspector.files import csv_text, write_files
+
+    with results(as_json) as shown:
+        comparison = comparison_of(before, after)
+        failures = [] if fail_above is None else comparison.failures(fail_above)
+        shown.show(parts_of(comparison), {**data_of(comparison), "failures": failures})
+        for notice in comparison.notices:
+            typer.echo(f"warning: {notice}", err=True)
+        if out is not None:
+            tables = {
+                "total_changes.csv": comparison.totals,
+                "module_changes.csv": comparison.modules,
+                "saved_changes.csv": comparison.saved,
+            }
+            write_files({out / name: csv_text(table) for name, table in tables.items()})
+            shown.say(f"Wrote total_changes.csv, module_changes.csv and saved_changes.csv to {out}")
+    if failures:
+        typer.echo("\n".join(f"failed: {failure}" for failure in failures), err=True)
+        raise typer.Exit(1)

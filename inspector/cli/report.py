@@ -1,0 +1,51 @@
+"""`inspector report`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from inspector.cli import options
+from inspector.cli.output import Results, progress, results
+from inspector.files import check_page, write_files
+
+
+def report(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...",
+            help="A profile.json, a run.json or both, and perhaps an audit.json; or a folder with "
+            "them, as --out writes it.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")] = Path("report.html"),
+    frontier: Annotated[
+        bool | None,
+        typer.Option(help="Work out the planner's curve. Default: for up to 5,000 nodes."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a page with charts and tables, which works offline."""
+    check_page(out)
+    with results(as_json) as shown:
+        shown.data.update(write_page(sources, out, shown, frontier))
+
+
+def write_page(
+    sources: Sequence[Any], path: Path, shown: Results, frontier: bool | None = None
+) -> dict[str, Any]:
+    with progress() as report:
+        report("Making the report", 0, None)
+        from inspector.reporting.contents import gather
+        from inspector.reporting.page import page_of
+
+        contents = gather(sources)
+        write_files({path: page_of(contents, frontier)})
+    for notice in contents.notices:
+        typer.echo(f"note: {notice}", err=True)
+    shown.say(f"Wrote {path}")
+    return {"report": str(path), "notices": contents.notices}

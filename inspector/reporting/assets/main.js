@@ -1,0 +1,28 @@
+// Reads the page's data, and starts the sections that it has data for.
+
+function readProfile({ modules, lines, nodes, tensors }) {
+  const named = unpack(nodes);
+  return {
+    types: new Map(modules),
+    lines: new Map(Object.entries(lines)),
+    tensors: unpack(tensors).map((row) => ({ ...row, maker: named[row.maker], keepers: row.keepers.map((at) => named[at]) })),
+  };
+}
+
+{
+  const data = JSON.parse(byId("data").textContent);
+  const profile = data.profile && readProfile(data.profile);
+  const blocks = data.history && unpack(data.history.blocks);
+  const detailsOf = profile && ((members) => tensorDetails(profile, members));
+  const held = profile
+    ? profile.tensors.filter((row) => row.kind === "activation")
+    : aliveAt(blocks, data.history.moments[data.history.peak]);
+
+  const redraws = [makeIcicle(held, profile?.types ?? new Map(), document.querySelector("h1").textContent, detailsOf)];
+  if (data.history) redraws.push(makeTimeline(data.history, blocks));
+  makeTensors(profile?.tensors ?? blocks, profile, detailsOf);
+  if (data.curve.length) redraws.push(makeCurve(data.curve));
+
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => redraws.forEach((redraw) => redraw()));
+  addEventListener("resize", redraws[0]); // the icicle has as many columns as fit
+}

@@ -1,0 +1,106 @@
+"""Collecting the results that go into one report, and checking that they are of one step."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from inspector import profile, run, saved_audit, schema
+from inspector.errors import InspectorError
+from inspector.loading import load
+from inspector.sizes import format_size
+
+Source = profile.Profile | run.Run | pd.DataFrame | str | os.PathLike[str]
+
+_FILES = ("profile.json", "run.json", "audit.json")
+
+
+@dataclass
+class Contents:
+    profile: schema.Document | None = None
+    run: schema.RunDocument | None = None
+    audit: schema.AuditDocument | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+def gather(sources: Sequence[Any]) -> Contents:
+    """What was only found in a folder may be left from another step, and is then left out."""
+    given: dict[str, Any] = {}
+    found: dict[str, Path] = {}
+    beside = None
+    for source in sources:
+        is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
+        for each in _files_in(Path(source)) if is_folder else [source]:
+            kind, document = _document_of(each)
+            if given.setdefault(kind, document) is not document:
+                raise InspectorError(
+                    f"A report shows one step, and has been given more than one {kind}. Leave one "
+                    "out, or use `inspector compare`."
+                )
+            if is_folder:
+                found[kind] = each
+            elif isinstance(each, str | os.PathLike) and Path(each).name in _FILES:
+                beside = Path(each).with_name(_FILES[-1])
+    if "audit" not in given and beside and beside.is_file():
+        given["audit"], found["audit"] = _document_of(beside)[1], beside
+    contents = Contents(**given)
+    if not (contents.profile or contents.run):
+        raise InspectorError(
+            "A report needs a profile or a run. Give the folder or the JSON file of `inspector run "
+            "--out` or `inspector track --out`."
+        )
+    for kind, doubt in (("run", _doubt_of_run), ("audit", _doubt_of_audit)):
+        if kind in given and (reason := doubt(contents)):
+            if kind in found:
+                setattr(contents, kind, None)
+            subject = f"{found[kind]} is left out, since it" if kind in found else f"The {kind}"
+            contents.notices.append(f"{subject} seems to be of another step: {reason}.")
+    return contents
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _FILES if (folder / name).is_file()]
+
+
+def _document_of(source: Any) -> tuple[str, Any]:
+    result = load(source) if isinstance(source, str | os.PathLike) else source
+    if isinstance(result, profile.Profile):
+        return "profile", profile.document_of(result)
+    if isinstance(result, run.Run):
+        return "run", run.document_of(result)
+    if isinstance(result, pd.DataFrame):
+        return "audit", saved_audit.document_of(result)
+    raise InspectorError(
+        f"A report cannot show a {type(result).__name__}. Give a profile, a run, an audit's "
+        "findings, or their JSON files."
+    )
+
+
+def _doubt_of_run(contents: Contents) -> str | None:
+    if not (contents.profile and contents.run):
+        return None
+    if contents.run["model"] != contents.profile["model"]:
+        return f"its model is {contents.run['model']}"
+    made = [row for row in contents.profile["saved"] if row["kind"] == "activation"]
+    if made and not any(
+        # On CUDA a run has the size of the allocator's block.
+        row["bytes"] == made[0]["bytes"] or (row["shape"] or ()) == made[0]["shape"]
+        for row in contents.run["tensors"]
+    ):
+        return "it does not have the profile's largest saved tensor"
+    return None
+
+
+def _doubt_of_audit(contents: Contents) -> str | None:
+    step, audit = contents.profile or contents.run, contents.audit
+    assert step and audit
+    if audit["model"] != step["model"]:
+        return f"its model is {audit['model']}"
+    if contents.profile and (gap := audit["held_bytes"] - contents.profile["held_bytes"]):
+        return f"it holds {format_size(abs(gap))} {'more' if gap > 0 else 'less'}"
+    return None

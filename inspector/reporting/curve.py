@@ -1,0 +1,44 @@
+"""The planner's curve of extra time against memory, or the reason why there is none."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from inspector.budget import Scope
+from inspector.errors import InspectorError
+from inspector.frames import rows_of
+from inspector.schema import Document
+from inspector.screen.plan import FRONTIER_POINTS, choice_cells, frontier_table
+
+_MOST_NODES = 5000  # above this the solver takes longer than people wait for a page
+
+
+class Curve(NamedTuple):
+    points: list[dict[str, Any]]
+    note: str = ""
+
+
+def curve_of(document: Document | None, is_wanted: bool | None) -> Curve:
+    """Only a curve that was asked for by name is an error to lack."""
+    if document is None and is_wanted:
+        raise InspectorError("The planner's curve needs a profile. Give one beside the run.")
+    if document is None or is_wanted is False:
+        return Curve([])
+    if not is_wanted and all(node["time_fwd_ms"] is None for node in document["nodes"]):
+        return Curve([], "The planner's curve needs times, which `inspector run` measures.")
+    if not is_wanted and len(document["nodes"]) > _MOST_NODES:
+        return Curve(
+            [], f"Over {_MOST_NODES:,} nodes, the planner's curve needs `report --frontier`."
+        )
+    from inspector.planning.planner import Planner
+
+    try:
+        plans = Planner(document).frontier(Scope(False, None), FRONTIER_POINTS)
+    except InspectorError as error:
+        if is_wanted:
+            raise
+        return Curve([], f"There is no planner's curve. {error}")
+    if len(plans) == 1 and not plans[0]["choices"]:
+        return Curve([], "Checkpointing this model's modules does not lower its peak.")
+    rows = zip(rows_of(frontier_table(plans)), plans, strict=True)
+    return Curve([{**row, "choices": choice_cells(plan["choices"])} for row, plan in rows])

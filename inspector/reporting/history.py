@@ -1,0 +1,172 @@
+"""Memory over a step, as blocks with lifetimes, from a run or from a profile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from inspector import timeline
+from inspector.planning.step import StepModel
+from inspector.schema import Document, EventRow, RunDocument
+from inspector.screen import text
+from inspector.screen.run import owner_of, place_text
+
+# A profile knows how high a call's memory rises, and not what that is made of.
+RUNNING = "running_call"
+# A profile that does not list its gradients cannot tell them from the above.
+UNSORTED = "backward"
+
+_MOST_SAMPLES = 1500
+
+
+class Block(NamedTuple):
+    """Alive from the moment `born` up to, but not at, the moment `freed`."""
+
+    category: str
+    bytes: int
+    born: int
+    freed: int
+    module: str | None
+    op: str | None
+    source: str | None
+    tensor: str
+
+
+class History(NamedTuple):
+    blocks: list[Block]
+    bands: dict[str, NDArray[np.int64]]  # by category, its bytes at each moment
+    phases: list[str]
+    event_at: Callable[[int], EventRow]
+
+    def sampled(self) -> dict[str, Any]:
+        """The highest moment of each stretch, so that no spike is lost in a long step."""
+        totals = np.sum([*self.bands.values()], axis=0)
+        positions = _positions(totals)
+        stretches = pd.Series(totals).groupby((positions * _MOST_SAMPLES).astype(int))
+        moments = sorted({0, *stretches.idxmax().tolist(), len(totals) - 1})
+        starts = [m for m, phase in enumerate(self.phases) if not m or phase != self.phases[m - 1]]
+        return {
+            "moments": moments,
+            "positions": positions[moments].round(6).tolist(),
+            "peak": moments.index(int(totals.argmax())),
+            "places": [place_text(self.event_at(moment)) for moment in moments],
+            "bands": {
+                name: band[moments].tolist() for name, band in self.bands.items() if band.any()
+            },
+            "phases": [(positions[max(m - 1, 0) : m + 1].mean(), self.phases[m]) for m in starts],
+        }
+
+
+def _positions(totals: NDArray[np.int64]) -> NDArray[np.float64]:
+    """From 0 to 1, mostly by the bytes that come and go. Tiny events would crowd out the rest."""
+    moved = np.abs(np.diff(totals)).astype(float)
+    distances = np.concatenate([[0], (moved + moved.sum() / len(totals) / 4 + 1).cumsum()])
+    return distances / max(distances[-1], 1)
+
+
+def history_of_run(document: RunDocument) -> History:
+    events = document["events"]
+    blocks = [
+        Block(
+            row["category"],
+            row["bytes"],
+            row["allocated_at"],
+            len(events) if row["freed_at"] is None else row["freed_at"],
+            owner_of(row),
+            row["op"] or row["name"],
+            row["source"],
+            text.tensor_text(row["shape"], row["dtype"]),
+        )
+        for row in document["tensors"]
+    ]
+    sizes = timeline.by_category(document["tensors"], len(events))
+    bands: dict[str, Any] = dict(zip(timeline.CATEGORIES, sizes.T, strict=True))
+    return History(blocks, bands, [event["phase"] for event in events], events.__getitem__)
+
+
+def history_of_profile(document: Document) -> History:
+    step = StepModel(document)
+    blocks = [*_storages(step), *_gradients(step)]
+    changes = {str(category): np.zeros(step.end + 1, "int64") for category in timeline.CATEGORIES}
+    for block in blocks:
+        changes[block.category][block.born] += block.bytes
+        changes[block.category][block.freed] -= block.bytes
+    sizes = {category: change.cumsum()[:-1] for category, change in changes.items()}
+    rest = document["resident_bytes"] + step.used + step.scratch - sum(sizes.values())
+    # A backward that is under way can have freed some of what it still counts as keeping.
+    sizes["activation"] += np.minimum(rest, 0)
+    sizes[RUNNING] = np.maximum(rest, 0)
+    forward = step.forward_end
+    if "gradients" not in step.graph:
+        in_backward = np.arange(step.end) >= forward
+        sizes[RUNNING], sizes[UNSORTED] = (
+            sizes[RUNNING] * ~in_backward,
+            sizes[RUNNING] * in_backward,
+        )
+
+    def event_at(place: int) -> EventRow:
+        index, is_backward = step.node_at(place)
+        row = document["nodes"][index]
+        return EventRow(
+            phase="backward" if is_backward else "forward",
+            op=row["op"],
+            module=row["module"],
+            source=row["source"],
+        )
+
+    return History(
+        blocks, sizes, ["forward"] * forward + ["backward"] * (step.end - forward), event_at
+    )
+
+
+def _storages(step: StepModel) -> Iterator[Block]:
+    rows = step.document["nodes"]
+    dtypes = {
+        numbers[0]: tensor["dtype"]
+        for node, call in zip(step.nodes, step.calls, strict=True)
+        for (numbers, _), tensor in zip(
+            node["outputs"] + node["operands"], call["outputs"] + call["operands"], strict=True
+        )
+        if numbers
+    }
+    saved = {
+        (row["node"], row["shape"], row["bytes"]): row["dtype"] for row in step.document["saved"]
+    }
+    backward_ends: dict[int | None, int] = dict(
+        zip(step.graph["backward_order"], step.starts[len(rows) + 1 :], strict=True)
+    )
+    for number, storage in enumerate(step.storages):
+        maker = None if storage["maker"] is None else rows[storage["maker"]]
+        dtype = saved.get((maker and maker["node"], storage["shape"], storage["bytes"]))
+        tensor = text.tensor_text(storage["shape"], dtypes.get(number, dtype))
+        if maker:
+            born, freed, made = step.born[number], step.death[number], step.sizes[number]
+            if storage["shape"] is None:  # no tensor shows it, so its end is not recorded
+                freed = min(freed, backward_ends.get(storage["maker"], freed))
+            place = (maker["module"], maker["op"], maker["source"])
+            yield Block("activation", made, min(born, freed), freed, *place, tensor)
+        elif storage["kind"] != "activation":
+            category = "buffer" if storage["kind"] == "attribute" else storage["kind"]
+            yield Block(
+                category, storage["bytes"], 0, step.end, storage["name"], None, None, tensor
+            )
+
+
+def _gradients(step: StepModel) -> Iterator[Block]:
+    granule = step.graph["granule_bytes"]
+    for gradient in step.graph.get("gradients", ()):
+        maker, leaf = step.document["nodes"][gradient["maker"]], gradient["leaf"]
+        yield Block(
+            "activation_gradient" if leaf is None else "gradient",
+            -(-gradient["bytes"] // granule) * granule,
+            step.place_or_end(gradient["born"]),
+            step.place_or_end(gradient["freed"]),
+            maker["module"] if leaf is None else step.storages[leaf]["name"],
+            maker["op"],
+            maker["source"],
+            text.tensor_text(gradient["shape"], gradient["dtype"]),
+        )
