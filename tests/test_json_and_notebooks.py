@@ -51,7 +51,7 @@ def test_the_readers_of_a_profile(ask):
     points = ask("validate", "p.json", "--out", "out")["points"]
     assert points[0]["held_bytes"] == HELD and points[1]["estimate_bytes"] is None
     assert ask("report", "p.json") == {"report": "report.html", "notices": []}
-    assert ask("export", "p.json", "--format", "rotor", "--out", "r.json")["cw"][0] == HELD - 4
+    assert ask("export", "p.json", "--format", "rotor", "--out", "r.json")["cw"][-1] == 4
     text = ask("export", "p.json", "--format", "twremat", "--out", "t.txt")["text"]
     assert text == Path("t.txt").read_text()
 
