@@ -615,3 +615,20 @@ def test_on_a_gpu():
         before = torch.cuda.memory_allocated()
         model(*args).backward()
     assert torch.cuda.max_memory_allocated() - before == pytest.approx(plan.peak_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("body", "has_notice"),
+    [
+        (lambda m, x: m.layer(x) if torch.rand(()) < 2 else x, True),
+        (lambda m, x: m.layer(x) if torch.empty(1).uniform_().item() < 2 else x, True),
+        (lambda m, x: m.layer(x) if random.random() < 2 else x, True),
+        (lambda m, x: m.layer(x) * torch.empty(4, 1).bernoulli_(0.9), False),
+        (lambda m, x: F.dropout(m.layer(x + torch.randn(4)))[torch.randperm(4)], False),
+    ],
+)
+def test_a_path_that_may_be_chosen_at_random_gets_a_notice(body, has_notice):
+    profile = inspector.inspect(Lambda(body, layer=nn.Linear(4, 4)), torch.ones(4, 4))
+    assert (
+        "Measure with every layer on" in inspector.plan(profile, "1GiB").summary(999)
+    ) == has_notice

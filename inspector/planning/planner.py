@@ -10,6 +10,7 @@ import numpy
 from inspector import schema
 from inspector.budget import Scope
 from inspector.errors import BudgetError, InspectorError
+from inspector.planning.chance import chance_notice
 from inspector.planning.checkpoint import Option
 from inspector.planning.options import find_options
 from inspector.planning.simulation import levels_under
@@ -78,7 +79,7 @@ class Planner:
         types = {row["module"]: row["type"] for row in document["modules"]}
         peak = int(levels_under(self._step, chosen).max())
         times = (row["time_bwd_ms"] or 0.0 for row in document["nodes"])
-        notices = list(document["notices"])
+        notices = [*document["notices"], *filter(None, [chance_notice(self._step)])]
         if document["meter"] == "process":
             notices.append("The process meter's peak is rough, so leave room in the budget.")
         if any(call["op"] == "checkpoint" for call in self._step.calls):
