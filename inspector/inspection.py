@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from inspector import schema
+from inspector.chance import chance_notices
 from inspector.devices import place
 from inspector.environment import describe_environment
 from inspector.errors import InspectorError
@@ -108,4 +109,5 @@ def _assemble(
         graph=graph_record(recording, costs, ledger, meter),
         lines=tables.source_lines(nodes),
     )
+    document["notices"] += chance_notices(document)
     return Profile(document)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import gzip
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas as pd
 import pydantic
 
 from inspector import schema, timeline
@@ -21,7 +23,13 @@ from inspector.saved_plan import Plan
 
 ProfileOrPath = Profile | str | os.PathLike[str]
 
+FILES = ("profile.json", "run.json", "audit.json")
+
 _REMEDY = "Restore it from a copy, or measure again."
+_NOT_JSON = {
+    ".csv": "Give the JSON file beside it or, for a sweep, one from its .profiles folder.",
+    ".html": "A report cannot be read back. Give the JSON file of `--out`.",
+}
 
 
 class _Format(NamedTuple):
@@ -32,7 +40,12 @@ class _Format(NamedTuple):
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read the `Profile`, `Run`, `Plan` or audit's findings that `save` or a command wrote."""
+    """Read the `Profile`, `Run`, `Plan` or audit's findings that `save` or a command wrote.
+
+    Of a folder, it reads profile.json, or else run.json or audit.json.
+    """
+    if Path(path).is_dir():
+        path = next(iter(files_in(Path(path))), Path(path, FILES[0]))
     document = _read(path)
     kind = _FORMATS[document["format"]]
     if fault := kind.find_fault(document):
@@ -42,22 +55,35 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def load_profile(source: Any) -> Profile:
     """For the functions that take a profile or the path of one."""
-    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-        source = Path(source, "profile.json")  # the folder of `run --out`
-    found = load(source) if isinstance(source, str | os.PathLike) else source
+    is_path = isinstance(source, str | os.PathLike)
+    found = load(source) if is_path else source
     if not isinstance(found, Profile):
+        kind = "table" if isinstance(found, pd.DataFrame) else type(found).__name__
+        where = f", as in {source}" if is_path else ""
         raise InspectorError(
-            f"A profile is needed here, not a {type(found).__name__}. Give what inspector.inspect "
-            "returns, or the profile.json of `inspector run --out`."
+            f"A profile is needed here, not a {kind}{where}. Give what inspector.inspect returns, "
+            "or the profile.json of `inspector run --out`."
         )
     return found
 
 
+def files_in(folder: Path) -> list[Path]:
+    """The results in a folder of `--out`."""
+    return [folder / name for name in FILES if (folder / name).is_file()]
+
+
 def _read(path: str | os.PathLike[str]) -> Any:
+    if not Path(path).exists() and re.fullmatch(r".+\.py:\w+|(hf|timm|torchvision):.+", str(path)):
+        raise InspectorError(
+            f"{path} is a target, and a file is needed here. Make one with `inspector run {path} "
+            "--out DIR`."
+        )
     try:
         content = Path(path).read_bytes()
         data = json.loads(gzip.decompress(content) if Path(path).suffix == ".gz" else content)
     except (ValueError, RecursionError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        if (suffix := Path(path).suffix.lower()) in _NOT_JSON:
+            raise InspectorError(f"{path} is not JSON. {_NOT_JSON[suffix]}") from error
         raise InspectorError(f"{path} is damaged, or is not JSON ({error}). {_REMEDY}") from error
     except OSError as error:
         raise InspectorError(

@@ -351,6 +351,16 @@ class SavedChangeRow(TypedDict):
     is_saved: bool
 
 
+class PeakChangeRow(TypedDict):
+    category: str
+    module: str | None
+    op: str | None
+    source: str | None
+    before_bytes: Bytes
+    after_bytes: Bytes
+    change_bytes: Bytes
+
+
 PLAN_FORMAT = "inspector-plan"
 PLAN_VERSION = 1
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from decimal import Decimal
+from decimal import ROUND_CEILING, ROUND_HALF_EVEN, Decimal
 from typing import NamedTuple
 
 from inspector.errors import InspectorError
@@ -59,8 +59,13 @@ def element_bytes(dtype: str) -> int:
     return max(int(bits[0]) // 8, 1) if bits else 1
 
 
-def format_size(nbytes: int) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+def format_size(nbytes: int, rounding: str = ROUND_HALF_EVEN) -> str:
+    for unit, scale, step in (("GiB", 2**30, ".01"), ("MiB", 2**20, ".1"), ("KiB", 2**10, ".1")):
         if abs(nbytes) >= scale:
-            return f"{nbytes / scale:,.{2 if unit == 'GiB' else 1}f} {unit}"
+            return f"{Decimal(nbytes / scale).quantize(Decimal(step), rounding):,} {unit}"
     return f"{nbytes} B"
+
+
+def format_enough(nbytes: int) -> str:
+    """For a figure that users will type back in as a budget."""
+    return format_size(nbytes, ROUND_CEILING).replace(",", "")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pandas as pd
@@ -193,3 +194,21 @@ def test_mistakes_give_one_line_and_leave_earlier_output(run, arguments, message
 def test_a_missing_extra_gives_the_install_command(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     assert "pip install timm" in run("timm:resnet18")[2]
+
+
+def test_a_folder_of_out_is_read_and_its_profile_is_not_overwritten(run):
+    run("mine.py:build", "--out", "out")
+    assert inspector.load("out").held_bytes == 2 * 3 * 16 * 4 + 4
+    for command, flag in (("plan", "--budget=1GiB"), ("export", "--format=graph")):
+        status, _, error = run("out", flag, "--out", "out/profile.json", command=command)
+        assert status == 1 and "Choose another" in error
+    assert "the JSON file beside it" in run("out/nodes.csv", command="report")[2]
+
+
+def test_track_knows_the_optimizers_of_a_budget(run):
+    output = run("mine.py:build", "--optimizer", "sgd-momentum", "--json", command="track")[1]
+    assert json.loads(output)["at_peak"]["optimizer_state"] == 17 * 16 * 4
+
+
+def test_the_version(run):
+    assert run(command="--version")[:2] == (0, f"inspector {metadata.version('torch-inspector')}\n")

@@ -1,5 +1,6 @@
 """What grew and shrank between two profiles."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import inspector
 from examples import tiny_gpt
@@ -174,3 +176,56 @@ def test_it_warns_when_the_cause_may_not_be_the_model(compare, change, warning):
 def test_a_profile_of_format_1(compare):
     status, output, _ = compare(str(DATA / "profile-v1.json"), "before", "--json")
     assert status == 0 and json.loads(output)["totals"][0]["before_bytes"] == 2 * 8 * 4 + 4
+
+
+def widths_model(*widths):
+    layers = [(nn.Linear(a, b), nn.ReLU()) for a, b in itertools.pairwise(widths)]
+    return [layer for pair in layers for layer in pair]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ((32, 64, 128, 256), (32, 64, 64, 128, 256), [["added", 2 * N]]),
+        ((32, 64, 128, 256), (32, 128, 256), [["removed", -2 * N]]),
+        ((32,) * 300, (32,) * 5 + (64,) + (32,) * 295, [["added", 2 * N]]),
+    ],
+    ids=["added", "removed", "in a long list"],
+)
+def test_layers_of_one_class_are_told_apart_by_their_sizes(before, after, expected):
+    profiles = (profile_of(*widths_model(*widths)) for widths in (before, after))
+    assert changed(inspector.compare(*profiles).saved, "status", "change_bytes") == expected
+
+
+def test_a_block_that_changes_class_leaves_the_others_alone():
+    def blocks():
+        return [nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)) for _ in range(4)]
+
+    edited = blocks()
+    edited[1] = Lambda(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=edited[1])
+    saved = inspector.compare(profile_of(*blocks()), profile_of(*edited)).saved
+    assert {module[0] for (module,) in changed(saved, "module")} == {"2"}
+
+
+def test_a_wrapper_around_the_model_is_no_change():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh())
+    wrapped = Lambda(lambda m, x: m.module(x).exp(), module=model)
+    x = torch.ones(8, 32)
+    comparison = inspector.compare(inspector.inspect(model, x), inspector.inspect(wrapped, x))
+    assert changed(comparison.saved, "op", "change_bytes") == [["exp", N]]
+    assert comparison.modules["own_change_bytes"].abs().sum() == N
+
+
+def test_a_higher_peak_and_a_new_weight_are_named():
+    def spike(model, x):
+        torch.ones(2**18)
+        return x
+
+    weight = nn.Parameter(torch.ones(2**10), requires_grad=False)
+    before, after = profile_of(nn.Identity()), profile_of(Lambda(spike, unused=weight))
+    comparison = inspector.compare(before, after)
+    rows = comparison.at_peak[["category", "module", "op", "change_bytes"]].values.tolist()
+    assert rows[0] == ["running_call", "1", "ones", 2**20]
+    assert ["parameter", "1.unused", None, 4 * 2**10] in rows
+    assert sum(row[-1] for row in rows) == comparison.totals["change_bytes"][1:].sum()
+    assert "+1.0 MiB  running_call" in repr(comparison)

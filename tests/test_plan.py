@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import inspector
+from inspector.capture.fingerprints import module_state
 from inspector.planning.options import find_options
 from inspector.planning.program import Program
 from inspector.planning.simulation import levels_under
@@ -632,3 +634,38 @@ def test_a_path_that_may_be_chosen_at_random_gets_a_notice(body, has_notice):
     assert (
         "Measure with every layer on" in inspector.plan(profile, "1GiB").summary(999)
     ) == has_notice
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm, nn.BatchNorm1d])
+def test_a_modules_state_does_not_depend_on_where_views_of_it_are_allocated(norm):
+    module = norm(4)
+    module.hint = list[int]  # its `__dict__` is made anew for each reader
+    first = module_state(module)
+    crowd = [vars(int) for _ in range(100)]
+    assert module_state(module) == first and crowd
+
+
+def test_the_least_budget_can_be_typed_back_in():
+    for batch in (3, 4, 5):
+        profile = inspector.inspect(*MODELS["encoder"](batch, 32))
+        with pytest.raises(inspector.BudgetError) as refusal:
+            inspector.plan(profile, 0)
+        least = re.search(r"The least is (.*?) \(", str(refusal.value))[1]
+        assert inspector.plan(profile, least).peak_bytes >= refusal.value.minimum_bytes
+
+
+@pytest.mark.parametrize("on_meta", [False, True])
+def test_a_checkpoint_that_is_given_one_tensor_three_times(on_meta):
+    def build():
+        def body(m, x):
+            h = m.first(x)
+            return checkpoint(m.attention, h, h, h, need_weights=False, use_reentrant=False)[
+                0
+            ].sum()
+
+        return Lambda(body, first=nn.Linear(64, 64), attention=nn.MultiheadAttention(64, 4))
+
+    x = torch.randn(32, 8, 64)
+    truth, model = oracle.step(build(), (x,), {}), build().to("meta" if on_meta else "cpu")
+    profile = inspector.inspect(model, x, device="cpu", timing=False)
+    assert (profile.held_bytes, profile.peak_bytes) == (truth.held_bytes, truth.peak_bytes)

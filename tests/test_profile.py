@@ -4,10 +4,12 @@ import csv
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -118,3 +120,10 @@ def test_the_summary_fits_a_screen_and_folds_blocks(profile, width):
     # Log-probabilities, 2 x 32 x 8192 floats, and before them two of GELU's products per block.
     first, second = (line.split() for line in lines[lines.index("Largest saved tensors") + 2 :][:2])
     assert first[:2] == second[:2] == ["2.0", "MiB"]
+
+
+def test_what_is_held_and_not_saved_is_shown_with_its_line():
+    """The loss can be a view into something large, as that of `mse_loss` is on CPU."""
+    model, target = torch.nn.Linear(256, 256), torch.ones(256, 256)
+    profile = inspector.inspect(model, target, loss=lambda y: (y.sum(1) + target)[0, 0])
+    assert re.search(r"256.0 KiB +100% +add +not saved +\(top level\) +test_profile", str(profile))

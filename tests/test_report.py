@@ -1,11 +1,13 @@
 """What goes into a report, and the commands that write one."""
 
+import functools
 import itertools
 import json
 import os
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import inspector
+from inspector.history import history_of_profile
 from inspector.profile import document_of
-from inspector.reporting.history import history_of_profile
 from inspector.reporting.sentence import profile_sentence
 from tests import oracle
 from tests.cases import CASES
@@ -123,10 +126,10 @@ def test_a_folder_gives_only_what_is_of_the_same_step(run):
         run("mine.py:build", "--batch", "5", "--out", "out", command=command)
     has_audit, error = report("out")
     assert not has_audit and error.count("is left out") == 2
-    assert "it holds 576 B more" in error  # three more rows of 3 x 16 floats
+    assert "holds 576 B more" in error  # three more rows of 3 x 16 floats
     assert not report("out/profile.json")[0]
     assert report("out/profile.json", "out/audit.json")[0]
-    assert "The audit seems to be of another step" in Path("report.html").read_text("utf-8")
+    assert "The audit may be of another step" in Path("report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -134,6 +137,7 @@ def test_a_folder_gives_only_what_is_of_the_same_step(run):
     [
         (["missing.json"], "Cannot read missing.json"),
         (["mine.py"], "is not JSON"),
+        (["mine.py:build"], "is a target"),
         (["empty"], "needs a profile or a run"),
         ([DATA / "audit-v1.json"], "needs a profile or a run"),
         ([DATA / "plan-v1.json"], "cannot show a Plan"),
@@ -167,3 +171,25 @@ def test_audit_format_1_still_opens():
     findings = inspector.load(DATA / "audit-v1.json")
     assert findings[["kind", "bytes", "module"]].values.tolist() == [["wide_mask", 3 * 128, "1"]]
     assert findings.attrs["held_bytes"] == 4 * 128 + 4
+
+
+def test_a_run_from_before_a_fix_is_noticed(tmp_path):
+    def build(wrap):
+        inner = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+        return Lambda(lambda m, x: wrap(m.inner, x).exp(), inner=inner), torch.ones(64, 64)
+
+    model, x = build(lambda inner, x: inner(x))
+    with inspector.track(model) as run:
+        model(x).sum().backward()
+    fixed = inspector.inspect(*build(functools.partial(checkpoint, use_reentrant=False)))
+    with pytest.warns(UserWarning, match="The run may be of another step"):
+        inspector.write_report([fixed, run], tmp_path / "r.html")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        inspector.write_report([inspector.inspect(model, x), run], tmp_path / "r.html")
+
+
+def test_it_is_written_though_nobody_reads_stdout(run):
+    command = [sys.executable, "-m", "inspector", "run", "mine.py:build", "--html", "r.html"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and Path("r.html").exists()

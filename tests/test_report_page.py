@@ -88,12 +88,12 @@ def test_the_icicle_zooms_down_to_one_tensor_and_back(page):
     trail.first.click()
     expect(trail).to_have_count(1)
     page.uncheck("#fold")
-    click_on(page, cell(page, re.compile(r"^3640\.0 KiB")))
-    expect(trail).to_have_text(["Lambda", "blocks", "3"])
+    click_on(page, cell(page, re.compile(r"^Block #3")))
+    expect(trail).to_have_text(["Lambda", "blocks", "Block #3"])
 
 
 def test_the_timeline_shows_what_is_alive_where_it_is_clicked(page):
-    expect(page.locator("#timeline .annotation")).to_have_text("peak")
+    expect(page.locator("#timeline .annotation")).to_have_text("peak + resident")
     expect(page.locator("#moment")).to_contain_text("The peak, in backward")
     click_on(page, page.locator("#timeline .nsewdrag"), across=0.1)
     expect(page.locator("#moment")).to_contain_text("This moment, in forward")

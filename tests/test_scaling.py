@@ -4,6 +4,7 @@ import functools
 import itertools
 import pickle
 import random
+from pathlib import Path
 
 import numpy
 import pytest
@@ -270,3 +271,16 @@ def test_the_command_answers_what_fits(run):
 def test_the_command_explains_bad_options(run, options, message):
     status, _, err = run("mine.py:build", *options.split(), command="scale")
     assert status == 1 and message in err
+
+
+def test_verify_finds_what_only_a_larger_size_shows(run):
+    Path("late.py").write_text(
+        "import torch\n"
+        "def build(batch):\n"
+        "    layers = [torch.nn.Tanh() for _ in range(2 if batch < 16 else 8)]\n"
+        "    return torch.nn.Sequential(*layers), torch.ones(batch, 256, requires_grad=True)\n"
+    )
+    assert "Check with --verify" in run("late.py:build", "--budget=1MiB", command="scale")[1]
+    status, output, error = run("late.py:build", "--budget=1MiB", "--verify", command="scale")
+    assert status == 1 and "Measured" in output and "over the budget" in error
+    assert run("late.py:build", "--budget=32KiB", "--verify", command="scale")[0] == 0

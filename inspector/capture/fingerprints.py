@@ -8,7 +8,7 @@ import inspect
 import io
 import random
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -64,7 +64,9 @@ def fingerprint(root: Any, depth: int = _OBJECT_DEPTH) -> list[Any]:
         elif isinstance(item, Iterator) and not isinstance(item, io.IOBase):
             marks.append(object())  # its position cannot be read, so it counts as changed
         else:
-            marks.append([_generator_state(item), *map(_mark, attributes_of(item))])
+            # A `__dict__` can be a view that is made anew for each reader, so its id says nothing.
+            named = (value for value in attributes_of(item) if not isinstance(value, Mapping))
+            marks.append([_generator_state(item), *map(_mark, named)])
     return marks
 
 

@@ -56,6 +56,12 @@ class Setting:
     for_planning: bool = False
 
 
+def _repeats_a_tensor(args: Args) -> bool:
+    with compat.overrides_off():
+        ids = [id(arg) for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
+    return len(set(ids)) < len(ids)
+
+
 def _sharing(draft: Draft) -> tuple[int, ...]:
     """Which operands share a storage. Real ones may, unlike those that a snippet makes."""
     first: dict[int, int] = {}
@@ -256,6 +262,9 @@ class Recorder:
                 args, kwargs = self.hollow.substitute((args, kwargs))
         if self._busy:
             return func(*args, **kwargs)
+        if region.op == "checkpoint" and self.saves.dropping and _repeats_a_tensor(args):
+            # Under hooks each would come back as its own, and attention asks if `query is key`.
+            self.attempt.need_saved_tensors()
         if self._watch:
             self._watch.calls.append(region)
             with self.interceptor.blind():

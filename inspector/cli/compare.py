@@ -13,7 +13,9 @@ from inspector.sizes import parse_limit
 
 
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A profile's JSON file.")],
+    before: Annotated[
+        Path, typer.Argument(metavar="BEFORE", help="A profile's JSON file or folder.")
+    ],
     after: Annotated[Path, typer.Argument(metavar="AFTER", help="Another.")],
     fail_above: Annotated[
         str | None,
@@ -24,9 +26,7 @@ def compare(
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(
-            metavar="DIR", help="Write total_changes.csv, module_changes.csv, saved_changes.csv."
-        ),
+        typer.Option(metavar="DIR", help="Write the four tables as CSV files."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -48,9 +48,10 @@ def compare(
                 "total_changes.csv": comparison.totals,
                 "module_changes.csv": comparison.modules,
                 "saved_changes.csv": comparison.saved,
+                "peak_changes.csv": comparison.at_peak,
             }
             write_files({out / name: csv_text(table) for name, table in tables.items()})
-            shown.say(f"Wrote total_changes.csv, module_changes.csv and saved_changes.csv to {out}")
+            shown.say(f"Wrote {', '.join(tables)} to {out}")
     if failures:
         typer.echo("\n".join(f"failed: {failure}" for failure in failures), err=True)
         raise typer.Exit(1)

@@ -19,7 +19,9 @@ _FORMATS = ("rotor", "rotor-text", "graph", "twremat", "knapsack")
 
 
 def export(
-    source: Annotated[Path, typer.Argument(metavar="PROFILE", help="A profile's JSON file.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="PROFILE", help="A profile's JSON file or folder.")
+    ],
     form: Annotated[str, typer.Option("--format", metavar="NAME", help=f"{', '.join(_FORMATS)}.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, and not to stdout.")
@@ -42,10 +44,10 @@ def export(
         )
     import inspector.export as exports
     from inspector.files import json_text, write_files
-    from inspector.loading import load_profile
+    from inspector.loading import files_in, load_profile
 
     profile = load_profile(source)
-    if out is not None and out.exists() and out.samefile(source):
+    if out is not None and out.exists() and any(map(out.samefile, [source, *files_in(source)])):
         raise InspectorError(f"--out {out} would overwrite the profile. Choose another path.")
     if form in ("twremat", "rotor-text"):
         text = (

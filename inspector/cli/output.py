@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from inspector.errors import BudgetError
-from inspector.files import json_text
+from inspector.files import json_text, stdout_to_stderr
 
 if TYPE_CHECKING:
     from inspector.screen.text import Parts
@@ -45,7 +45,10 @@ class Results:
 
     def say(self, paragraph: str) -> None:
         """It is not wrapped, so that a path stays whole."""
-        typer.echo(self._gap + paragraph)
+        try:
+            typer.echo(self._gap + paragraph)
+        except BrokenPipeError:  # as under `| head`, when files may still be to write
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         self._gap = "" if self._as_json else "\n"
 
 
@@ -54,7 +57,10 @@ def results(as_json: bool) -> Iterator[Results]:
     """With `as_json`, stdout gets nothing else, whatever the user's model prints."""
     shown = Results(as_json)
     try:
-        with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if as_json:
+                stack.enter_context(stdout_to_stderr())
+                stack.enter_context(contextlib.redirect_stdout(sys.stderr))
             yield shown
     except BudgetError as error:
         shown.data["minimum_bytes"] = error.minimum_bytes
@@ -62,20 +68,6 @@ def results(as_json: bool) -> Iterator[Results]:
     finally:
         if as_json and shown.data:
             typer.echo(json_text(shown.data), nl=False)
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """The descriptor too, for child processes and extensions."""
-    stdout = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,8 @@ def plan(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="PROFILE|TARGET", help="A profile's JSON file, or a target to measure first."
+            metavar="PROFILE|TARGET",
+            help="A profile's JSON file or folder, or a target to measure first.",
         ),
     ],
     budget: Annotated[
@@ -70,7 +71,12 @@ def plan(
         )
     if frontier and frontier.suffix.lower() != ".csv":
         raise InspectorError(f"--frontier needs a file that ends in .csv, not {frontier}.")
-    if is_file and out and out.resolve() == Path(source).resolve():
+    if (
+        is_file
+        and out
+        and Path(source).resolve()
+        in (out.resolve(), out.resolve().parent if out.name == "profile.json" else None)
+    ):
         raise InspectorError("--out names the profile itself. Choose another file for the plan.")
     with results(as_json) as shown:
         with progress() as report:
@@ -118,7 +124,7 @@ def _write_frontier(plans: list[PlanDocument], path: Path, shown: Results) -> No
     write_files({path: csv_text(table.round(3))})
     shown.say(f"Wrote {path}")
     write_files({path.with_suffix(".png"): frontier_png(table, plans[0]["module_types"][""])})
-    typer.echo(f"Wrote {path.with_suffix('.png')}")
+    shown.say(f"Wrote {path.with_suffix('.png')}")
 
 
 def _verify(document: PlanDocument, step: Step, shown: Results) -> None:

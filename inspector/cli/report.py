@@ -22,7 +22,9 @@ def report(
             "them, as --out writes it.",
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")] = Path("report.html"),
+    out: Annotated[
+        Path, typer.Option("--out", "--html", metavar="FILE.html", help="The page.")
+    ] = Path("report.html"),
     frontier: Annotated[
         bool | None,
         typer.Option(help="Work out the planner's curve. Default: for up to 5,000 nodes."),

@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from inspector.cli import options
-from inspector.cli.output import progress, results
+from inspector.cli.output import Results, progress, results
 from inspector.errors import InspectorError
 from inspector.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from inspector.budget import Scope
     from inspector.scaling.result import Scaling
+    from inspector.schema import Document
     from inspector.screen.text import Parts
 
 # Each leaves a gap for the point that checks the fit.
 _SMALL_SIZES = {"batch": (2, 3, 5), "seq": (16, 32, 64)}
+_CAVEAT = "Torch may choose other kernels at these sizes. Check with --verify."
 
 
 def scale(
@@ -35,7 +37,8 @@ def scale(
         list[str] | None,
         typer.Option(
             metavar="KEY=A,B,C",
-            help="The values to measure at. Repeatable. Default: batch=2,3,5 and seq=16,32,64.",
+            help="The values to measure at. Repeatable. --batch or --budget implies batch=2,3,5, "
+            "and --seq implies seq=16,32,64.",
         ),
     ] = None,
     largest: Annotated[
@@ -50,6 +53,9 @@ def scale(
     autocast: options.Autocast = None,
     device: options.Device = None,
     meta: options.Meta = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Also inspect at the predicted sizes, to check them.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Find from small runs how memory grows, and what fits."""
@@ -63,6 +69,10 @@ def scale(
     if (point or largest) and (missing := [n for n in axes if n not in (*point, largest)]):
         flag = f"--{missing[0]} N" if missing[0] in _SMALL_SIZES else f"--set {missing[0]}=N"
         raise InspectorError(f"There is no value of {missing[0]} to predict for. Add {flag}.")
+    if verify and not (point or largest):
+        raise InspectorError(
+            "--verify needs a prediction to check. Add --batch N or --budget SIZE."
+        )
     with results(as_json) as shown:
         with progress() as report:
             report("Building the model", 0, None)
@@ -75,11 +85,14 @@ def scale(
 
             scope, done = scope_of(total, optimizer), []
 
-            def measure(keywords: Mapping[str, Any]) -> Any:
+            def inspect_at(keywords: Mapping[str, Any]) -> Document:
                 step, where = build(Workload(target, keywords, dtype, autocast, device, meta))
+                return document_of(inspect_step(step, where, "auto", False, False))
+
+            def measure(keywords: Mapping[str, Any]) -> Document:
                 done.append(keywords)
                 report("Fitting", len(done), None)
-                return document_of(inspect_step(step, where, "auto", False, False))
+                return inspect_at(keywords)
 
             scaling = fit(measure, axes, given)
         shown.show(
@@ -93,10 +106,29 @@ def scale(
                 answer = f"The largest {largest} that fits {format_size(limit)} is {found}."
                 shown.show([f"{answer}\nThe budget is for {scope.covers()}."], {"largest": found})
             if point:
-                shown.show(*_prediction(scaling, point, scope))
+                shown.show(*_prediction(scaling, point, scope, "" if verify else _CAVEAT))
         if doubts := list(dict.fromkeys(str(warning.message) for warning in caught)):
             notes = "\n".join(f"Note: {doubt}" for doubt in doubts)
             shown.show([notes], {"notices": [*scaling.notices, *doubts]})
+        if verify:
+            with progress() as report:
+                report("Verifying", 0, None)
+                document = inspect_at({**given, **point})
+            _verify(document, scope, limit, shown)
+
+
+def _verify(document: Document, scope: Scope, limit: int | None, shown: Results) -> None:
+    lasting, update = scope.overheads(document)
+    held, peak = document["held_bytes"], document["peak_bytes"]
+    parts, data = _figures("Measured", held, peak, lasting + max(peak, update), scope, "")
+    shown.show(parts, {"verification": data})
+    if limit is not None and (excess := data["needed_bytes"] - limit) > 0:
+        typer.echo(
+            f"failed: the step is {format_size(excess)} over the budget. Fit again with larger "
+            "values in --vary, or take a smaller size.",
+            err=True,
+        )
+        raise typer.Exit(1)
 
 
 def _axes(varied: dict[str, Any], given: Mapping[str, Any], largest: str | None) -> dict[str, Any]:
@@ -117,13 +149,21 @@ def _axes(varied: dict[str, Any], given: Mapping[str, Any], largest: str | None)
 
 
 def _prediction(
-    scaling: Scaling, point: Mapping[str, int], scope: Scope
+    scaling: Scaling, point: Mapping[str, int], scope: Scope, footer: str
 ) -> tuple[Parts, dict[str, Any]]:
     from inspector.scaling.result import needed_bytes, point_text
+
+    heading = f"Predicted for {point_text(list(point), tuple(point.values()))}"
+    sizes = scaling.held_bytes(**point), scaling.peak_bytes(**point)
+    parts, data = _figures(heading, *sizes, needed_bytes(scaling, scope, point), scope, footer)
+    return parts, {"point": point, **data}
+
+
+def _figures(
+    heading: str, held: int, peak: int, needed: int, scope: Scope, footer: str
+) -> tuple[Parts, dict[str, int]]:
     from inspector.screen.text import Figures
 
-    held, peak = scaling.held_bytes(**point), scaling.peak_bytes(**point)
-    needed = needed_bytes(scaling, scope, point)
     rows = [
         ("held", format_size(held), "alive at the end of forward"),
         ("peak", format_size(peak), "highest in forward and backward"),
@@ -131,6 +171,5 @@ def _prediction(
     if scope.total:
         meaning = f"with weights, inputs and {scope.optimizer or 'no optimizer'}"
         rows.append(("total", format_size(needed), meaning))
-    heading = f"Predicted for {point_text(list(point), tuple(point.values()))}"
-    data = {"point": point, "held_bytes": held, "peak_bytes": peak, "needed_bytes": needed}
-    return [Figures(heading, rows)], data
+    data = {"held_bytes": held, "peak_bytes": peak, "needed_bytes": needed}
+    return [Figures(heading, rows, footer)], data

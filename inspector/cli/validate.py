@@ -14,7 +14,10 @@ from inspector.sizes import parse_percent
 
 def validate(
     source: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A profile's JSON file, or a sweep's CSV file.")
+        Path,
+        typer.Argument(
+            metavar="FILE", help="A profile's JSON file or folder, or a sweep's CSV file."
+        ),
     ],
     estimators: Annotated[
         list[str] | None,

@@ -61,6 +61,11 @@ class Comparison:
         """A row per tensor that either holds, largest change first."""
         return frame_of(self._changes.saved, schema.SavedChangeRow)
 
+    @functools.cached_property
+    def at_peak(self) -> pd.DataFrame:
+        """What is alive at either peak, resident memory included, largest change first."""
+        return frame_of(self._changes.at_peak, schema.PeakChangeRow)
+
     @property
     def notices(self) -> list[str]:
         """Why a difference may not be the model's."""
@@ -69,9 +74,10 @@ class Comparison:
     def failures(self, limit: int | str) -> list[str]:
         """A sentence for each total that grew by more than `limit`: bytes, "1MiB" or "2%"."""
         allowed = parse_limit(str(limit))
+        shown = f"{limit} bytes" if str(limit).strip().isdecimal() else limit
         return [
             f"{row['figure']} grew from {format_size(row['before_bytes'])} to "
-            f"{format_size(row['after_bytes'])}: {change_text(row)}, and the limit is {limit}."
+            f"{format_size(row['after_bytes'])}: {change_text(row)}, and the limit is {shown}."
             for row in self._changes.totals
             if not allowed.allows(row["before_bytes"], row["after_bytes"])
         ]

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from inspector.comparing.matching import Pair, match_modules, match_tensors
+from inspector.comparing.peaks import peak_changes
 from inspector.holdings import held_tensors
 from inspector.schema import (
     Change,
     Document,
     ModuleChangeRow,
     ModuleRow,
+    PeakChangeRow,
     SavedChangeRow,
     TotalChangeRow,
 )
@@ -22,18 +24,23 @@ class Changes(NamedTuple):
     totals: list[TotalChangeRow]
     modules: list[ModuleChangeRow]
     saved: list[SavedChangeRow]
+    at_peak: list[PeakChangeRow]
 
 
 def changes_between(before: Document, after: Document) -> Changes:
-    names = match_modules(before["modules"], after["modules"])
+    names = match_modules(before, after)
     pairs = match_tensors(held_tensors(before), held_tensors(after), names)
     return Changes(
         [
             _total_row(figure, before[figure], after[figure])
             for figure in ("held_bytes", "peak_bytes", "resident_bytes")
         ],
-        sorted(_module_rows(before, after, names), key=lambda row: -abs(row["change_bytes"] or 0)),
+        sorted(
+            _module_rows(before, after, names, pairs),
+            key=lambda row: -abs(row["change_bytes"] or 0),
+        ),
         sorted((_saved_row(pair, names) for pair in pairs), key=lambda r: -abs(r["change_bytes"])),
+        peak_changes(before, after, names),
     )
 
 
@@ -54,9 +61,9 @@ def _status(before: int | None, after: int | None) -> Change:
 
 
 def _module_rows(
-    before: Document, after: Document, names: Mapping[str, str]
+    before: Document, after: Document, names: Mapping[str, str], tensors: list[Pair]
 ) -> list[ModuleChangeRow]:
-    old_own, new_own = _own_bytes(before), _own_bytes(after)
+    of_removed, of_later = _own_changes(tensors, names)
     earlier = {names[row["module"]]: row for row in before["modules"] if row["module"] in names}
     pairs: list[tuple[ModuleRow | None, ModuleRow | None]] = [
         *((earlier.get(row["module"]), row) for row in after["modules"]),
@@ -68,7 +75,6 @@ def _module_rows(
         assert latest
         was, now = (row["mem_held"] if row else None for row in (old, new))
         is_known = all(row["mem_held"] is not None for row in (old, new) if row)
-        own = (new_own[new["module"]] if new else 0) - (old_own[old["module"]] if old else 0)
         rows.append(
             ModuleChangeRow(
                 module=latest["module"],
@@ -77,18 +83,27 @@ def _module_rows(
                 before_bytes=was,
                 after_bytes=now,
                 change_bytes=(now or 0) - (was or 0) if is_known else None,
-                own_change_bytes=own,
+                own_change_bytes=(of_later if new else of_removed)[latest["module"]],
                 before_module=old["module"] if old else None,
             )
         )
     return rows
 
 
-def _own_bytes(document: Document) -> collections.Counter[str]:
-    own: collections.Counter[str] = collections.Counter()
-    for node in document["nodes"]:
-        own[node["module"]] += node["mem_held"]
-    return own
+def _own_changes(
+    pairs: list[Pair], names: Mapping[str, str]
+) -> tuple[collections.Counter[str | None], collections.Counter[str | None]]:
+    """Of the removed modules, and of the later ones. A tensor that only moved is no change."""
+    removed: collections.Counter[str | None] = collections.Counter()
+    later: collections.Counter[str | None] = collections.Counter()
+    for old, new in pairs:
+        if new:
+            later[new["module"]] += new["bytes"] - (old["bytes"] if old else 0)
+        elif old and old["module"] in names:
+            later[names[old["module"] or ""]] -= old["bytes"]
+        elif old:
+            removed[old["module"]] -= old["bytes"]
+    return removed, later
 
 
 def _saved_row(pair: Pair, names: Mapping[str, str]) -> SavedChangeRow:

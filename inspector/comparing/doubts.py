@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from inspector.chance import chance_notices
 from inspector.schema import Document
 
 # Of the machine at that moment, and with no effect on a byte count.
@@ -30,7 +31,7 @@ def doubts_about(before: Document, after: Document) -> list[str]:
         doubts.append(
             "The process meter's figures vary from run to run. Measure with the default meter."
         )
-    return doubts
+    return doubts + (chance_notices(after) or chance_notices(before))
 
 
 def _setting(document: Document) -> dict[str, object]:

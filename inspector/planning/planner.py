@@ -10,14 +10,13 @@ import numpy
 from inspector import schema
 from inspector.budget import Scope
 from inspector.errors import BudgetError, InspectorError
-from inspector.planning.chance import chance_notice
 from inspector.planning.checkpoint import Option
 from inspector.planning.options import find_options
 from inspector.planning.simulation import levels_under
 from inspector.planning.solver import Solver
 from inspector.planning.step import StepModel
 from inspector.screen.text import line_text, pattern
-from inspector.sizes import format_size
+from inspector.sizes import format_enough, format_size
 
 
 class Planner:
@@ -50,8 +49,8 @@ class Planner:
         if chosen is None:
             minimum = self._minimum(scope)
             raise BudgetError(
-                f"No plan fits {format_size(budget)}. The least is {format_size(minimum)} "
-                f"({minimum:,} bytes), for {scope.covers()}. {self._cause(scope)}",
+                f"No plan fits {format_size(budget)}. The least is {format_enough(minimum)} "
+                f"({minimum:,} bytes), for {scope.covers()}. {self.cause(scope)}",
                 minimum,
             )
         return self._describe(chosen, budget, scope)
@@ -79,7 +78,7 @@ class Planner:
         types = {row["module"]: row["type"] for row in document["modules"]}
         peak = int(levels_under(self._step, chosen).max())
         times = (row["time_bwd_ms"] or 0.0 for row in document["nodes"])
-        notices = [*document["notices"], *filter(None, [chance_notice(self._step)])]
+        notices = list(document["notices"])
         if document["meter"] == "process":
             notices.append("The process meter's peak is rough, so leave room in the budget.")
         if any(call["op"] == "checkpoint" for call in self._step.calls):
@@ -119,7 +118,8 @@ class Planner:
             },
         )
 
-    def _cause(self, scope: Scope) -> str:
+    def cause(self, scope: Scope) -> str:
+        """Why no plan is lower than the lowest."""
         levels = levels_under(self._step, self._solver.lowest)
         lasting, update = scope.overheads(self._document)
         resident = f"{format_size(lasting)} of it lasts the whole step. " if lasting else ""
@@ -136,8 +136,8 @@ class Planner:
         module = f" in {row['module']}" if row["module"] else ""
         return (
             f"{resident}The lowest peak is set by {phase} {row['node']}{module} "
-            f"({line_text(row['source'])}). The gradients alone come to "
-            f"{format_size(self._step.graph['left_bytes'])} by the end. {self._hint()}"
+            f"({line_text(row['source'])}). The gradients, and all else that outlasts backward, "
+            f"come to {format_size(self._step.graph['left_bytes'])}. {self._hint()}"
         )
 
     def _hint(self) -> str:

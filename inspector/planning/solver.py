@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy
 from scipy import optimize, sparse
 
+from inspector.files import stdout_to_stderr
 from inspector.planning.checkpoint import Option
 from inspector.planning.program import Program
 from inspector.planning.simulation import levels_under
@@ -113,13 +114,14 @@ class Solver:
 
         def solve(allowed: list[bool], whole: bool) -> optimize.OptimizeResult:
             highs = [*allowed, *[1] * (width - count), high]
-            return optimize.milp(
-                costs,
-                integrality=(numpy.arange(width + 1) < count) & whole,
-                bounds=optimize.Bounds([0] * width + [low], highs),
-                constraints=constraints,
-                options={"mip_rel_gap": gap, "node_limit": _MOST_BRANCHES},
-            )
+            with stdout_to_stderr():  # HiGHS sometimes prints a line, whatever its options
+                return optimize.milp(
+                    costs,
+                    integrality=(numpy.arange(width + 1) < count) & whole,
+                    bounds=optimize.Bounds([0] * width + [low], highs),
+                    constraints=constraints,
+                    options={"mip_rel_gap": gap, "node_limit": _MOST_BRANCHES},
+                )
 
         # Among many equal blocks, the kinds of option that a fractional answer uses nearly always
         # give a whole one that is as good, and much sooner.

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from inspector.errors import InspectorError
 from inspector.files import check_page, write_files
 from inspector.reporting.contents import Source, gather
 from inspector.reporting.page import page_of
@@ -27,6 +28,11 @@ def write_report(
     Raises:
         InspectorError: A source cannot be read, or the page cannot be written.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InspectorError(
+            f"The path cannot be a {type(path).__name__}. Give the results first, in one list if "
+            "there are several, and then the page's path."
+        )
     check_page(Path(path))
     contents = gather(sources if isinstance(sources, list | tuple) else [sources])
     write_files({Path(path): page_of(contents, frontier)})

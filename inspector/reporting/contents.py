@@ -10,14 +10,15 @@ from typing import Any
 
 import pandas as pd
 
-from inspector import profile, run, saved_audit, schema
+from inspector import profile, run, saved_audit, schema, timeline
 from inspector.errors import InspectorError
-from inspector.loading import load
+from inspector.loading import FILES, files_in, load
 from inspector.sizes import format_size
 
 Source = profile.Profile | run.Run | pd.DataFrame | str | os.PathLike[str]
 
-_FILES = ("profile.json", "run.json", "audit.json")
+_SLACK_BYTES = 64  # the gradient that backward starts from, and other scalars
+_SLACK = 0.05  # on CUDA a run has the sizes of the allocator's blocks
 
 
 @dataclass
@@ -35,7 +36,7 @@ def gather(sources: Sequence[Any]) -> Contents:
     beside = None
     for source in sources:
         is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
-        for each in _files_in(Path(source)) if is_folder else [source]:
+        for each in files_in(Path(source)) if is_folder else [source]:
             kind, document = _document_of(each)
             if given.setdefault(kind, document) is not document:
                 raise InspectorError(
@@ -44,8 +45,8 @@ def gather(sources: Sequence[Any]) -> Contents:
                 )
             if is_folder:
                 found[kind] = each
-            elif isinstance(each, str | os.PathLike) and Path(each).name in _FILES:
-                beside = Path(each).with_name(_FILES[-1])
+            elif isinstance(each, str | os.PathLike) and Path(each).name in FILES:
+                beside = Path(each).with_name("audit.json")
     if "audit" not in given and beside and beside.is_file():
         given["audit"], found["audit"] = _document_of(beside)[1], beside
     contents = Contents(**given)
@@ -59,12 +60,8 @@ def gather(sources: Sequence[Any]) -> Contents:
             if kind in found:
                 setattr(contents, kind, None)
             subject = f"{found[kind]} is left out, since it" if kind in found else f"The {kind}"
-            contents.notices.append(f"{subject} seems to be of another step: {reason}.")
+            contents.notices.append(f"{subject} may be of another step: {reason}.")
     return contents
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return [folder / name for name in _FILES if (folder / name).is_file()]
 
 
 def _document_of(source: Any) -> tuple[str, Any]:
@@ -86,14 +83,15 @@ def _doubt_of_run(contents: Contents) -> str | None:
         return None
     if contents.run["model"] != contents.profile["model"]:
         return f"its model is {contents.run['model']}"
-    made = [row for row in contents.profile["saved"] if row["kind"] == "activation"]
-    if made and not any(
-        # On CUDA a run has the size of the allocator's block.
-        row["bytes"] == made[0]["bytes"] or (row["shape"] or ()) == made[0]["shape"]
-        for row in contents.run["tensors"]
-    ):
-        return "it does not have the profile's largest saved tensor"
-    return None
+    phases = [event["phase"] for event in contents.run["events"]]
+    if "backward" not in phases[1:]:
+        return "it has no backward"
+    end = phases.index("backward", 1) - 1
+    made = (row for row in contents.run["tensors"] if row["allocated_at"])
+    held = contents.profile["held_bytes"]
+    gap = sum(row["bytes"] for row in made if timeline.is_alive(row, end)) - held
+    is_exact = contents.profile["meter"] == "cpu-allocator"
+    return _holding(gap) if abs(gap) > _SLACK_BYTES + (0 if is_exact else _SLACK * held) else None
 
 
 def _doubt_of_audit(contents: Contents) -> str | None:
@@ -102,5 +100,9 @@ def _doubt_of_audit(contents: Contents) -> str | None:
     if audit["model"] != step["model"]:
         return f"its model is {audit['model']}"
     if contents.profile and (gap := audit["held_bytes"] - contents.profile["held_bytes"]):
-        return f"it holds {format_size(abs(gap))} {'more' if gap > 0 else 'less'}"
+        return _holding(gap)
     return None
+
+
+def _holding(gap: int) -> str:
+    return f"its forward holds {format_size(abs(gap))} {'more' if gap > 0 else 'less'}"

@@ -25,20 +25,21 @@ def curve_of(document: Document | None, is_wanted: bool | None) -> Curve:
     if document is None or is_wanted is False:
         return Curve([])
     if not is_wanted and all(node["time_fwd_ms"] is None for node in document["nodes"]):
-        return Curve([], "The planner's curve needs times, which `inspector run` measures.")
+        return Curve([], "The planner's curve needs times, and this profile was made without them.")
     if not is_wanted and len(document["nodes"]) > _MOST_NODES:
         return Curve(
-            [], f"Over {_MOST_NODES:,} nodes, the planner's curve needs `report --frontier`."
+            [], f"Over {_MOST_NODES:,} nodes, the planner's curve needs report --frontier."
         )
     from inspector.planning.planner import Planner
 
     try:
-        plans = Planner(document).frontier(Scope(False, None), FRONTIER_POINTS)
+        planner, scope = Planner(document), Scope(False, None)
+        plans = planner.frontier(scope, FRONTIER_POINTS)
     except InspectorError as error:
         if is_wanted:
             raise
         return Curve([], f"There is no planner's curve. {error}")
     if len(plans) == 1 and not plans[0]["choices"]:
-        return Curve([], "Checkpointing this model's modules does not lower its peak.")
+        return Curve([], f"No checkpoint was found that lowers the peak. {planner.cause(scope)}")
     rows = zip(rows_of(frontier_table(plans)), plans, strict=True)
     return Curve([{**row, "choices": choice_cells(plan["choices"])} for row, plan in rows])

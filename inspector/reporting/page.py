@@ -9,10 +9,11 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from inspector.history import History, history_of_profile, history_of_run
 from inspector.holdings import held_tensors
 from inspector.reporting.contents import Contents
 from inspector.reporting.curve import curve_of
-from inspector.reporting.history import History, history_of_profile, history_of_run
+from inspector.reporting.sampling import sampled
 from inspector.reporting.sentence import profile_sentence, run_sentence
 from inspector.schema import Document
 from inspector.screen import text
@@ -71,7 +72,7 @@ def _history_data(history: History) -> dict[str, Any]:
     blocks = (
         block._asdict() for block in history.blocks if block.bytes and block.born < block.freed
     )
-    return {**history.sampled(), "blocks": _packed(blocks)}
+    return {**sampled(history), "blocks": _packed(blocks)}
 
 
 def _profile_data(document: Document) -> dict[str, Any]:
@@ -92,9 +93,7 @@ def _profile_data(document: Document) -> dict[str, Any]:
                 **{
                     key: row.get(key) for key in ("bytes", "kind", "name", "op", "module", "source")
                 },
-                "tensor": text.tensor_text(row["shape"], row["dtype"])
-                if row["saved_by"]
-                else "not saved",
+                "tensor": text.held_text(row),
                 "maker": numbers.get(row["node"] or ""),
                 "keepers": tuple(numbers[name] for name in row["saved_by"]),
             }

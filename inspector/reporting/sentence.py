@@ -43,7 +43,7 @@ def _home(document: Document) -> tuple[str, int]:
     if own > sizes[kind] or not kind:
         return "the model's own forward and the loss", own
     names = members[kind]
-    where = f"{names[0]} ({kind})" if len(names) == 1 else f"{len(names):,} {kind} modules"
+    where = f"the {kind} module {names[0]}" if len(names) == 1 else f"{len(names):,} {kind} modules"
     return where, sizes[kind]
 
 

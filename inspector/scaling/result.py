@@ -16,7 +16,7 @@ from inspector.scaling.polynomials import Point
 from inspector.scaling.samples import Sample
 from inspector.screen import text
 from inspector.screen.notebook import render_html
-from inspector.sizes import format_size
+from inspector.sizes import format_enough, format_size
 
 Box = tuple[tuple[int, ...], ...]  # for each size, measured values that take one code path
 
@@ -120,7 +120,7 @@ class Scaling:
                 return found
         raise BudgetError(
             f"Not even {point_text(self._names, at(values[0]))} fits {format_size(limit)}: it "
-            f"needs {format_size(needed(values[0]))}, for {scope.covers()}. Raise the budget, or "
+            f"needs {format_enough(needed(values[0]))}, for {scope.covers()}. Raise the budget, or "
             "lower another size.",
             needed(values[0]),
         )
@@ -247,7 +247,7 @@ def parts_of(scaling: Scaling) -> text.Parts:
     return [
         "\n".join([*formulas_of(scaling), peak]),
         f"Fitted to {len(law.fitted)} of the points with {measured}. {check} Larger sizes are "
-        "taken to follow the same code path. Weights, inputs and the optimizer are not in "
+        "taken to use the same code path and kernels. Weights, inputs and the optimizer are not in "
         "these figures.",
         "\n".join(f"Note: {notice}" for notice in scaling.notices),
     ]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from inspector.budget import Overheads, Scope, all_scopes
+from inspector.chance import chance_notices
 from inspector.profile import graph_of
 from inspector.schema import Document, GraphRecord, Level
 from inspector.screen.text import line_text, pattern
@@ -44,6 +45,7 @@ class Sample(NamedTuple):
     overheads: dict[Scope, Overheads]
     unmeasured: list[str]
     has_regions: bool
+    chance: list[str]
 
 
 def sample_of(document: Document) -> Sample:
@@ -68,6 +70,7 @@ def sample_of(document: Document) -> Sample:
         {scope: scope.overheads(document) for scope in all_scopes()},
         document["unmeasured"],
         any(call["op"] in ("checkpoint", "compiled", "script") for call in graph["calls"]),
+        chance_notices(document),
     )
 
 

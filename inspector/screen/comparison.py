@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 
-from inspector.schema import ModuleChangeRow, SavedChangeRow, TotalChangeRow
+from inspector.schema import ModuleChangeRow, PeakChangeRow, SavedChangeRow, TotalChangeRow
 from inspector.screen import text
 from inspector.screen.text import Cells
 from inspector.sizes import format_size
@@ -16,8 +16,11 @@ def comparison_parts(
     totals: list[TotalChangeRow],
     modules: list[ModuleChangeRow],
     saved: list[SavedChangeRow],
+    at_peak: list[PeakChangeRow],
 ) -> text.Parts:
     changed = [row for row in saved if row["change_bytes"]]
+    held, peak, resident = (row["change_bytes"] for row in totals)
+    is_explained = peak == held and not resident
     return [
         {
             models: [
@@ -33,6 +36,7 @@ def comparison_parts(
             "Held tensors": _saved_cells(changed),
         },
         "" if changed else "The step holds tensors of the same sizes as before.",
+        {} if is_explained else {"Alive at the peak, resident included": _peak_cells(at_peak)},
     ]
 
 
@@ -87,6 +91,26 @@ def _saved_cells(rows: list[SavedChangeRow]) -> list[Cells]:
     )
 
 
+def _peak_cells(rows: list[PeakChangeRow]) -> list[Cells]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        if change := row["change_bytes"]:
+            what = (row["category"], row["op"], text.line_text(row["source"]))
+            groups[row["module"] and text.pattern(row["module"]), change > 0, what].append(row)
+    return _ranked(
+        (
+            [row["change_bytes"] for row in group],
+            {
+                "category": text.counted(len(group), category),
+                "of": "" if module is None else text.folded([row["module"] or "" for row in group]),
+                "made by": text.op_text(op),
+                "line": line,
+            },
+        )
+        for (module, _, (category, op, line)), group in groups.items()
+    )
+
+
 def _tensors(row: SavedChangeRow) -> str:
     if not row["is_saved"]:
         return "not saved"
@@ -104,5 +128,5 @@ def _ranked(groups: Iterable[tuple[list[int], Cells]]) -> list[Cells]:
     others = [change for changes, _ in ranked[text.ROWS :] for change in changes]
     for side in ([c for c in others if c > 0], [c for c in others if c < 0]):
         if side:
-            cells.append({"change": _signed(side), "status": f"{len(side):,} more"})
+            cells.append({"change": _signed(side), list(cells[0])[1]: f"{len(side):,} more"})
     return cells

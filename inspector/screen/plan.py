@@ -15,7 +15,7 @@ from inspector.budget import Scope
 from inspector.schema import ChoiceRow, PlanDocument
 from inspector.screen import text
 from inspector.screen.text import Cells
-from inspector.sizes import format_size
+from inspector.sizes import format_enough, format_size
 
 FRONTIER_POINTS = 13
 
@@ -112,7 +112,7 @@ def frontier_table(plans: list[PlanDocument]) -> pd.DataFrame:
 def frontier_parts(frontier: pd.DataFrame) -> text.Parts:
     cells = [
         {
-            "size": format_size(row["needed_bytes"]),
+            "size": format_enough(row["needed_bytes"]),
             "time": f"{row['extra_time_ms']:,.1f} ms",
             "of a step": f"{row['extra_time_percent']:.1f}%",
             "modules": str(row["modules"]),

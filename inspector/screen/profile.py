@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 
+from inspector.holdings import held_tensors
 from inspector.schema import Document, ModuleRow, SavedRow
 from inspector.screen import text
 from inspector.screen.text import Cells
@@ -12,9 +13,10 @@ from inspector.sizes import format_size
 
 def profile_parts(document: Document) -> text.Parts:
     held = document["held_bytes"]
-    activations = [row for row in document["saved"] if row["kind"] == "activation"]
+    # A loss of a few bytes is not worth a row. A cache is.
+    tensors = [row for row in held_tensors(document) if row["saved_by"] or row["bytes"] > 1024]
     tables = {
-        "Largest saved tensors": _saved_cells(activations, held),
+        "Largest saved tensors": _saved_cells(tensors, held),
         "Modules, children included": _module_cells(document["modules"], held),
     }
     unmeasured = text.messages("NOT MEASURED", document["unmeasured"], "the profile's 'unmeasured'")
@@ -62,7 +64,7 @@ def _compared(plain: int, ours: int) -> str:
 def _saved_cells(rows: list[SavedRow], held: int) -> list[Cells]:
     groups = collections.defaultdict(list)
     for row in rows:
-        key = (text.pattern(row["module"]), row["op"], row["source"], row["shape"], row["dtype"])
+        key = (text.pattern(row["module"]), row["op"], row["source"], text.held_text(row))
         groups[key].append(row)
     ranked = sorted(groups.values(), key=lambda group: -sum(row["bytes"] for row in group))
     cells = []
@@ -72,7 +74,7 @@ def _saved_cells(rows: list[SavedRow], held: int) -> list[Cells]:
             {
                 **text.size_cells("total", sum(row["bytes"] for row in group), held),
                 "made by": text.counted(len(group), text.op_text(first["op"])),
-                "tensor": text.tensor_text(first["shape"], first["dtype"]),
+                "tensor": text.held_text(first),
                 "module": text.folded([row["module"] or "" for row in group]),
                 "line": text.line_text(first["source"]),
             }
@@ -81,10 +83,6 @@ def _saved_cells(rows: list[SavedRow], held: int) -> list[Cells]:
         cells.append(
             {**text.size_cells("total", sum(rest), held), "made by": f"{len(rest):,} others"}
         )
-    # Besides the loss, this is what the model's own attributes and caches refer to.
-    if (unsaved := held - sum(row["bytes"] for row in rows)) > 1024:
-        words = {"made by": "not saved:", "module": "held by the model", "line": "see mem_held"}
-        cells.append({**text.size_cells("total", unsaved, held), **words})
     return cells
 
 

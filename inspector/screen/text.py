@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from inspector.schema import SavedRow
 from inspector.sizes import format_size
 
 ROWS = 8
@@ -96,6 +97,10 @@ def tensor_text(shape: tuple[int, ...] | None, dtype: str | None) -> str:
         return "opaque"
     short = dtype.replace("float", "f").replace("int", "i").replace("complex", "c")
     return f"{short}[{','.join(map(str, shape))}]"
+
+
+def held_text(row: SavedRow) -> str:
+    return tensor_text(row["shape"], row["dtype"]) if row["saved_by"] else "not saved"
 
 
 def op_text(op: str | None) -> str:

@@ -34,9 +34,10 @@ def validation_parts(
         f"Where they are off{', over all points' * is_sweep}": _part_cells(parts),
     }
     problems: dict[str, list[str]] = collections.defaultdict(list)
-    for _, row in points:
-        if row["problem"] and row["estimator"] not in problems[row["problem"]]:
-            problems[row["problem"]].append(row["estimator"])
+    for point, row in points:
+        problem = f"For {point['target']}: {row['problem']}" if point else row["problem"]
+        if problem and row["problem"] and row["estimator"] not in problems[problem]:
+            problems[problem].append(row["estimator"])
     skipped = [f"{', '.join(names)}. {problem}" for problem, names in problems.items()]
     used = summary.loc[summary["points"] > 0, "estimator"]
     return [

@@ -24,6 +24,8 @@ def find_optimizer(name: str, keywords: dict[str, Any]) -> MakeOptimizer:
         for key, cls in vars(torch.optim).items()
         if isinstance(cls, type) and key not in ("Optimizer", "LBFGS")
     }
+    if name.lower() == "sgd-momentum":  # as a budget names it
+        name, keywords = "sgd", {"momentum": 0.9, **keywords}
     if name.lower() == "none":
         if keywords:
             raise InspectorError("--optimizer none takes no --optimizer-set. Drop one of them.")

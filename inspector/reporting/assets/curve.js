@@ -10,8 +10,9 @@ function makeCurve(points) {
     chosen = at;
     const { choices, needed_bytes } = points[at];
     const line = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+    const heads = Object.keys(choices[0] ?? {}).filter((head) => choices.some((choice) => choice[head]));
     const table = choices.length
-      ? element("table", {}, line("th", Object.keys(choices[0])), ...choices.map((choice) => line("td", Object.values(choice))))
+      ? element("table", {}, line("th", heads), ...choices.map((choice) => line("td", heads.map((head) => choice[head]))))
       : "Nothing is recomputed.";
     const command = element("code", {}, `inspector plan PROFILE.json --budget ${needed_bytes}`);
     byId("plan-figures").textContent = figures(points[at]);

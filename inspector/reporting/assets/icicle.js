@@ -26,11 +26,12 @@ function moduleTree(rows, types, model, fold) {
     const path = all.length ? folded(all) : model;
     const type = types.get(all[0]) ?? "";
     const name = all.length ? path.split(".").at(-1) : model;
+    const isEntry = all.length > 0 && /^[\d*]+$/.test(name);
     // A list and its only kind of entry read better as one cell.
     if (all.length && children.length === 1 && children[0].isEntry) {
-      return { ...children[0], name: `${name}.${children[0].name}`, isEntry: /^[\d*]+$/.test(name) };
+      return { ...children[0], name: `${name}.${children[0].name}`, isEntry };
     }
-    return parentCell({ kind: "module", name, count: all.length || 1, about: type, path, isEntry: /^[\d*]+$/.test(name) }, children);
+    return parentCell({ kind: "module", name, count: all.length || 1, about: type, path, isEntry }, children);
   }
 
   return cellOf(root);
@@ -64,7 +65,9 @@ function visibleChildren(cell, smallest) {
 function makeIcicle(rows, types, model, detailsOf) {
   const chart = byId("icicle");
   const whole = totalOf(rows);
-  const title = (cell) => counted(cell.count, cell.name);
+  // A bare number says little, so a list's entry goes by its class.
+  const entryName = ({ name, about }) => (name === "*" ? about : `${about} #${name}`);
+  const title = (cell) => counted(cell.count, cell.about && /^[\d*]+$/.test(cell.name) ? entryName(cell) : cell.name);
   let trail = [];
   let drawn = [];
 
@@ -95,7 +98,7 @@ function makeIcicle(rows, types, model, detailsOf) {
       const lines = Math.floor(((cell.bytes / focus.bytes) * chart.clientHeight - 8) / 16);
       const both = `${title(cell)} · ${size(cell.bytes)}`;
       if (lines < 2) return clip(both.length > letters ? title(cell) : both);
-      return [`<b>${clip(title(cell))}</b>`, size(cell.bytes), clip(cell.about)].slice(0, lines).join("<br>");
+      return [`<b>${clip(title(cell))}</b>`, size(cell.bytes), title(cell).includes(cell.about) ? "" : clip(cell.about)].slice(0, lines).join("<br>");
     };
     const hover = ({ cell }) =>
       [`<b>${plain(title(cell))}</b> ${plain(cell.about)}`, `${size(cell.bytes)}, ${share(cell.bytes, whole)}`, plain(cell.path)].join("<br>");

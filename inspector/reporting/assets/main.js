@@ -23,6 +23,7 @@ function readProfile({ modules, lines, nodes, tensors }) {
   makeTensors(profile?.tensors ?? blocks, profile, detailsOf);
   if (data.curve.length) redraws.push(makeCurve(data.curve));
 
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => redraws.forEach((redraw) => redraw()));
-  addEventListener("resize", redraws[0]); // the icicle has as many columns as fit
+  const redrawAll = () => redraws.forEach((redraw) => redraw());
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redrawAll);
+  addEventListener("resize", redrawAll); // the charts have as many columns and labels as fit
 }

@@ -14,14 +14,16 @@ function makeTensors(rows, profile, detailsOf) {
   const wordsOf = (row) => {
     const nodes = profile ? [row.maker, ...row.keepers].map((node) => node?.node) : [];
     const name = row.name ?? row.module;
-    return [row.category ?? row.kind, row.op, opText(row.op), row.tensor, name, pattern(name), lineText(row.source), profile?.lines.get(row.source), ...nodes];
+    return [row.category ?? row.kind, row.op, opText(row.op), row.tensor, name === "" ? "(top level)" : name, profile?.types.get(row.module), lineText(row.source), profile?.lines.get(row.source), ...nodes];
   };
   const words = rows.map((row) => wordsOf(row).join("\n").toLowerCase());
 
   function update() {
-    const wanted = byId("search").value.toLowerCase().split(/\s+/);
+    // A star stands for a number, as in the folded names, or for itself.
+    const escaped = byId("search").value.toLowerCase().replace(/[^\w\s]/g, "\\$&");
+    const wanted = escaped.split(/\s+/).map((word) => new RegExp(word.replaceAll("\\*", "(?:\\d+|\\*)")));
     const withResident = byId("resident").checked;
-    const found = rows.filter((row, at) => (withResident || !RESIDENT.has(row.category ?? row.kind)) && wanted.every((word) => words[at].includes(word)));
+    const found = rows.filter((row, at) => (withResident || !RESIDENT.has(row.category ?? row.kind)) && wanted.every((word) => word.test(words[at])));
     byId("matches").textContent = `${digits(found.length)} ${found.length === 1 ? "tensor" : "tensors"}, ${size(totalOf(found))} in all.`;
     show(foldTensors(found, byId("fold").checked));
   }

@@ -13,7 +13,8 @@ const CATEGORIES = new Map([
   ["running_call", "Its results so far, and bytes that no tensor shows"],
   ["backward", "Gradients and scratch space, which this profile does not tell apart"],
 ]);
-const MOST_NAMED_PHASES = 8;
+const MOST_PHASES = 100;
+const LABEL_WIDTH = 64;
 
 const aliveAt = (blocks, moment) => blocks.filter((block) => block.born <= moment && moment < block.freed);
 
@@ -69,12 +70,17 @@ function makeTimeline({ moments, positions, peak, places, bands, phases }, block
       hovertext: moments.map(hover),
       hoverinfo: "text",
     };
-    const named = phases.length <= MOST_NAMED_PHASES ? phases : [];
+    const spans = (phases.length > MOST_PHASES ? [] : phases).map(([start, phase], at) => ({ start, stop: phases[at + 1]?.[0] ?? 1, phase }));
+    const middle = ({ start, stop }) => (start + stop) / 2;
+    const named = [];
+    for (const span of spans) {
+      if (!named.length || (middle(span) - middle(named.at(-1))) * (chart.clientWidth - 80) > LABEL_WIDTH) named.push(span);
+    }
     const rule = (x, layer, line) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer, line });
     const mark = {
       x: positions[peak],
       y: totals[peak] / scale,
-      text: "<b>peak</b>",
+      text: "<b>peak</b> + resident",
       xanchor: positions[peak] > 0.5 ? "right" : "left",
       ax: positions[peak] > 0.5 ? -24 : 24,
       ay: -14,
@@ -91,12 +97,12 @@ function makeTimeline({ moments, positions, peak, places, bands, phases }, block
         showgrid: false,
         zeroline: false,
         tickangle: 0,
-        tickvals: named.map(([start], at) => (start + (named[at + 1]?.[0] ?? 1)) / 2),
-        ticktext: named.map(([, phase]) => phase),
+        tickvals: named.map(middle),
+        ticktext: named.map(({ phase }) => phase),
       },
       yaxis: { range: [0, (1.14 * totals[peak]) / scale || 1], ticksuffix: ` ${unit}`, tickformat: ",~f", fixedrange: true },
       shapes: [
-        ...named.slice(1).map(([start]) => rule(start, "below", { color: colour("quiet"), width: 1, dash: "dot" })),
+        ...spans.slice(1).map(({ start }) => rule(start, "below", { color: colour("quiet"), width: 1, dash: "dot" })),
         ...(chosen === peak ? [] : [rule(positions[chosen], "above", { color: colour("ink"), width: 1 })]),
       ],
       annotations: [mark],

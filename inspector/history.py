@@ -6,21 +6,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from inspector import timeline
 from inspector.planning.step import StepModel
 from inspector.schema import Document, EventRow, RunDocument
 from inspector.screen import text
-from inspector.screen.run import owner_of, place_text
+from inspector.screen.run import owner_of
 
 # A profile knows how high a call's memory rises, and not what that is made of.
 RUNNING = "running_call"
 # A profile that does not list its gradients cannot tell them from the above.
 UNSORTED = "backward"
-
-_MOST_SAMPLES = 1500
 
 
 class Block(NamedTuple):
@@ -42,30 +39,9 @@ class History(NamedTuple):
     phases: list[str]
     event_at: Callable[[int], EventRow]
 
-    def sampled(self) -> dict[str, Any]:
-        """The highest moment of each stretch, so that no spike is lost in a long step."""
-        totals = np.sum([*self.bands.values()], axis=0)
-        positions = _positions(totals)
-        stretches = pd.Series(totals).groupby((positions * _MOST_SAMPLES).astype(int))
-        moments = sorted({0, *stretches.idxmax().tolist(), len(totals) - 1})
-        starts = [m for m, phase in enumerate(self.phases) if not m or phase != self.phases[m - 1]]
-        return {
-            "moments": moments,
-            "positions": positions[moments].round(6).tolist(),
-            "peak": moments.index(int(totals.argmax())),
-            "places": [place_text(self.event_at(moment)) for moment in moments],
-            "bands": {
-                name: band[moments].tolist() for name, band in self.bands.items() if band.any()
-            },
-            "phases": [(positions[max(m - 1, 0) : m + 1].mean(), self.phases[m]) for m in starts],
-        }
-
-
-def _positions(totals: NDArray[np.int64]) -> NDArray[np.float64]:
-    """From 0 to 1, mostly by the bytes that come and go. Tiny events would crowd out the rest."""
-    moved = np.abs(np.diff(totals)).astype(float)
-    distances = np.concatenate([[0], (moved + moved.sum() / len(totals) / 4 + 1).cumsum()])
-    return distances / max(distances[-1], 1)
+    @property
+    def totals(self) -> NDArray[np.int64]:
+        return np.sum([*self.bands.values()], axis=0)
 
 
 def history_of_run(document: RunDocument) -> History:
@@ -88,9 +64,10 @@ def history_of_run(document: RunDocument) -> History:
     return History(blocks, bands, [event["phase"] for event in events], events.__getitem__)
 
 
-def history_of_profile(document: Document) -> History:
+def history_of_profile(document: Document, with_gradients: bool = True) -> History:
     step = StepModel(document)
-    blocks = [*_storages(step), *_gradients(step)]
+    with_gradients = with_gradients and "gradients" in step.graph
+    blocks = [*_storages(step), *(_gradients(step) if with_gradients else ())]
     changes = {str(category): np.zeros(step.end + 1, "int64") for category in timeline.CATEGORIES}
     for block in blocks:
         changes[block.category][block.born] += block.bytes
@@ -101,7 +78,7 @@ def history_of_profile(document: Document) -> History:
     sizes["activation"] += np.minimum(rest, 0)
     sizes[RUNNING] = np.maximum(rest, 0)
     forward = step.forward_end
-    if "gradients" not in step.graph:
+    if not with_gradients:
         in_backward = np.arange(step.end) >= forward
         sizes[RUNNING], sizes[UNSORTED] = (
             sizes[RUNNING] * ~in_backward,
@@ -158,7 +135,7 @@ def _storages(step: StepModel) -> Iterator[Block]:
 
 def _gradients(step: StepModel) -> Iterator[Block]:
     granule = step.graph["granule_bytes"]
-    for gradient in step.graph.get("gradients", ()):
+    for gradient in step.graph["gradients"]:
         maker, leaf = step.document["nodes"][gradient["maker"]], gradient["leaf"]
         yield Block(
             "activation_gradient" if leaf is None else "gradient",
