@@ -71,12 +71,8 @@ def plan(
         )
     if frontier and frontier.suffix.lower() != ".csv":
         raise InspectorError(f"--frontier needs a file that ends in .csv, not {frontier}.")
-    if (
-        is_file
-        and out
-        and Path(source).resolve()
-        in (out.resolve(), out.resolve().parent if out.name == "profile.json" else None)
-    ):
+    profiles = Path(source).resolve(), Path(source, "profile.json").resolve()
+    if is_file and out and out.resolve() in profiles:
         raise InspectorError("--out names the profile itself. Choose another file for the plan.")
     with results(as_json) as shown:
         with progress() as report:

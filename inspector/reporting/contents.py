@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -84,12 +85,13 @@ def _doubt_of_run(contents: Contents) -> str | None:
     if contents.run["model"] != contents.profile["model"]:
         return f"its model is {contents.run['model']}"
     phases = [event["phase"] for event in contents.run["events"]]
-    if "backward" not in phases[1:]:
+    # There are several under gradient accumulation, and with `autograd.grad` inside forward.
+    ends = [at for at, (a, b) in enumerate(itertools.pairwise(phases)) if a != b == "backward"]
+    if not ends:
         return "it has no backward"
-    end = phases.index("backward", 1) - 1
-    made = (row for row in contents.run["tensors"] if row["allocated_at"])
+    made = [row for row in contents.run["tensors"] if row["allocated_at"]]
     held = contents.profile["held_bytes"]
-    gap = sum(row["bytes"] for row in made if timeline.is_alive(row, end)) - held
+    gap = min((timeline.by_category(made, len(phases))[ends].sum(axis=1) - held).tolist(), key=abs)
     is_exact = contents.profile["meter"] == "cpu-allocator"
     return _holding(gap) if abs(gap) > _SLACK_BYTES + (0 if is_exact else _SLACK * held) else None
 

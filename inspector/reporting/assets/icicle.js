@@ -93,12 +93,12 @@ function makeIcicle(rows, types, model, detailsOf) {
     })(focus, "", trail);
     const depth = Math.max(...drawn.map(({ route }) => route.length)) - trail.length + 1;
     const letters = Math.floor((chart.clientWidth / depth - 10) / 7);
-    const clip = (text) => plain(text.length > letters ? `${text.slice(0, letters - 1)}…` : text);
+    const clip = (text, most = letters) => plain(text.length > most ? `${text.slice(0, most - 1)}…` : text);
     const label = ({ cell }) => {
       const lines = Math.floor(((cell.bytes / focus.bytes) * chart.clientHeight - 8) / 16);
       const both = `${title(cell)} · ${size(cell.bytes)}`;
       if (lines < 2) return clip(both.length > letters ? title(cell) : both);
-      return [`<b>${clip(title(cell))}</b>`, size(cell.bytes), title(cell).includes(cell.about) ? "" : clip(cell.about)].slice(0, lines).join("<br>");
+      return [`<b>${clip(title(cell), Math.floor(0.82 * letters))}</b>`, size(cell.bytes), title(cell).includes(cell.about) ? "" : clip(cell.about)].slice(0, lines).join("<br>");
     };
     const hover = ({ cell }) =>
       [`<b>${plain(title(cell))}</b> ${plain(cell.about)}`, `${size(cell.bytes)}, ${share(cell.bytes, whole)}`, plain(cell.path)].join("<br>");
