@@ -1,6 +1,6 @@
 """Finding the same module, and the same tensor, in two versions of a model.
 
-Node names and line numbers move with every edit, so neither is relied on.
+Node names and line numbers move with every edit, so a line only chooses among candidates.
 """
 
 from __future__ import annotations
