@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import inspector
 from inspector.files import csv_text, write_files
 from tests.models import MODELS
+from tests.support import Lambda
 
 
 @pytest.fixture(scope="module")
@@ -127,3 +128,12 @@ def test_what_is_held_and_not_saved_is_shown_with_its_line():
     model, target = torch.nn.Linear(256, 256), torch.ones(256, 256)
     profile = inspector.inspect(model, target, loss=lambda y: (y.sum(1) + target)[0, 0])
     assert re.search(r"256.0 KiB +100% +add +not saved +\(top level\) +test_profile", str(profile))
+
+
+def test_many_small_tensors_that_the_model_keeps_are_shown():
+    def body(model, x):
+        model.log = [x.detach() + step for step in range(64)]
+        return x.sum()
+
+    profile = inspector.inspect(Lambda(body), torch.ones(64, requires_grad=True), timing=False)
+    assert re.search(r"16.0 KiB +100% +64 × add +not saved", str(profile))

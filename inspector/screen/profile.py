@@ -14,7 +14,9 @@ from inspector.sizes import format_size
 def profile_parts(document: Document) -> text.Parts:
     held = document["held_bytes"]
     # A loss of a few bytes is not worth a row. A cache is.
-    tensors = [row for row in held_tensors(document) if row["saved_by"] or row["bytes"] > 1024]
+    tensors = held_tensors(document)
+    if sum(row["bytes"] for row in tensors if not row["saved_by"]) <= 1024:
+        tensors = [row for row in tensors if row["saved_by"]]
     tables = {
         "Largest saved tensors": _saved_cells(tensors, held),
         "Modules, children included": _module_cells(document["modules"], held),
