@@ -16,10 +16,13 @@ _SCALAR_BYTES = 16  # a Python number in an update becomes a tensor, which is th
 
 
 class Overheads(NamedTuple):
-    """A budget must cover `lasting + max(peak_bytes, update)`."""
+    """What a budget must cover besides the step."""
 
     lasting: int = 0  # weights, inputs and the optimizer's state
     update: int = 0  # gradients and the optimizer's scratch space, once backward has ended
+
+    def needed(self, peak: int) -> int:
+        return self.lasting + max(peak, self.update)
 
 
 class Scope(NamedTuple):

@@ -134,12 +134,11 @@ def _storages(step: StepModel) -> Iterator[Block]:
 
 
 def _gradients(step: StepModel) -> Iterator[Block]:
-    granule = step.graph["granule_bytes"]
     for gradient in step.graph["gradients"]:
         maker, leaf = step.document["nodes"][gradient["maker"]], gradient["leaf"]
         yield Block(
             "activation_gradient" if leaf is None else "gradient",
-            -(-gradient["bytes"] // granule) * granule,
+            step.block_size(gradient["bytes"]),
             step.place_or_end(gradient["born"]),
             step.place_or_end(gradient["freed"]),
             maker["module"] if leaf is None else step.storages[leaf]["name"],

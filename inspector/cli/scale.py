@@ -118,9 +118,10 @@ def scale(
 
 
 def _verify(document: Document, scope: Scope, limit: int | None, shown: Results) -> None:
-    lasting, update = scope.overheads(document)
     held, peak = document["held_bytes"], document["peak_bytes"]
-    parts, data = _figures("Measured", held, peak, lasting + max(peak, update), scope, "")
+    parts, data = _figures(
+        "Measured", held, peak, scope.overheads(document).needed(peak), scope, ""
+    )
     shown.show(parts, {"verification": data})
     if limit is not None and (excess := data["needed_bytes"] - limit) > 0:
         typer.echo(

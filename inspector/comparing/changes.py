@@ -1,4 +1,4 @@
-"""The rows of a comparison's three tables."""
+"""The rows of a comparison's tables."""
 
 from __future__ import annotations
 

@@ -70,8 +70,7 @@ class Planner:
         return self._needed(self._solver.peak(self._solver.lowest), scope)
 
     def _needed(self, peak: int, scope: Scope) -> int:
-        lasting, update = scope.overheads(self._document)
-        return lasting + max(peak, update)
+        return scope.overheads(self._document).needed(peak)
 
     def _describe(self, chosen: list[Option], budget: int, scope: Scope) -> schema.PlanDocument:
         document = self._document

@@ -19,8 +19,11 @@ class StepModel(Lifetimes):
         self.backward_starts = dict(zip(order, self.starts[count:], strict=False))
         self.used, self.scratch = numpy.array([*itertools.chain(*self.levels)], dtype="int64").T
         self.times = [row["time_fwd_ms"] or 0.0 for row in document["nodes"]]
+        self.sizes = [self.block_size(storage["bytes"]) for storage in self.storages]
+
+    def block_size(self, nbytes: int) -> int:
         granule = self.graph["granule_bytes"]
-        self.sizes = [-(-storage["bytes"] // granule) * granule for storage in self.storages]
+        return -(-nbytes // granule) * granule
 
     def is_cast(self, number: int) -> bool:
         """Whether a storage is autocast's cached copy of a weight."""

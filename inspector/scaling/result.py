@@ -152,8 +152,7 @@ class Scaling:
     def _needed(self, point: Point, scope: Scope) -> int:
         if point not in self._known:
             return self._law(point).needed_bytes(point, scope)
-        lasting, update = self._known[point].overheads[scope]
-        return lasting + max(update, self._known[point].peak_bytes)
+        return self._known[point].overheads[scope].needed(self._known[point].peak_bytes)
 
     def _box(self, point: Point) -> Box:
         box = []

@@ -35,9 +35,10 @@ def validation_parts(
     }
     problems: dict[str, list[str]] = collections.defaultdict(list)
     for point, row in points:
-        problem = f"For {point['target']}: {row['problem']}" if point else row["problem"]
-        if problem and row["problem"] and row["estimator"] not in problems[problem]:
-            problems[problem].append(row["estimator"])
+        if problem := row["problem"]:
+            names = problems[f"For {point['target']}: {problem}" if point else problem]
+            if row["estimator"] not in names:
+                names.append(row["estimator"])
     skipped = [f"{', '.join(names)}. {problem}" for problem, names in problems.items()]
     used = summary.loc[summary["points"] > 0, "estimator"]
     return [
