@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-EMULATE := $(BIN)/inspector emulate --gpu h100 --
+EMULATE := $(BIN)/inspector emulate --gpu h100
 # One thread each: threads of two processes that wait for each other are several times slower.
 PYTEST := env OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist worksteal
 # It lints and formats the report's JavaScript, and needs Node.js.
@@ -22,7 +22,7 @@ test-slow: $(READY)
 	$(PYTEST) -m "slow and not cuda"
 
 test-cuda: $(READY)
-	$(EMULATE) $(PYTEST) -m cuda
+	$(EMULATE) -- $(PYTEST) -m cuda
 
 # Apart from the other packages, because trainers import DeepSpeed wherever they find it.
 test-deepspeed: $(READY)
@@ -62,11 +62,11 @@ results: $(READY)
 	$(BIN)/python -m experiments.outside_figures
 	$(BIN)/python -m experiments.meters
 	$(BIN)/python -m experiments.scaling
-	$(EMULATE) $(BIN)/python -m experiments.emulated
-	$(EMULATE) $(BIN)/python -m experiments.regions
-	$(EMULATE) $(BIN)/python -m experiments.budgets
-	$(EMULATE) $(BIN)/python -m experiments.compiled
-	USE_HUB_KERNELS=0 $(EMULATE) $(BIN)/python -m experiments.advice
+	$(EMULATE) --writable results -- $(BIN)/python -m experiments.emulated
+	$(EMULATE) --writable results -- $(BIN)/python -m experiments.regions
+	$(EMULATE) --writable results -- $(BIN)/python -m experiments.budgets
+	$(EMULATE) --writable results -- $(BIN)/python -m experiments.compiled
+	USE_HUB_KERNELS=0 $(EMULATE) --writable results -- $(BIN)/python -m experiments.advice
 	$(BIN)/python -m experiments.published
 	$(BIN)/python -m experiments.published.clusters
 	$(BIN)/python -m experiments.jobs

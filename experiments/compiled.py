@@ -1,7 +1,7 @@
 """How much of what a compiled model holds has a module and a line, and whether the totals hold.
 
 python -m experiments.compiled
-inspector emulate --gpu h100 -- python -m experiments.compiled
+inspector emulate --gpu h100 --writable results -- python -m experiments.compiled
 
 Each model is inspected before it has been compiled, and again after it has trained.
 """

@@ -1,6 +1,6 @@
 """The 51 architectures on an emulated GPU, beside torch's counters and the path on the CPU.
 
-inspector emulate --gpu h100 -- python -m experiments.emulated
+inspector emulate --gpu h100 --writable results -- python -m experiments.emulated
 """
 
 from __future__ import annotations

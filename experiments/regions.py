@@ -1,7 +1,7 @@
 """The 51 architectures as large models train: checkpointed, under autocast, and compiled.
 
 python -m experiments.regions
-inspector emulate --gpu h100 -- python -m experiments.regions
+inspector emulate --gpu h100 --writable results -- python -m experiments.regions
 
 Given names of settings or models, it measures only those, and replaces their rows.
 """

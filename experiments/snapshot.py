@@ -109,7 +109,8 @@ def main() -> None:
             f"There is no file {options.command[0]}. Give the script's path, without `python`."
         )
     real = replay(read_snapshot(options.snapshot))
-    inspector.emulate(options.gpu, memory=options.gpu_memory)
+    results = Path(__file__).parents[1] / "results"  # `common` would import torch too early
+    inspector.emulate(options.gpu, memory=options.gpu_memory, writable=[results])
     import torch
 
     emulated = replay(snapshot_of(options.command, options.nth, options.record))

@@ -65,6 +65,7 @@ def answer_of(source: str, gpu: str | None, watched: bool) -> tuple[Any, inspect
         script, answer = Path(folder, "train.py"), Path(folder, "answer.json")
         script.write_text(source + _REPORT)
         ours, on_gpu = [sys.executable, "-m", "inspector"], ["--gpu", gpu] if gpu else []
+        on_gpu += ["--writable", folder]
         command = [*ours, "emulate", *on_gpu, "--", sys.executable] if gpu else [sys.executable]
         if watched:
             command = [*ours, "watch", *on_gpu, "--steps", "all", "--out", folder]

@@ -22,6 +22,7 @@ class _AuditOptions(options.TargetOptions):
     compile: Annotated[bool, typer.Option("--compile", hidden=True)] = False
     gpu: Annotated[str | None, typer.Option(hidden=True)] = None
     gpu_memory: Annotated[str | None, typer.Option(hidden=True)] = None
+    writable: Annotated[list[str] | None, typer.Option(hidden=True)] = None
 
 
 @options.with_target_options

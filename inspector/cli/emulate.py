@@ -24,13 +24,18 @@ def emulate(
     gpu: Annotated[str, typer.Option(metavar="NAME", help="One that `inspector gpus` lists.")],
     gpu_memory: options.GpuMemory = None,
     gpu_count: GpuCount = None,
+    writable: options.Writable = None,
 ) -> None:
     """Run a command whose Python programs have an emulated GPU."""
-    from inspector.emulation import choose_gpu, emulating
+    from inspector import sandbox
+    from inspector.emulation import choose_gpu, compiled_runtime, emulating
 
-    variables = emulating(choose_gpu(gpu, gpu_memory), os.environ, gpu_count or 1)
+    spec = choose_gpu(gpu, gpu_memory)
+    compiled_runtime()  # its errors come before the sandbox's
+    sandbox.enter(writable or (), script="made up", nests=True)
+    variables = emulating(spec, os.environ, gpu_count or 1)
     try:
-        os.execvpe(command[0], command, variables)
+        os.execvpe(command[0], [command[0], *map(sandbox.in_mirror, command[1:])], variables)
     except OSError as error:
         remedy = f"python {command[0]}" if command[0].endswith(".py") else "python train.py"
         raise InspectorError(

@@ -65,7 +65,7 @@ def fit(
     check_page(html)
     for folder in filter(None, [out, html and html.parent]):
         check_writable(folder)
-    flags.start_emulation()
+    flags.start_emulation(plays_ranks=ranks is not None)
     with printing(as_json) as printer:
         with progress("Running the job"):
             from inspector.results import fit as results

@@ -6,6 +6,7 @@ import ast
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
@@ -35,6 +36,12 @@ Gpu = Annotated[
 ]
 GpuMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The emulated GPU's memory, in place of its own.")
+]
+Writable = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATH|URL", help="Let a trial run change this file, folder or host. Repeatable."
+    ),
 ]
 Meter = Annotated[str, typer.Option(metavar="M", help=f"{listed(METERS, 'or')}.")]
 Timing = Annotated[bool, typer.Option(help="Time each node.")]
@@ -110,6 +117,7 @@ class TargetOptions:
     ] = None
     gpu: Gpu = None
     gpu_memory: GpuMemory = None
+    writable: Writable = None
 
     def __post_init__(self) -> None:
         self.keywords = parse_settings(self.settings, "--set")
@@ -128,14 +136,18 @@ class TargetOptions:
                 f"{reason} Leave --compile out, or measure the compiled model with `inspector run`."
             )
 
-    def start_emulation(self) -> None:
-        """If --gpu asks for it. Call this before torch is imported."""
-        check_gpu(self.gpu, self.gpu_memory, self.device)
-        if self.gpu is not None:
-            from inspector.emulation import emulate
+    def start_emulation(self, plays_ranks: bool = False) -> None:
+        """The GPU of --gpu, and a sandbox for made-up values. Call it before torch is imported."""
+        from inspector import emulation, sandbox
 
-            emulate(self.gpu, self.gpu_memory)
+        check_gpu(self.gpu, self.gpu_memory, self.device)
+        enter_sandbox = functools.partial(sandbox.enter, self.writable or ())
+        if self.gpu is not None:
+            emulation.start(self.gpu, self.gpu_memory, None, enter_sandbox)
             self.device = "cuda"
+        # A process that has torch already is a larger program's, which could never leave again.
+        elif plays_ranks and "torch" not in sys.modules:
+            enter_sandbox()
 
     def build(
         self, target: str, meta: bool = False, keywords: Mapping[str, Any] | None = None

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from inspector.cli.options import Gpu, GpuMemory, Json, Meter, Timing, check_gpu
+from inspector.cli.options import Gpu, GpuMemory, Json, Meter, Timing, Writable, check_gpu
 from inspector.cli.output import printing, progress, say_above_bar
 from inspector.results.errors import InspectorError
 from inspector.results.sizes import parse_size
@@ -47,6 +47,7 @@ def sweep(
     ] = None,
     gpu: Gpu = None,
     gpu_memory: GpuMemory = None,
+    writable: Writable = None,
     meter: Meter = "auto",
     timing: Timing = True,
     meta: Annotated[
@@ -75,7 +76,9 @@ def sweep(
 
             emulated = choose_gpu(gpu, gpu_memory) if gpu is not None else emulated_gpu()
             device = "cuda" if gpu else device
-            options = PointOptions(device, meter, timing, meta, timeout, limit, emulated)
+            options = PointOptions(
+                device, meter, timing, meta, timeout, limit, emulated, tuple(writable or ())
+            )
             asked = Sweep(file, out, options, jobs or 1, dask, nodes, retry)
             with progress("Checking the targets") as report:
                 statuses, earlier = run_sweep(asked, report, say_above_bar)

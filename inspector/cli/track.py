@@ -64,7 +64,7 @@ def track(
     launcher = launched()
     played = played_placement(ranks, rank, flags.gpu, gpu_count=1)
     check_shard(shard, shard_keywords, played or launcher)
-    flags.start_emulation()
+    flags.start_emulation(plays_ranks=played is not None)
     with printing(as_json) as printer:
         with progress("Building the model") as report, contextlib.ExitStack() as stack:
             from inspector.engines.track.training import Training, track_training

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
+import functools
 import gc
 import io
 import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 import typer
 
@@ -22,7 +26,7 @@ from inspector.cli.ranks import Rank, Ranks, played_placement, run_to_show, writ
 from inspector.cli.report import write_page
 from inspector.results.errors import InspectorError
 from inspector.results.files import check_page, check_writable
-from inspector.runtime.ranks.placement import Placement, launched
+from inspector.runtime.ranks.placement import Placement, launched, spans_nodes
 
 if TYPE_CHECKING:
     from inspector.engines.watch import WatchOutcome
@@ -34,6 +38,14 @@ _NO_TENSOR = (
 )
 _WITHOUT_GPU = ("no NVIDIA driver", "No CUDA GPUs are available")  # in torch's errors
 _NO_GPU = "note: the script needs a GPU. To emulate one, put --gpu NAME before the script."
+_SEVERAL_NODES = (
+    "The ranks are on several nodes, and each node would hold back its own changes to files, so "
+    "ranks would not see each other's. Add --steps all for a real run, or name the folder that "
+    "they share with --writable PATH."
+)
+# A read-only disk, a colleague's file that an overlay cannot copy, and a folder that is a mount.
+_SANDBOX_ERRORS = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EACCES)
+_NOT_WRITABLE = "note: if the sandbox refused that, --writable FOLDER lets the real write through."
 _EMULATED = (
     "inspector: the GPU is emulated, so losses and other values that depend on weights are "
     "meaningless."
@@ -56,6 +68,7 @@ def watch(
     steps: Annotated[
         str, typer.Option(metavar="N|all", help="Stop the script after N optimizer steps.")
     ] = "3",
+    writable: options.Writable = None,
     out: Annotated[
         Path | None, options.out_folder("Write run.json, and its tables as CSV.")
     ] = None,
@@ -63,6 +76,7 @@ def watch(
     as_json: options.Json = False,
 ) -> None:
     """Show the peak and the leaks of a training script, unchanged."""
+    from inspector import sandbox
     from inspector.engines import watch as engine
 
     total = _parse_steps(steps)
@@ -74,17 +88,24 @@ def watch(
     for folder in filter(None, [out, html and html.parent]):
         check_writable(folder)
     script = engine.Script(command[0], command[1:], is_module)
+    values: Literal["real", "made up"] = "made up" if gpu is not None or played else "real"
+    enter_sandbox = functools.partial(sandbox.enter, writable or (), values, nests=True)
     if gpu is not None:
-        _emulate(gpu, gpu_memory, gpu_count or (played and played.per_node))
+        _emulate(gpu, gpu_memory, gpu_count or (played and played.per_node), enter_sandbox)
+    elif played or total is not None:
+        if not (played or writable) and spans_nodes():
+            raise InspectorError(_SEVERAL_NODES)
+        enter_sandbox()
+    may_unwind = not ((layer := sandbox.current()) and layer.kind == "unenforced")
     with contextlib.ExitStack() as stack:
         printer = stack.enter_context(printing(as_json))
 
         def abort(outcome: WatchOutcome) -> NoReturn:
             _show(outcome, printer, out, html, launcher)
             stack.close()
-            _exit_at_once()
+            _exit_at_once(runs_handlers=may_unwind)
 
-        outcome = engine.watch(script, total, played, abort)
+        outcome = engine.watch(script, total, played, abort, may_unwind)
         _show(outcome, printer, out, html, launcher)
     _exit_as_the_script(outcome, script.name)
 
@@ -100,11 +121,11 @@ def _parse_steps(text: str) -> int | None:
     )
 
 
-def _emulate(gpu: str, memory: str | None, count: int | None) -> None:
-    from inspector.emulation import emulate
+def _emulate(gpu: str, memory: str | None, count: int | None, enter: Callable[[], None]) -> None:
+    from inspector import emulation
     from inspector.emulation.pretrained import load_shapes_only
 
-    emulate(gpu, memory, count)
+    emulation.start(gpu, memory, count, enter)
     load_shapes_only()
     typer.echo(_EMULATED, err=True)
 
@@ -116,6 +137,7 @@ def _show(
     html: Path | None,
     launcher: Placement | None,
 ) -> None:
+    from inspector import sandbox
     from inspector.engines.watch.endings import Terminated
     from inspector.engines.watch.script import causes_of
     from inspector.runtime.host_memory import collector_paused
@@ -127,9 +149,12 @@ def _show(
         sys.excepthook(type(error), error, error.__traceback__)
         if any(words in str(each) for each in causes_of(error) for words in _WITHOUT_GPU):
             typer.echo(_NO_GPU, err=True)
+        if sandbox.current() and any(map(_may_be_the_sandboxs, causes_of(error))):
+            typer.echo(_NOT_WRITABLE, err=True)
     if run and run.out_of_memory:  # it may have taken hours to get here
         if out is None and html is None:
-            out = Path("out-of-memory") if launcher else _unused_folder(printer)
+            name = f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
+            out = sandbox.cache_folder() / "out-of-memory" / name  # it has the user's source lines
         if out is not None and html is None:
             html = out / (f"report-{launcher.rank}.html" if launcher else "report.html")
     if run and out is not None and launcher:
@@ -145,12 +170,10 @@ def _show(
         write_page([shown], html, printer)
 
 
-def _unused_folder(printer: Printer) -> Path:
-    folder, count = Path("out-of-memory"), 1
-    while printer.anchored(folder).exists():
-        count += 1
-        folder = Path(f"out-of-memory-{count}")
-    return folder
+def _may_be_the_sandboxs(error: BaseException) -> bool:
+    """By its words, because compiled code raises errors of its own."""
+    text = str(error)
+    return "--writable" not in text and any(os.strerror(each) in text for each in _SANDBOX_ERRORS)
 
 
 def _exit_as_the_script(outcome: WatchOutcome, script: str) -> None:
@@ -171,9 +194,15 @@ def _exit_as_the_script(outcome: WatchOutcome, script: str) -> None:
         raise InspectorError(_NO_TENSOR.format(script=script))
 
 
-def _exit_at_once(by_signal: int | None = None) -> NoReturn:
+def _exit_at_once(by_signal: int | None = None, runs_handlers: bool = True) -> NoReturn:
     """With what Python does at exit for files and child processes, but without its waiting."""
-    atexit._run_exitfuncs()
+    import multiprocessing
+
+    if runs_handlers:
+        atexit._run_exitfuncs()
+    else:
+        for child in multiprocessing.active_children():
+            child.kill()
     for item in gc.get_objects():
         if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):

@@ -8,18 +8,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.util
+import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from inspector import sandbox
+from inspector.emulation import sparse_saving
 from inspector.emulation.catalogue import GpuSpec, find_gpu
 from inspector.emulation.compiling import compiled_runtime
-from inspector.emulation.imports import when_imported
-from inspector.emulation.protection import protect_files
 from inspector.emulation.runtime import Runtime
+from inspector.patching.imports import when_imported
 from inspector.results.errors import InspectorError
 from inspector.results.sizes import format_size, parse_size
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from inspector.emulation.kernels import Kernels
 
 _INHERITED = "INSPECTOR_EMULATED_GPU"
-_STARTUP = Path(__file__).with_name("startup")
 _MOST_BYTES = 2**44
 MOST_GPUS = 16  # as in csrc/emulator.h
 _gpu: GpuSpec | None = None
@@ -38,26 +38,41 @@ _runtime: Runtime | None = None
 _kernels: Kernels | None = None
 
 
-def emulate(gpu: str, memory: int | str | None = None, count: int | None = None) -> None:
+def emulate(
+    gpu: str,
+    memory: int | str | None = None,
+    count: int | None = None,
+    writable: sandbox.Writable = (),
+) -> None:
     """Give this process, and those that it starts, an emulated GPU as `cuda`.
 
-    Call it before importing torch. It cannot be undone.
+    Call it before importing torch. It cannot be undone. Values on that GPU are made up, so from now
+    on the program's changes to files are held back, and it sends nothing.
 
     Args:
         gpu: A name that `inspector gpus` lists.
         memory: In place of that GPU's own: bytes, or a size such as "40GiB".
         count: How many of them, as `cuda:0`, `cuda:1` and so on. One, unless it emulates more.
+        writable: Files, folders and hosts' URLs that the program may change all the same.
 
     Raises:
         InspectorError: The GPU cannot be emulated here. The message says why, and what to do.
     """
+    start(gpu, memory, count, lambda: sandbox.enter(writable, script="made up"))
+
+
+def start(
+    gpu: str,
+    memory: int | str | None = None,
+    count: int | None = None,
+    enter_sandbox: Callable[[], None] = sandbox.enter,
+) -> None:
+    """As `emulate`. The sandbox cannot be left, so it is entered after all that may be refused."""
     global _gpu, _count, _runtime
     spec, count = choose_gpu(gpu, memory), (_count or 1) if count is None else count
     if not (type(count) is int and 1 <= count <= MOST_GPUS):
         raise InspectorError(f"Cannot emulate {count!r} GPUs. Give a number from 1 to {MOST_GPUS}.")
-    if (spec, count) == (_gpu, _count):
-        return
-    if "torch" in sys.modules:
+    if "torch" in sys.modules and (spec, count) != (_gpu, _count):
         state = f"with an emulated {_gpu.name} of {format_size(_gpu.memory_bytes)}" if _gpu else ""
         raise InspectorError(
             f"It is too late to emulate {spec.name}: torch is already imported {state}".strip()
@@ -65,16 +80,19 @@ def emulate(gpu: str, memory: int | str | None = None, count: int | None = None)
             "notebook, restart the kernel first. Or start the program with: "
             f"inspector emulate --gpu {spec.name} -- python ..."
         )
-    if _runtime is None:
-        _runtime = Runtime(compiled_runtime())
-        protect_files()
+    _runtime = _runtime or Runtime(compiled_runtime())
+    enter_sandbox()
+    if (spec, count) == (_gpu, _count):
+        return
+    if _gpu is None:
+        sparse_saving.install()
         when_imported("torch", _intercept_kernels)
     _runtime.configure(spec, count)
     _gpu, _count = spec, count
     os.environ.update(emulating(spec, os.environ, count))
-    if str(_STARTUP) not in sys.path:
+    if sandbox.STARTUP not in sys.path:
         # Some, such as Inductor, start Python with `sys.path` as its PYTHONPATH.
-        sys.path.insert(1, str(_STARTUP))
+        sys.path.insert(1, sandbox.STARTUP)
 
 
 def _intercept_kernels(_: ModuleType) -> None:
@@ -138,30 +156,29 @@ def choose_gpu(name: str, memory: int | str | None) -> GpuSpec:
     return dataclasses.replace(spec, memory_bytes=nbytes)
 
 
-def emulating(spec: GpuSpec, variables: Mapping[str, str], count: int = 1) -> dict[str, str]:
+def emulating(
+    spec: GpuSpec, variables: Mapping[str, str], count: int = 1, writable: Sequence[str] = ()
+) -> dict[str, str]:
     """These environment variables, changed so that Python emulates the GPU.
 
-    Any other program then finds our driver, and not a real one.
+    Any other program then finds our driver, and not a real one. A Python that is not in a sandbox
+    enters one, with `writable`.
     """
     folder = compiled_runtime()
-
-    def starting_with(first: Path, name: str) -> str:
-        others = variables.get(name, "").split(os.pathsep)
-        return os.pathsep.join(dict.fromkeys(filter(None, [str(first), *others])))
-
+    first = {"PYTHONPATH": sandbox.STARTUP, "LD_LIBRARY_PATH": str(folder)}
     return {
         **variables,
-        _INHERITED: f"{spec.name} {spec.memory_bytes} {count}",
-        "PYTHONPATH": starting_with(_STARTUP, "PYTHONPATH"),
-        "LD_LIBRARY_PATH": starting_with(folder, "LD_LIBRARY_PATH"),
+        **sandbox.starting_with(first, variables),
+        _INHERITED: json.dumps([spec.name, spec.memory_bytes, count, writable]),
         "TRITON_LIBCUDA_PATH": str(folder),
-        # Inductor remembers which kernels were quickest, and emulated times say nothing of that.
+        # These remember which kernels were quickest, and emulated times say nothing of that.
         "TORCHINDUCTOR_CACHE_DIR": str(folder.with_name("inductor")),
+        "TRITON_CACHE_DIR": str(folder.with_name("triton")),
     }
 
 
 def emulate_as_parent_does() -> None:
     """A Python without torch is left alone: it may be a launcher, or a tool that a script calls."""
     if (inherited := os.environ.get(_INHERITED)) and importlib.util.find_spec("torch"):
-        name, memory, count = inherited.split()
-        emulate(name, memory, int(count))
+        name, memory, count, writable = json.loads(inherited)
+        start(name, memory, count, lambda: sandbox.enter(writable))

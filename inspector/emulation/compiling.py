@@ -16,6 +16,7 @@ from pathlib import Path
 
 from inspector.emulation import stubs
 from inspector.results.errors import InspectorError
+from inspector.sandbox import cache_folder
 
 DRIVER, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 
@@ -35,7 +36,7 @@ def compiled_runtime() -> Path:
     digest = hashlib.sha256(str(version).encode())
     for path in (*sorted(_SOURCES.rglob("*.[ch]")), Path(stubs.__file__), *headers):
         digest.update(path.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inspector")
+    cache = cache_folder()
     folder = cache / f"cuda-{version}-{digest.hexdigest()[:16]}"
     try:
         if not (folder / DRIVER).is_file():

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +19,30 @@ if TYPE_CHECKING:
 STDOUT, STDERR = 1, 2
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
+Text = str | bytes | Iterable[str]
+Writer = Callable[[Mapping[Path, Text]], None]
+# A sandbox sets this, to have the writing done by a process outside it.
+courier: Callable[[Writer, dict[Path, bytes]], None] | None = None
 
-def write_files(texts: Mapping[Path, str | bytes | Iterable[str]]) -> None:
+
+def write_files(texts: Mapping[Path, Text]) -> None:
     """No file is replaced until all have been written. A long text can come in parts."""
+    write_with(replace_files, texts)
+
+
+def write_with(writer: Writer, texts: Mapping[Path, Text]) -> None:
+    """In the user's real folders, also from inside a sandbox."""
+    if courier:
+        courier(writer, {path: b"".join(_parts(text)) for path, text in texts.items()})
+    else:
+        writer(texts)
+
+
+def _parts(text: Text) -> Iterable[bytes]:
+    return map(encoded, [text] if isinstance(text, str | bytes) else text)
+
+
+def replace_files(texts: Mapping[Path, Text]) -> None:
     drafts: dict[Path, Path] = {}
     try:
         for path, text in texts.items():
@@ -30,7 +51,7 @@ def write_files(texts: Mapping[Path, str | bytes | Iterable[str]]) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             drafts[path] = path.with_name(f".{uuid.uuid4().hex}.tmp")
             with drafts[path].open("xb") as file:
-                file.writelines(map(encoded, [text] if isinstance(text, str | bytes) else text))
+                file.writelines(_parts(text))
                 file.flush()
                 os.fsync(file.fileno())
         for path, draft in drafts.items():
@@ -73,11 +94,16 @@ def check_writable(folder: Path) -> None:
 
 def append_text(path: Path, text: str) -> None:
     """The text is on the disk when this returns. A crash can leave only a beginning of it."""
+    write_with(_append_to_files, {path: text})
+
+
+def _append_to_files(texts: Mapping[Path, Text]) -> None:
     try:
-        with path.open("ab") as file:
-            file.write(encoded(text))
-            file.flush()
-            os.fsync(file.fileno())
+        for path, text in texts.items():
+            with path.open("ab") as file:
+                file.writelines(_parts(text))
+                file.flush()
+                os.fsync(file.fileno())
     except OSError as error:
         raise _cannot_write(path, error) from error
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from inspector.runtime.workloads.step import Step, default_loss
+from inspector.sandbox.client import outside
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -102,7 +103,7 @@ def users_line(innermost_first: Iterable[tuple[str, int]]) -> str | None:
 
 
 def line_at(filename: str, line: int) -> str:
-    return f"{_name_of(filename)}:{line}"
+    return f"{_name_of(outside(filename))}:{line}"
 
 
 def current_line() -> str:

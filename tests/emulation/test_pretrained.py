@@ -222,7 +222,8 @@ def seen(tmp_path_factory):
     weights = shutil.ignore_patterns("model*.safetensors*", "*.bin")
     with contextlib.chdir(shutil.copytree(folder / "files", folder / "configs", ignore=weights)):
         save_odd_models()
-    emulate = [sys.executable, "-m", "inspector", "emulate", "--gpu", "h100", "--"]
+    emulate = [sys.executable, "-m", "inspector", "emulate", "--gpu", "h100"]
+    emulate += ["--writable", folder / "seen.json", "--"]
     offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "PYTHONPATH": str(ROOT)}
     subprocess.run(
         [*emulate, sys.executable, __file__, folder], env=os.environ | offline, check=True

@@ -36,7 +36,8 @@ def measure(script: Path, *arguments: object, gpu: str | None = None, cwd: Path)
         answer = Path(folder, "truth.json")
         command = [sys.executable, "-m", "tests.support.script_oracle", answer, script, *arguments]
         if gpu:
-            command = [sys.executable, "-m", "inspector", "emulate", "--gpu", gpu, "--", *command]
+            flags = "--gpu", gpu, "--writable", folder
+            command = [sys.executable, "-m", "inspector", "emulate", *flags, "--", *command]
         subprocess.run(list(map(str, command)), cwd=cwd, env=environment(gpu), check=True)
         return Truth(*json.loads(answer.read_text()))
 

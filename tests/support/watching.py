@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import inspector
 from inspector import cli
+from inspector.sandbox import real_path
 
 PRELUDE = """\
 import torch
@@ -47,7 +48,7 @@ class Watched(NamedTuple):
         script = self.folder / "train.py"
         lines = script.read_text().splitlines()
         (number,) = (number for number, text in enumerate(lines, 1) if words in text)
-        return f"{script}:{number}"
+        return f"{real_path(script)}:{number}"  # the tests may be running in a mirror
 
 
 @functools.cache

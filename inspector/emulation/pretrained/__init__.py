@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from types import ModuleType
 
-from inspector.emulation.imports import when_imported
+from inspector.patching.imports import when_imported
 
 
 @functools.cache

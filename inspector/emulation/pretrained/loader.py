@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from inspector.emulation.pretrained import placeholders
-from inspector.emulation.protection.patching import replace, replace_on_import
+from inspector.patching import replace, replace_on_import
 from inspector.results.errors import InspectorError
 
 Function = Callable[..., Any]

@@ -13,9 +13,9 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from inspector.emulation.imports import when_imported
 from inspector.engines.watch.endings import Stopped, Terminated
 from inspector.engines.watch.script import Script
+from inspector.patching.imports import when_imported
 from inspector.runtime.ranks.placement import Placement
 
 if TYPE_CHECKING:
@@ -34,8 +34,13 @@ def watch(
     steps: int | None,
     played: Placement | None,
     abort: Callable[[WatchOutcome], None],
+    may_unwind: bool = True,
 ) -> WatchOutcome:
-    """`steps` is None for all. `abort` must end the process: the script has refused to stop."""
+    """`steps` is None for all. `abort` must end the process.
+
+    It is called if the script refuses to stop. Unless the script `may_unwind`, nothing is raised in
+    it, so that no `finally` block saves anything: `abort` stops it, and SIGTERM just kills it.
+    """
     sessions: list[Session] = []
     process, streams = os.getpid(), (sys.stdout, sys.stderr)
 
@@ -43,8 +48,11 @@ def watch(
         from inspector.engines.watch.session import Session
 
         if threading.current_thread() is threading.main_thread() and os.getpid() == process:
-            sessions.append(Session(script.name, steps, played, lambda: abort(end(Stopped()))))
+            sessions.append(Session(script.name, steps, played, stop, may_unwind))
             sessions[0].begin()
+
+    def stop() -> None:
+        abort(end(Stopped()))
 
     def end(error: BaseException | None) -> WatchOutcome:
         for stream in (sys.stdout, sys.stderr):
@@ -56,7 +64,7 @@ def watch(
             return WatchOutcome(run, None, True)
         return WatchOutcome(run, error, False)
 
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+    if may_unwind and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _terminate_only(process))
     if played:
         os.environ.update(played.variables())

@@ -10,6 +10,7 @@ import types
 from collections.abc import Sequence
 from pathlib import Path
 
+from inspector import sandbox
 from inspector.results.errors import InspectorError
 
 _OURS = str(Path(__file__).parents[2]) + os.sep
@@ -23,13 +24,13 @@ class Script:
 
     def run(self) -> BaseException | None:
         """Gives what it raised. The traceback keeps the script's frames, and their tensors."""
-        sys.argv = [self.name, *self._arguments]
+        sys.argv = list(map(sandbox.in_mirror, [self.name, *self._arguments]))
         if not sys.flags.safe_path:
-            folder = Path(self.name).resolve().parent if self._code else Path.cwd()
+            folder = Path(sys.argv[0]).resolve().parent if self._code else Path.cwd()
             sys.path[0] = str(folder)
         try:
             if self._code:
-                exec(self._code, self._new_main(self._code.co_filename))
+                exec(self._code, self._new_main(os.path.abspath(sys.argv[0])))
             else:
                 self._globals = runpy.run_module(self.name, run_name="__main__", alter_sys=True)
         except BaseException as error:

@@ -40,10 +40,17 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 class Session:
     def __init__(
-        self, script: str, total: int | None, played: Placement | None, abort: Callable[[], None]
+        self,
+        script: str,
+        total: int | None,
+        played: Placement | None,
+        abort: Callable[[], None],
+        may_unwind: bool,
     ) -> None:
-        """`total` is the number of steps to watch. `abort` is for a script that will not stop."""
+        """`total` is the number of steps to watch. `abort` is for a script that will not stop, and
+        for one whose handlers must not run."""
         self._script, self._total, self._abort = script, total, abort
+        self._may_unwind = may_unwind
         self._placement = played
         self._recording = recording = ScriptRecording()
         self._observer = ScriptObserver(recording.watcher, recording.notebook, self)
@@ -107,6 +114,8 @@ class Session:
         if self._is_done and self._is_on:
             self.has_stopped_script = True
             self._conclude(None)
+            if not self._may_unwind:
+                self._abort()
             raise Stopped
 
     def on_update(self, optimizers: list[Optimizer]) -> None:

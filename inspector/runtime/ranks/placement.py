@@ -85,3 +85,11 @@ def choose_placement(ranks: int | None, rank: int | None, gpus: int | None) -> P
         )
     per_node = max(n for n in range(1, (gpus or _GPUS_PER_NODE) + 1) if ranks % n == 0)
     return Placement(rank or 0, ranks, per_node)
+
+
+def spans_nodes(variables: Mapping[str, str] = os.environ) -> bool:
+    """Whether a launcher has started this job's ranks on more than one machine."""
+    placement = launched(variables)
+    if placement and "LOCAL_WORLD_SIZE" in variables:
+        return placement.ranks > placement.per_node
+    return bool(placement) and variables.get("SLURM_STEP_NUM_NODES", "1") != "1"

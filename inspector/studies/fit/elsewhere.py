@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
-from inspector.emulation import emulate
+from inspector import emulation
 from inspector.results.errors import InspectorError
 from inspector.studies.fit.job import JobOutcome, TrainingJob
 
@@ -21,7 +21,7 @@ def measure_elsewhere(job: TrainingJob, varied: str | None) -> tuple[JobOutcome,
 
 def _measure(job: TrainingJob, varied: str | None) -> tuple[JobOutcome, int | None]:
     assert job.gpu
-    emulate(job.gpu)
+    emulation.start(job.gpu)
     from inspector.studies.fit.bench import Bench
     from inspector.studies.fit.sizes import largest_of
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import functools
 import os
 import queue
 import subprocess
@@ -38,14 +39,14 @@ class UnwantedError(Exception):
 
 
 class _Server:
-    def __init__(self, emulated: GpuSpec | None) -> None:
+    def __init__(self, emulated: GpuSpec | None, writable: Sequence[str]) -> None:
         settings = os.environ | {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking whether there is a GPU spoils a fork
         }
         if emulated:
-            settings = emulating(emulated, settings)
+            settings = emulating(emulated, settings, writable=writable)
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -76,8 +77,9 @@ class _Server:
 
 
 class Pool:
-    def __init__(self, emulated: GpuSpec | None = None) -> None:
+    def __init__(self, emulated: GpuSpec | None = None, writable: Sequence[str] = ()) -> None:
         self._emulated = emulated
+        self._new_server = functools.partial(_Server, emulated, writable)
         self._idle: queue.LifoQueue[_Server] = queue.LifoQueue()
         self._lock = threading.Lock()
         self._machine: Machine | None = None
@@ -130,13 +132,13 @@ class Pool:
         # The loss of a server is seldom the task's doing, so it gets a second, new one.
         for is_second_try in (False, True):
             with contextlib.suppress(EOFError, ConnectionError):
-                server = _Server(self._emulated) if is_second_try else self._take()
+                server = self._new_server() if is_second_try else self._take()
                 libraries = sorted(task.source.libraries) if task.source and self._preloads else []
                 outcome = server.ask(task, libraries, unwanted)
                 if outcome is None:  # importing one of them started CUDA
                     self._preloads = False
                     server.close()
-                    server = _Server(self._emulated)
+                    server = self._new_server()
                     outcome = server.ask(task, [], unwanted)
                 self._idle.put(server)
                 return outcome
@@ -146,16 +148,17 @@ class Pool:
         try:
             return self._idle.get_nowait()
         except queue.Empty:
-            return _Server(self._emulated)
+            return self._new_server()
 
 
 POOL = Pool()
-_POOLS: dict[GpuSpec | None, Pool] = {None: POOL}  # a process cannot change its GPU
+# A process can change neither its GPU nor its sandbox.
+_POOLS: dict[tuple[GpuSpec | None, tuple[str, ...]], Pool] = {(None, ()): POOL}
 
 
 def perform(task: Task, unwanted: Unwanted) -> Outcome:
-    gpu = task.options.emulated
-    return _POOLS.setdefault(gpu, Pool(gpu)).perform(task, unwanted)
+    key = task.options.emulated, task.options.writable
+    return _POOLS.setdefault(key, Pool(*key)).perform(task, unwanted)
 
 
 def run_here(tasks: Sequence[Task], jobs: int) -> Generator[tuple[int, Outcome], None, None]:

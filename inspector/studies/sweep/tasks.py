@@ -19,6 +19,7 @@ class PointOptions:
     timeout: float | None = None
     memory: int | None = None
     emulated: GpuSpec | None = None
+    writable: tuple[str, ...] = ()  # in the sandbox of an emulated GPU
 
     def summary(self) -> str:
         """Those that change a row's figures. A GPU's number does not."""

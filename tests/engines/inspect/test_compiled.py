@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inspector
 from inspector.results.result import document_of
+from inspector.sandbox import real_path
 from tests.support import gpu_oracle, oracle, state
 from tests.support.models import Lambda
 from tests.support.paths import ROOT
@@ -55,7 +56,7 @@ class Stack(nn.Module):
 def line(mark):
     lines = Path(__file__).read_text().splitlines()
     (number,) = (n for n, text in enumerate(lines, 1) if text.endswith(f"# line: {mark}"))
-    return f"{__file__}:{number}"
+    return f"{real_path(__file__)}:{number}"
 
 
 def expected(prefix="", blocks=range(3), rows=ROWS):

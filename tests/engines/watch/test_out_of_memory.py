@@ -85,8 +85,13 @@ def test_a_script_that_catches_it_goes_on(device, tmp_path):
     assert "failed in step 1, and the script went on" in done.run.notices[0]
 
 
-def test_without_out_it_still_leaves_the_run_and_the_report(tmp_path):
-    watch(tmp_path, SCRIPT.replace("FAILING", "1"))
-    (tmp_path / "out-of-memory").mkdir()
-    assert command(tmp_path, "train.py").status == 1
-    assert {"run.json", "report.html"} < {p.name for p in tmp_path.glob("out-of-memory-2/*")}
+def test_without_out_the_run_and_the_report_go_to_our_cache(tmp_path, monkeypatch):
+    """They have the script's source lines, which nobody has asked to have in the project."""
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    watch(project, SCRIPT.replace("FAILING", "1"))
+    before = set(project.rglob("*"))
+    done = command(project, "train.py")
+    (folder,) = tmp_path.glob("cache/inspector/out-of-memory/*")
+    assert (done.status, set(project.rglob("*"))) == (1, before) and str(folder) in done.stdout
+    assert {"run.json", "report.html"} < {path.name for path in folder.iterdir()}

@@ -1,4 +1,4 @@
-"""Python imports this at start-up in a process whose parent emulates a GPU, and does so too."""
+"""Python imports this at start-up in a process whose parent is in a sandbox or emulates a GPU."""
 
 import importlib.machinery
 import importlib.util
@@ -6,13 +6,14 @@ import os
 import sys
 
 
-def _emulate(package: str) -> None:
+def _follow_parent(package: str) -> None:
     # By its path, because this may be another environment's Python. Emulation needs only torch.
     spec = importlib.util.spec_from_file_location("inspector", os.path.join(package, "__init__.py"))
     assert spec and spec.loader
     sys.modules["inspector"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     try:
+        importlib.import_module("inspector.sandbox").join_parent()
         importlib.import_module("inspector.emulation").emulate_as_parent_does()
     except module.InspectorError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
@@ -28,5 +29,6 @@ def _run_hidden_sitecustomize(folder: str) -> None:
 
 if __name__ == "sitecustomize":
     _folder = os.path.dirname(__file__)
-    _emulate(os.path.dirname(os.path.dirname(_folder)))
+    if sys.hexversion >= 0x030B0000:  # an older Python is some tool's own, and cannot import us
+        _follow_parent(os.path.dirname(os.path.dirname(_folder)))
     _run_hidden_sitecustomize(_folder)

@@ -1,0 +1,50 @@
+"""Replacing other libraries' functions for the life of the process, in every thread."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from inspector.patching.imports import when_imported
+
+# A handler is called with the original function, and then with the call's own arguments.
+Function = Callable[..., Any]
+
+
+def replace(module: ModuleType, name: str, handler: Function) -> None:
+    """`name` may be `Class.method`. What this release of a library lacks is passed over."""
+    owner_name, _, attribute = name.rpartition(".")
+    owner = getattr(module, owner_name, None) if owner_name else module
+    if not (original := getattr(owner, attribute, None)):
+        return
+    descriptor: Any = vars(owner).get(attribute)
+    is_decorated = isinstance(descriptor, classmethod | staticmethod)
+    original = descriptor.__func__ if is_decorated else original
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return handler(original, *args, **kwargs)
+
+    setattr(owner, attribute, type(descriptor)(replacement) if is_decorated else replacement)
+
+
+def replace_on_import(handlers: Mapping[str, Function]) -> None:
+    """The keys are like `package.module:Class.method`."""
+    for target, handler in handlers.items():
+        module, name = target.split(":")
+        original = getattr(sys.modules.get(module), name, None)
+        when_imported(module, functools.partial(replace, name=name, handler=handler))
+        if original:
+            rebind({id(original): getattr(sys.modules[module], name)})
+
+
+def rebind(replacements: Mapping[int, Any]) -> None:
+    """Reach the modules that have already imported a function by name. Keys are originals' ids."""
+    for module in list(sys.modules.values()):
+        variables = vars(module) if isinstance(module, ModuleType) else {}
+        for variable, value in list(variables.items()):
+            if id(value) in replacements:
+                variables[variable] = replacements[id(value)]
