@@ -15,6 +15,7 @@ from inspector.cli.output import printing
 from inspector.export import FORMATS
 from inspector.results.errors import InspectorError, listed, suggestion
 from inspector.results.files import json_text, write_files
+from inspector.results.ownership import check_replaceable
 from inspector.results.sizes import format_size
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ def export(
     if out is not None and out.exists() and any(map(out.samefile, inputs)):
         what = "run" if chosen.is_of_run else "profile"
         raise InspectorError(f"--out {out} would overwrite the {what}. Choose another path.")
+    check_replaceable([out])
     function = getattr(exports, chosen.function)
     if chosen.is_of_run:
         _write_pickle(function(source), out, as_json)

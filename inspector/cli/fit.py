@@ -13,7 +13,6 @@ from inspector.cli.output import printing, progress
 from inspector.cli.ranks import Ranks, Shard, ShardSettings, check_shard
 from inspector.cli.report import write_page
 from inspector.results.errors import InspectorError
-from inspector.results.files import check_page, check_writable
 from inspector.runtime.ranks.placement import choose_placement
 from inspector.studies.fit.job import TrainingJob
 
@@ -62,9 +61,7 @@ def fit(
     )
     varied = largest and largest.strip().lower()
     _check(job, varied, flags)
-    check_page(html)
-    for folder in filter(None, [out, html and html.parent]):
-        check_writable(folder)
+    options.check_outputs(out, "fit.json remedies.csv run.json", html)
     flags.start_emulation(plays_ranks=ranks is not None)
     with printing(as_json) as printer:
         with progress("Running the job"):

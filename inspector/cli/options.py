@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 import typer
 
 from inspector.results.errors import InspectorError, listed
+from inspector.results.files import check_page, check_writable
+from inspector.results.ownership import check_replaceable
 from inspector.runtime.meters import METERS
 
 if TYPE_CHECKING:
@@ -215,3 +217,16 @@ def _checked_folder(out: Path | None) -> Path | None:
     if out is not None and out.exists() and not out.is_dir():
         raise InspectorError(f"--out needs a folder, but {out} is a file. Choose another path.")
     return out
+
+
+def check_report(path: Path | None) -> None:
+    check_page(path)
+    check_replaceable([path])
+
+
+def check_outputs(out: Path | None, names: str, html: Path | None) -> None:
+    """Before work that takes long. `names` are those of the files in `out`."""
+    check_report(html)
+    check_replaceable(out and out / name for name in names.split())
+    for folder in filter(None, [out, html and html.parent]):
+        check_writable(folder)

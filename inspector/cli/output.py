@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import typer
 
 from inspector.results.errors import BudgetError, listed
-from inspector.results.files import STDERR, STDOUT, json_text, redirected, write_files
+from inspector.results.files import STDERR, STDOUT, json_text, redirected, write_with
+from inspector.results.ownership import replace_ours
 
 if TYPE_CHECKING:
     from inspector.results.result import Result
@@ -59,7 +60,7 @@ class Printer:
         self.show(*output_of(result))
 
     def write(self, folder: Path, texts: Mapping[str, str]) -> None:
-        write_files({self.anchored(folder / name): text for name, text in texts.items()})
+        write_with(replace_ours, {self.anchored(folder / name): texts[name] for name in texts})
         self.say(f"Wrote {listed(texts, 'and')} to {folder}")
 
     def say(self, paragraph: str) -> None:

@@ -12,6 +12,7 @@ from inspector.cli.output import Printer, fail, printing, progress
 from inspector.results.budget import means_of, parse_budget, scope_of
 from inspector.results.errors import InspectorError
 from inspector.results.files import csv_text, write_files
+from inspector.results.ownership import check_replaceable
 from inspector.results.sizes import format_size
 
 if TYPE_CHECKING:
@@ -93,6 +94,9 @@ def plan(
     profiles = Path(source).resolve(), Path(source, "profile.json").resolve()
     if is_file and out and out.resolve() in profiles:
         raise InspectorError("--out names the profile itself. Choose another file for the plan.")
+    check_replaceable([out, frontier])
+    if frontier and not frontier.exists():  # a plot is known as ours by the table beside it
+        check_replaceable([frontier.with_suffix(".png")])
     flags.start_emulation()
     with printing(as_json) as printer:
         with progress() as report:

@@ -10,7 +10,6 @@ import typer
 
 from inspector.cli import options
 from inspector.cli.output import Printer, printing, progress
-from inspector.results.files import check_page
 
 
 def report(
@@ -32,7 +31,7 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write a page with charts and tables, which works offline."""
-    check_page(out)
+    options.check_report(out)
     with printing(as_json) as printer:
         printer.data.update(write_page(sources, out, printer, frontier))
 

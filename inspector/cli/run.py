@@ -10,7 +10,6 @@ import typer
 from inspector.cli import options
 from inspector.cli.output import printing, progress
 from inspector.cli.report import write_page
-from inspector.results.files import check_page
 
 
 @options.with_target_options
@@ -30,7 +29,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Show what each call of a model keeps, and on which line."""
-    check_page(html)
+    options.check_report(html)
     flags.start_emulation()
     with printing(as_json) as printer:
         with progress("Building the model") as report:

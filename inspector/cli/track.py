@@ -23,7 +23,6 @@ from inspector.cli.ranks import (
 )
 from inspector.cli.report import write_page
 from inspector.results.errors import InspectorError
-from inspector.results.files import check_page
 from inspector.runtime.ranks.placement import launched
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def track(
     """Measure a real step of a model, optimizer included."""
     optimizer_keywords = options.parse_settings(optimizer_settings, "--optimizer-set")
     shard_keywords = options.parse_settings(shard_settings, "--shard-set")
-    check_page(html)
+    options.check_report(html)
     launcher = launched()
     played = played_placement(ranks, rank, flags.gpu, gpu_count=1)
     check_shard(shard, shard_keywords, played or launcher)

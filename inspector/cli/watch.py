@@ -25,7 +25,6 @@ from inspector.cli.output import Printer, printing
 from inspector.cli.ranks import Rank, Ranks, played_placement, run_to_show, write_run
 from inspector.cli.report import write_page
 from inspector.results.errors import InspectorError
-from inspector.results.files import check_page, check_writable
 from inspector.runtime.ranks.placement import Placement, launched, spans_nodes
 
 if TYPE_CHECKING:
@@ -84,9 +83,9 @@ def watch(
     if gpu is None and gpu_count is not None:
         raise InspectorError("--gpu-count is of emulated GPUs. Name one, as in --gpu h100.")
     launcher, played = launched(), played_placement(ranks, rank, gpu, gpu_count)
-    check_page(html)
-    for folder in filter(None, [out, html and html.parent]):
-        check_writable(folder)
+    options.check_outputs(
+        out, "run.json steps.csv leaks.csv at_peak.csv timeline.csv tensors.csv", html
+    )
     script = engine.Script(command[0], command[1:], is_module)
     values: Literal["real", "made up"] = "made up" if gpu is not None or played else "real"
     enter_sandbox = functools.partial(sandbox.enter, writable or (), values, nests=True)
