@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -38,12 +38,12 @@ def replace_on_import(handlers: Mapping[str, Function]) -> None:
         original = getattr(sys.modules.get(module), name, None)
         when_imported(module, functools.partial(replace, name=name, handler=handler))
         if original:
-            rebind({id(original): getattr(sys.modules[module], name)})
+            rebind({id(original): getattr(sys.modules[module], name)}, sys.modules.values())
 
 
-def rebind(replacements: Mapping[int, Any]) -> None:
+def rebind(replacements: Mapping[int, Any], modules: Iterable[object]) -> None:
     """Reach the modules that have already imported a function by name. Keys are originals' ids."""
-    for module in list(sys.modules.values()):
+    for module in list(modules):
         variables = vars(module) if isinstance(module, ModuleType) else {}
         for variable, value in list(variables.items()):
             if id(value) in replacements:

@@ -35,7 +35,8 @@ _skipped_repositories: set[str] = set()
 
 def install(writable_hosts: list[str]) -> None:
     _hosts.update(writable_hosts)
-    when_imported("huggingface_hub.hf_api", _guard_hub)
+    is_late = "huggingface_hub.hf_api" in sys.modules
+    when_imported("huggingface_hub.hf_api", functools.partial(_guard_hub, is_late=is_late))
     when_imported("botocore.handlers", lambda m: m.BUILTIN_HANDLERS.append(("before-call.s3", _s3)))
     handlers: dict[str, Function] = {
         "http.client:HTTPConnection.putrequest": _http_client,  # also urllib3's and requests'
@@ -88,12 +89,13 @@ def _http_client(
     return send(via, method, url, *args, **rest)
 
 
-def _guard_hub(module: Any) -> None:
+def _guard_hub(module: Any, is_late: bool) -> None:
     for name in filter(_HUB_CHANGES.fullmatch, list(vars(module.HfApi))):
         replace(module, f"HfApi.{name}", functools.partial(_hub_change, module))
     # `huggingface_hub.upload_file` and the like are the methods of one instance.
     methods = [each for each in vars(module).values() if isinstance(each, types.MethodType)]
-    rebind({id(each): getattr(each.__self__, each.__name__) for each in methods})
+    guarded = {id(each): getattr(each.__self__, each.__name__) for each in methods}
+    rebind(guarded, sys.modules.values() if is_late else [module])
 
 
 def _hub_change(module: Any, original: Function, api: Any, *args: Any, **options: Any) -> Any:
