@@ -36,6 +36,7 @@ for _ in range(4):
 def test_a_stage(tmp_path, stage):
     (tmp_path / "train.py").write_text(SCRIPT)
     flags = "--gpu", "h100", "--ranks", "4", "--rank", "1", "--out", "out"
+    flags += "--writable", "."  # the script writes its own counters
     command = [sys.executable, "-m", "inspector", "watch", *flags, "train.py", str(stage)]
     subprocess.run(command, cwd=tmp_path, check=True)
     run, counters = inspector.load(tmp_path / "out"), (tmp_path / "counters").read_text().split()
