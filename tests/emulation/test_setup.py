@@ -162,7 +162,8 @@ def test_children_have_the_gpu_and_a_real_driver_is_never_loaded(tmp_path):
         "print(torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1], (x @ x).sum().item())"
     )
     parent = (
-        "import inspector, subprocess, sys; inspector.emulate('h100'); "
+        "import inspector, subprocess, sys; "
+        f"inspector.emulate('h100', writable={str(tmp_path)!r}); "  # for the mock's file
         f"inspector.emulate('t4', memory='2GiB'); {ask}; "
         f"subprocess.run([sys.executable, '-c', {ask!r}], check=True)"
     )
