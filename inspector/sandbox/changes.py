@@ -59,10 +59,10 @@ def release(layer: Layer, real: str) -> bool:
     return is_file
 
 
-def is_users(layer: Layer, path: str) -> bool:
+def worth_naming(layer: Layer, paths: list[str]) -> list[str]:
     """Libraries' caches are held back like the rest, but are not worth a word."""
     caches = [c for c in library_caches().values() if not is_within(layer.working_folder, [c])]
-    return not (_INCIDENTAL.search(path) or is_within(path, caches))
+    return [path for path in paths if not (_INCIDENTAL.search(path) or is_within(path, caches))]
 
 
 def report(layer: Layer, paths: list[str]) -> str:

@@ -187,12 +187,14 @@ class _Keeper:
             with contextlib.suppress(OSError):
                 if os.stat(path).st_mtime_ns <= self._built_ns:  # we made it, and it was not used
                     os.rmdir(path) if os.path.isdir(path) else os.unlink(path)
+        held = []
         for path in set(changes.changed_paths(layer, self._built_ns)) - self._delivered:
             with contextlib.suppress(OSError):
                 may_leave = is_within(path, layer.writable) or self._is_download(path)
                 if may_leave and changes.release(layer, path):
                     continue
-            self._held += [path] if changes.is_users(layer, path) else []
+            held.append(path)
+        self._held = changes.worth_naming(layer, held)
         return f"{changes.report(layer, self._held)}\n" if self._held else ""
 
     def _is_download(self, path: str) -> bool:

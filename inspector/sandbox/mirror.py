@@ -186,5 +186,4 @@ def _tree(path: str) -> Iterator[str]:
     yield path
     with contextlib.suppress(OSError), os.scandir(path) as entries:
         for entry in entries:
-            is_folder = entry.is_dir(follow_symlinks=False) or _is_ours(entry.path)
-            yield from _tree(entry.path) if is_folder else [entry.path]
+            yield from _tree(entry.path) if entry.is_dir(follow_symlinks=False) else [entry.path]
