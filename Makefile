@@ -41,7 +41,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIOME) check --error-on-warnings inspector/report/assets
+	$(BIOME) check --error-on-warnings inspector/present/report/assets
 
 # It installs all dependencies again, which takes a few minutes.
 package:

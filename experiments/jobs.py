@@ -12,43 +12,43 @@ from typing import Any
 import pandas as pd
 
 from experiments.common import RESULTS, write_table
-from tests.support.plain_job import Job
+from tests.support.plain_job import PlainJob
 
 GPT2, LLAMA, OWN = "hf:examples/gpt2-small", "hf:examples/llama-8b", "experiments.job_models:"
 BF16 = "bfloat16"
 JOBS = {
     "text": [
-        Job(GPT2, "t4", 32, 1024),
-        Job(GPT2, "rtx3090", 32, 1024, autocast=BF16, optimizer="adamw-8bit", accumulate=2),
-        Job(LLAMA, "h200", 1, 32768, "seq", BF16, optimizer="adamw-fused"),
-        Job(LLAMA, "l40s", 4, 2048, dtype=BF16, lora=16),
-        Job(LLAMA, "rtx4090", 1, 50000, "seq", BF16, lora=32, quantize="nf4"),
-        Job(f"{OWN}bert", "l4", 128, 512, autocast=BF16),
-        Job(f"{OWN}t5", "a10g", 1, 8192, "seq", optimizer="adafactor"),
+        PlainJob(GPT2, "t4", 32, 1024),
+        PlainJob(GPT2, "rtx3090", 32, 1024, autocast=BF16, optimizer="adamw-8bit", accumulate=2),
+        PlainJob(LLAMA, "h200", 1, 32768, "seq", BF16, optimizer="adamw-fused"),
+        PlainJob(LLAMA, "l40s", 4, 2048, dtype=BF16, lora=16),
+        PlainJob(LLAMA, "rtx4090", 1, 50000, "seq", BF16, lora=32, quantize="nf4"),
+        PlainJob(f"{OWN}bert", "l4", 128, 512, autocast=BF16),
+        PlainJob(f"{OWN}t5", "a10g", 1, 8192, "seq", optimizer="adafactor"),
     ],
     "vision": [
-        Job("torchvision:resnet50", "t4", 256, optimizer="sgd-momentum"),
-        Job("torchvision:convnext_tiny", "rtx3090", 512, autocast=BF16),
-        Job("torchvision:vit_b_16", "a100-40gb", 512),
-        Job("timm:swin_tiny_patch4_window7_224", "rtx5090", 1024, autocast=BF16),
-        Job("timm:efficientnet_b0", "l4", 512, optimizer="sgd"),
+        PlainJob("torchvision:resnet50", "t4", 256, optimizer="sgd-momentum"),
+        PlainJob("torchvision:convnext_tiny", "rtx3090", 512, autocast=BF16),
+        PlainJob("torchvision:vit_b_16", "a100-40gb", 512),
+        PlainJob("timm:swin_tiny_patch4_window7_224", "rtx5090", 1024, autocast=BF16),
+        PlainJob("timm:efficientnet_b0", "l4", 512, optimizer="sgd"),
     ],
     "audio": [
-        Job(f"{OWN}whisper", "t4", 128, autocast="float16"),
-        Job(f"{OWN}wav2vec2", "a10g", 64, 160_000),
-        Job(f"{OWN}wav2vec2", "rtx4090", 4, 4_000_000, "seq", autocast=BF16),
-        Job(f"{OWN}spectrogram_transformer", "a100-80gb", 256, optimizer="adamw-fused"),
+        PlainJob(f"{OWN}whisper", "t4", 128, autocast="float16"),
+        PlainJob(f"{OWN}wav2vec2", "a10g", 64, 160_000),
+        PlainJob(f"{OWN}wav2vec2", "rtx4090", 4, 4_000_000, "seq", autocast=BF16),
+        PlainJob(f"{OWN}spectrogram_transformer", "a100-80gb", 256, optimizer="adamw-fused"),
     ],
     "diffusion": [
-        Job(f"{OWN}unet", "rtx4090", 64),
-        Job(f"{OWN}unet", "h100", 256, autocast=BF16, accumulate=2),
-        Job(f"{OWN}diffusion_transformer", "b200", 1024, 1024, dtype=BF16),
-        Job(f"{OWN}diffusion_transformer", "l40s", 1, 131_072, "seq", autocast=BF16),
+        PlainJob(f"{OWN}unet", "rtx4090", 64),
+        PlainJob(f"{OWN}unet", "h100", 256, autocast=BF16, accumulate=2),
+        PlainJob(f"{OWN}diffusion_transformer", "b200", 1024, 1024, dtype=BF16),
+        PlainJob(f"{OWN}diffusion_transformer", "l40s", 1, 131_072, "seq", autocast=BF16),
     ],
 }
 
 
-def checked(job: Job) -> dict[str, Any]:
+def checked(job: PlainJob) -> dict[str, Any]:
     folder = RESULTS.parent
     answer = job.fit(folder)
     largest, first = answer["largest"], answer["remedies"][0]

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from inspector.engines.audit import audit
     from inspector.engines.inspect import inspect
     from inspector.engines.track import track
-    from inspector.report import write_report
-    from inspector.results.loading import load
+    from inspector.loading import load
+    from inspector.present.report import write_report
     from inspector.results.plan import Plan
     from inspector.results.profile import Profile
     from inspector.results.run import Run
@@ -51,14 +51,14 @@ _HOMES = {
     "audit": "engines.audit",
     "compare": "analysis.comparing",
     "emulate": "emulation",
-    "write_report": "report",
+    "write_report": "present.report",
     "validate": "analysis.estimators.validation",
     "fit_scaling": "studies.scaling",
     "plan": "analysis.planning",
     "export": "export",
     "remedies": "remedies",
     "Plan": "results.plan",
-    "load": "results.loading",
+    "load": "loading",
     "Profile": "results.profile",
     "Run": "results.run",
 }

@@ -44,8 +44,8 @@ def audit(
     with printing(as_json) as printer:
         with progress("Building the model") as report:
             from inspector.engines.audit import audit_step
+            from inspector.present.screen.audit import audit_parts
             from inspector.results.audit import findings_of
-            from inspector.results.screen.audit import audit_parts
 
             step, _ = flags.build(target)
             document = audit_step(step, report)

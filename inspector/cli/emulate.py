@@ -47,7 +47,7 @@ def emulate(
 def gpus(as_json: options.Json = False) -> None:
     """List the GPUs that can be emulated."""
     from inspector.emulation.catalogue import CATALOGUE
-    from inspector.results.screen.gpus import gpu_parts
+    from inspector.present.screen.gpus import gpu_parts
 
     rows = [dataclasses.asdict(spec) for spec in CATALOGUE.values()]
     with printing(as_json) as printer:

@@ -19,8 +19,8 @@ from inspector.results.ownership import check_replaceable
 from inspector.results.sizes import format_size
 
 if TYPE_CHECKING:
+    from inspector.present.screen.text import Parts
     from inspector.results.profile import Profile
-    from inspector.results.screen.text import Parts
 
 
 def export(
@@ -52,7 +52,7 @@ def export(
             f"The {form} format has no place for a budget; only {others} has. Leave --budget out, "
             "and give the budget to the solver."
         )
-    from inspector.results.loading import files_in, load_profile
+    from inspector.loading import files_in, load_profile
 
     inputs = filter(Path.exists, [source, *files_in(source)])
     if out is not None and out.exists() and any(map(out.samefile, inputs)):
@@ -93,7 +93,8 @@ def _stages_parts(profile: Profile) -> Parts:
     """Stages that differ only in their modules' numbers share a line."""
     from inspector.export.chain import StageRow, stage_rows
     from inspector.export.source import Source
-    from inspector.results.screen.text import folded, pattern
+    from inspector.present.screen.text import folded
+    from inspector.results.names import pattern
 
     source = Source(profile)
     rows = stage_rows(source)

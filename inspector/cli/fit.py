@@ -12,9 +12,9 @@ from inspector.cli import options
 from inspector.cli.output import printing, progress
 from inspector.cli.ranks import Ranks, Shard, ShardSettings, check_shard
 from inspector.cli.report import write_page
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.placement import choose_placement
-from inspector.studies.fit.job import TrainingJob
 
 if TYPE_CHECKING:
     from inspector.studies.fit.answering import Fitting
@@ -45,7 +45,7 @@ def fit(
     as_json: options.Json = False,
 ) -> None:
     """Say whether training fits a GPU, and what to change if not."""
-    job = TrainingJob(
+    job = Job(
         target,
         flags.keywords,
         flags.dtype,
@@ -65,9 +65,9 @@ def fit(
     flags.start_emulation(plays_ranks=ranks is not None)
     with printing(as_json) as printer:
         with progress("Running the job"):
+            from inspector.present.screen.fit import answer_parts, verdict_parts
             from inspector.results import fit as results
             from inspector.results.run import files_of
-            from inspector.results.screen.fit import answer_parts, verdict_parts
 
             fitting = _started(job, varied)
         document = fitting.document
@@ -92,7 +92,7 @@ def fit(
         raise typer.Exit(1)
 
 
-def _check(job: TrainingJob, varied: str | None, flags: options.TargetOptions) -> None:
+def _check(job: Job, varied: str | None, flags: options.TargetOptions) -> None:
     if varied not in (None, "batch", "seq"):
         raise InspectorError(f"Cannot find the largest {varied!r}. Use --largest batch or seq.")
     if flags.device not in (None, "cuda", "cuda:0"):
@@ -105,7 +105,7 @@ def _check(job: TrainingJob, varied: str | None, flags: options.TargetOptions) -
         raise InspectorError("--generate does not train. Leave --accumulate and --shard ddp out.")
 
 
-def _started(job: TrainingJob, varied: str | None) -> Fitting:
+def _started(job: Job, varied: str | None) -> Fitting:
     import torch
 
     if not torch.cuda.is_available():

@@ -17,8 +17,8 @@ from inspector.results.files import STDERR, STDOUT, json_text, redirected, write
 from inspector.results.ownership import replace_ours
 
 if TYPE_CHECKING:
+    from inspector.present.screen.text import Parts
     from inspector.results.result import Result
-    from inspector.results.screen.text import Parts
 
 _UNITS = {
     "Recording": "nodes",
@@ -48,7 +48,7 @@ class Printer:
         return self._start / path
 
     def show(self, parts: Parts, data: Mapping[str, Any]) -> None:
-        from inspector.results.screen.text import render
+        from inspector.present.screen.text import render
 
         self.data.update(data)
         if not self._as_json:

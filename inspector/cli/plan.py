@@ -9,7 +9,7 @@ import typer
 
 from inspector.cli import options
 from inspector.cli.output import Printer, fail, printing, progress
-from inspector.results.budget import means_of, parse_budget, scope_of
+from inspector.results.budget import allowed_remedies, coverage_of, parse_budget
 from inspector.results.errors import InspectorError
 from inspector.results.files import csv_text, write_files
 from inspector.results.ownership import check_replaceable
@@ -73,8 +73,8 @@ def plan(
     """Choose what to recompute, so that a step fits a budget."""
     flags.refuse_compile("A plan cannot checkpoint inside compiled code.")
     limit = None if budget is None else parse_budget(budget)
-    scope = scope_of(total, optimizer, accumulate, ranks)
-    means = means_of(",".join(allow or ()), uniform)
+    scope = coverage_of(total, optimizer, accumulate, ranks)
+    means = allowed_remedies(",".join(allow or ()), uniform)
     is_file = ":" not in source or source.endswith((".json", ".gz"))
     if limit is None and (frontier is None or verify or out):
         raise InspectorError("Give a --budget, such as --budget 8GiB, or only --frontier FILE.csv.")
@@ -101,10 +101,10 @@ def plan(
     with printing(as_json) as printer:
         with progress() as report:
             from inspector.analysis.planning.planner import Planner
-            from inspector.results.loading import load_profile
+            from inspector.loading import load_profile
+            from inspector.present.screen.plan import FRONTIER_POINTS
             from inspector.results.plan import Plan
             from inspector.results.result import document_of
-            from inspector.results.screen.plan import FRONTIER_POINTS
 
             step = None
             profile = load_profile(source) if is_file else None
@@ -131,9 +131,9 @@ def plan(
 
 
 def _write_frontier(plans: list[PlanDocument], path: Path, printer: Printer) -> None:
-    from inspector.report.plots import frontier_png
+    from inspector.present.report.plots import frontier_png
+    from inspector.present.screen.plan import frontier_parts, frontier_table
     from inspector.results.frames import rows_of
-    from inspector.results.screen.plan import frontier_parts, frontier_table
 
     table = frontier_table(plans)
     printer.show(frontier_parts(table), {"frontier": rows_of(table)})
@@ -146,8 +146,8 @@ def _write_frontier(plans: list[PlanDocument], path: Path, printer: Printer) -> 
 
 def _verify(document: PlanDocument, step: Step, printer: Printer) -> None:
     from inspector.engines.inspect.plan_verification import verify_plan
+    from inspector.present.screen.plan import verification_parts
     from inspector.results.plan import Plan
-    from inspector.results.screen.plan import verification_parts
 
     with progress() as report:
         outcome = verify_plan(Plan(document), step, report)

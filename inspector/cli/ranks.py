@@ -71,13 +71,13 @@ def run_to_show(run: Run | None, launcher: Placement | None, has_failed: bool) -
     """
     if launcher is None:
         return run
-    from inspector.results.loading import run_from
+    from inspector.loading import run_from
     from inspector.results.result import document_of
-    from inspector.runtime.ranks.meeting import Meeting
+    from inspector.runtime.ranks.result_exchange import RankResultExchange
 
     document = document_of(run) if run else None
     with contextlib.suppress(RuntimeError):
-        if meeting := Meeting.join(launcher):
+        if meeting := RankResultExchange.join(launcher):
             meeting.report(document)
             if document and not has_failed:
                 summary = meeting.summary(document)

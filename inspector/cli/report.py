@@ -40,7 +40,7 @@ def write_page(
     sources: Sequence[Any], path: Path, printer: Printer, frontier: bool | None = None
 ) -> dict[str, Any]:
     with progress("Making the report"):
-        from inspector.report.page import save_page
+        from inspector.present.report.page import save_page
 
         notices = save_page(sources, printer.anchored(path), frontier)
     for notice in notices:

@@ -11,13 +11,13 @@ import typer
 
 from inspector.cli import options
 from inspector.cli.output import Printer, fail, printing, progress
-from inspector.results.budget import Scope, budget_bytes, scope_of
+from inspector.results.budget import BudgetCoverage, budget_bytes, coverage_of
 from inspector.results.errors import InspectorError
 from inspector.results.sizes import format_size
 
 if TYPE_CHECKING:
-    from inspector.results.schema import Document
-    from inspector.results.screen.text import Parts
+    from inspector.present.screen.text import Parts
+    from inspector.results.schema import ProfileDocument
     from inspector.studies.scaling.result import Scaling
 
 # Each leaves a gap for the point that checks the fit.
@@ -90,13 +90,13 @@ def scale(
             from inspector.studies.scaling.fitting import fit
             from inspector.studies.scaling.result import covers
 
-            scope, done = scope_of(total, optimizer), []
+            scope, done = coverage_of(total, optimizer), []
 
-            def inspect_at(keywords: Mapping[str, Any]) -> Document:
+            def inspect_at(keywords: Mapping[str, Any]) -> ProfileDocument:
                 step, where = flags.build(target, meta, keywords)
                 return document_of(inspect_step(step, where, "auto", False, False))
 
-            def measure(keywords: Mapping[str, Any]) -> Document:
+            def measure(keywords: Mapping[str, Any]) -> ProfileDocument:
                 done.append(keywords)
                 report("Fitting", len(done), None)
                 return inspect_at(keywords)
@@ -122,7 +122,9 @@ def scale(
             _verify(document, scope, limit, printer)
 
 
-def _verify(document: Document, scope: Scope, limit: int | None, printer: Printer) -> None:
+def _verify(
+    document: ProfileDocument, scope: BudgetCoverage, limit: int | None, printer: Printer
+) -> None:
     from inspector.simulation.budgeted import BudgetedStep
 
     held, peak = document["held_bytes"], document["peak_bytes"]
@@ -153,7 +155,7 @@ def _axes(varied: dict[str, Any], given: Mapping[str, Any], largest: str | None)
 
 
 def _prediction(
-    scaling: Scaling, point: Mapping[str, int], scope: Scope, footer: str
+    scaling: Scaling, point: Mapping[str, int], scope: BudgetCoverage, footer: str
 ) -> tuple[Parts, dict[str, Any]]:
     from inspector.studies.scaling.result import needed_bytes, point_text
 
@@ -164,9 +166,9 @@ def _prediction(
 
 
 def _figures(
-    heading: str, held: int, peak: int, needed: int, scope: Scope, footer: str
+    heading: str, held: int, peak: int, needed: int, scope: BudgetCoverage, footer: str
 ) -> tuple[Parts, dict[str, int]]:
-    from inspector.results.screen.text import Figures
+    from inspector.present.screen.text import Figures
 
     rows = [
         ("held", format_size(held), "alive at the end of forward"),

@@ -14,7 +14,7 @@ from inspector.results.errors import InspectorError
 from inspector.results.sizes import parse_size
 from inspector.runtime.meters import check_meter
 
-_LEAST_MEMORY = 2**20
+_MIN_MEMORY = 2**20
 
 
 def sweep(
@@ -57,7 +57,7 @@ def sweep(
 ) -> None:
     """Measure every point of a grid, into a CSV file."""
     limit = None if memory is None else parse_size(memory)
-    if limit is not None and limit < _LEAST_MEMORY:
+    if limit is not None and limit < _MIN_MEMORY:
         raise InspectorError(f"--memory {memory} is under 1 MiB. Give a unit, as in 8GiB.")
     if timeout is not None and not timeout > 0:
         raise InspectorError(f"--timeout {timeout:g} leaves no time. Leave it out for no limit.")

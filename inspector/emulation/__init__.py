@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from inspector.emulation.kernels import Kernels
 
 _INHERITED = "INSPECTOR_EMULATED_GPU"
-_MOST_BYTES = 2**44
-MOST_GPUS = 16  # as in csrc/emulator.h
+_MAX_BYTES = 2**44
+MAX_GPUS = 16  # as in csrc/emulator.h
 _gpu: GpuSpec | None = None
 _count = 0
 _runtime: Runtime | None = None
@@ -70,8 +70,8 @@ def start(
     """As `emulate`. The sandbox cannot be left, so it is entered after all that may be refused."""
     global _gpu, _count, _runtime
     spec, count = choose_gpu(gpu, memory), (_count or 1) if count is None else count
-    if not (type(count) is int and 1 <= count <= MOST_GPUS):
-        raise InspectorError(f"Cannot emulate {count!r} GPUs. Give a number from 1 to {MOST_GPUS}.")
+    if not (type(count) is int and 1 <= count <= MAX_GPUS):
+        raise InspectorError(f"Cannot emulate {count!r} GPUs. Give a number from 1 to {MAX_GPUS}.")
     if "torch" in sys.modules and (spec, count) != (_gpu, _count):
         state = f"with an emulated {_gpu.name} of {format_size(_gpu.memory_bytes)}" if _gpu else ""
         raise InspectorError(
@@ -131,7 +131,7 @@ def unlimited() -> Iterator[None]:
         return
     before = _runtime.usable_bytes
     try:
-        _runtime.usable_bytes = _MOST_BYTES
+        _runtime.usable_bytes = _MAX_BYTES
         yield
     finally:
         _runtime.usable_bytes = before
@@ -147,7 +147,7 @@ def choose_gpu(name: str, memory: int | str | None) -> GpuSpec:
     if memory is None:
         return spec
     nbytes = memory if type(memory) is int else parse_size(str(memory))
-    if not spec.context_bytes < nbytes <= _MOST_BYTES:
+    if not spec.context_bytes < nbytes <= _MAX_BYTES:
         raise InspectorError(
             f"A GPU cannot have {format_size(nbytes)}: its memory must be more than the "
             f"{format_size(spec.context_bytes)} that {spec.name}'s CUDA context takes, and at most "

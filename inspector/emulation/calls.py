@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import Parameter, parameters_of
 
 _OVERWRITING = frozenset(
     "copy_ fill_ zero_ uniform_ normal_ random_ bernoulli_ exponential_ geometric_ cauchy_ "
@@ -42,8 +42,8 @@ class Operator:
         self.name: str = op.overloadpacket.__name__
 
     @functools.cached_property
-    def parameters(self) -> list[compat.Parameter]:
-        return compat.parameters_of(self.op)
+    def parameters(self) -> list[Parameter]:
+        return parameters_of(self.op)
 
     @functools.cached_property
     def names(self) -> list[str]:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from inspector.emulation.calls import KernelCall
 from inspector.results.notices import Notice, notice, texts
-from inspector.runtime import torch_compat as compat
-from inspector.runtime.source_lines import current_line
+from inspector.torch_compat.autograd import is_computing_gradients
+from inspector.torch_compat.source_lines import current_line
 
-_MOST_LINES = 4
+_MAX_LINES = 4
 _RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 
 
@@ -32,8 +32,8 @@ class Caveats:
     def supplied_notice(self) -> Notice | None:
         if not (lines := list(self._supplied)):
             return None
-        first = ", ".join(lines[:_MOST_LINES])
-        more = f" and {len(lines) - _MOST_LINES} more" * (len(lines) > _MOST_LINES)
+        first = ", ".join(lines[:_MAX_LINES])
+        more = f" and {len(lines) - _MAX_LINES} more" * (len(lines) > _MAX_LINES)
         return notice("supplied_values", sources=first + more)
 
     def notices(self) -> list[Notice]:
@@ -52,7 +52,7 @@ def workspace_notices(first_lines: Mapping[str, str]) -> list[Notice]:
 
 
 def _line() -> str:
-    return "backward" if compat.is_computing_gradients() else Path(current_line()).name
+    return "backward" if is_computing_gradients() else Path(current_line()).name
 
 
 def _users_name(call: KernelCall) -> str | None:

@@ -23,8 +23,17 @@ from inspector.emulation.runtime import Runtime
 from inspector.emulation.values import reading
 from inspector.emulation.values.contents import forget, forget_owner, is_weight
 from inspector.emulation.values.foreign import ForeignLaunches
-from inspector.emulation.values.writing import Writing
-from inspector.runtime import torch_compat as compat
+from inspector.emulation.values.writing import OutputValueTracker
+from inspector.torch_compat.allocator import report_gpus
+from inspector.torch_compat.calls import never_compiled
+from inspector.torch_compat.dispatcher import (
+    COALESCE,
+    Kernel,
+    cuda_operators,
+    kernel_of,
+    unobserved,
+)
+from inspector.torch_compat.tensors import overrides_off
 
 # These serve every device, and their values cannot be followed through the kernels that they call.
 _COMPOSITES = ("copy_", "convolution", "mv", "cummax", "cummin", "_is_all_true")
@@ -48,25 +57,25 @@ class Kernels:
         self._foreign = ForeignLaunches(runtime.launches)
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
-            for op in compat.cuda_operators(_COMPOSITES):
+            for op in cuda_operators(_COMPOSITES):
                 self._intercept(Operator(op), "CUDA")
-            self._intercept(Operator(compat.COALESCE), "SparseCUDA")
+            self._intercept(Operator(COALESCE), "SparseCUDA")
         torch.nn.modules.module.register_module_parameter_registration_hook(_forget_weight)
-        compat.report_gpus(count)
+        report_gpus(count)
         atexit.register(caveats.print_uncollected)
 
     def _intercept(self, operator: Operator, key: str) -> None:
         if not (operator.op.is_view or operator.name in _LEFT_ALONE):
-            original = numbers.replacement(operator) or compat.kernel_of(operator.op, key)
+            original = numbers.replacement(operator) or kernel_of(operator.op, key)
             kernel = functools.partial(self._call, operator, original)
             self._library.impl(operator.op, kernel, key, with_keyset=True, allow_override=True)
 
-    @compat.never_compiled
+    @never_compiled
     def _call(
-        self, operator: Operator, kernel: compat.Kernel, keys: Any, /, *args: Any, **kwargs: Any
+        self, operator: Operator, kernel: Kernel, keys: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         thread = self._thread
-        with compat.overrides_off():
+        with overrides_off():
             args = numbers.as_tensors(operator, args)
             run = functools.partial(kernel, keys, *args, **kwargs)
             if thread.is_hidden:
@@ -76,9 +85,9 @@ class Kernels:
             if not thread.depth:
                 self._foreign.before_kernel()
             if operator.name == "_local_scalar_dense":
-                with compat.unobserved():
+                with unobserved():
                     return reading.values_of(args[0]).item()
-            writing = Writing(call)
+            writing = OutputValueTracker(call)
             thread.depth += 1
             try:
                 result = self._run(call, run)
@@ -136,6 +145,6 @@ class Kernels:
 def _forget_weight(module: torch.nn.Module, name: str, weight: Tensor | None) -> None:
     """If it came from the host as a plain tensor, this frees our copy."""
     if type(weight) is torch.nn.Parameter:
-        with compat.overrides_off():
+        with overrides_off():
             if weight.is_cuda and is_dense(weight) and is_weight(weight):
                 forget(weight)

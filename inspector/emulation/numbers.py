@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from inspector.emulation.calls import Operator
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import Kernel, unobserved
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 # These wrap their number on the device, and pass it to other kernels. By its position.
@@ -26,7 +26,7 @@ def as_tensors(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if position < len(args) and type(number := args[position]) in _DTYPES:
             tensors = [arg for arg in args if isinstance(arg, Tensor)]
             other = tensors[-1] if operator.name == "where" else tensors[0]
-            with compat.unobserved():
+            with unobserved():
                 wrapped = torch.tensor(number, dtype=_DTYPES[type(number)])
                 dtype = torch.result_type(other, number)
                 if not (other.dim() and dtype is other.dtype):
@@ -35,7 +35,7 @@ def as_tensors(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return args
 
 
-def replacement(operator: Operator) -> compat.Kernel | None:
+def replacement(operator: Operator) -> Kernel | None:
     """For a kernel that would wrap a number on the device, one that uses a plain tensor there."""
     position = _WRAPPING_ON_DEVICE.get(operator.name)
     if position is None or position in operator.tensor_positions:

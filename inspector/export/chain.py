@@ -10,10 +10,10 @@ from typing_extensions import TypedDict
 from inspector.export.cuts import cuts
 from inspector.export.dataflow import Dataflow
 from inspector.export.source import Source
+from inspector.loading import ProfileOrPath
 from inspector.results.frames import frame_of
-from inspector.results.loading import ProfileOrPath
 from inspector.results.schema import Bytes
-from inspector.simulation.step import Extra, levels_of
+from inspector.simulation.step import LiveRange, levels_of
 
 
 class StageRow(TypedDict):
@@ -116,7 +116,7 @@ def _own_peak(source: Source, span: range, saving: bool) -> int:
     for index in span:
         unmade = [] if saving else source.phantoms_of(index)
         for number in {*source.made[index], *source.temporaries[index]}.difference(unmade):
-            lives.append(Extra(source.born[number], ends[number], source.size([number])))
+            lives.append(LiveRange(source.born[number], ends[number], source.size([number])))
     return int(levels_of(lives, range(source.starts[span.start], source.starts[span.stop])).max())
 
 

@@ -6,7 +6,7 @@ import collections
 import itertools
 
 from inspector.export.source import Source, storages_of
-from inspector.results.screen.text import pattern
+from inspector.results.names import pattern
 
 Storages = tuple[int, ...]
 

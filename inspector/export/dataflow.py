@@ -9,7 +9,7 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from inspector.export.source import Source, storages_of
-from inspector.results.loading import ProfileOrPath
+from inspector.loading import ProfileOrPath
 from inspector.results.schema import Shape, TensorRecord
 from inspector.results.sizes import element_bytes
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from inspector.export.dataflow import Dataflow
 from inspector.export.source import Source
-from inspector.results.loading import ProfileOrPath
+from inspector.loading import ProfileOrPath
 
 
 def knapsack(profile: ProfileOrPath) -> dict[str, list[Any]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from inspector.export.dataflow import Compute, graph
+from inspector.loading import ProfileOrPath, load_profile
 from inspector.results.budget import parse_budget
-from inspector.results.loading import ProfileOrPath, load_profile
 from inspector.results.result import document_of
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from inspector.loading import ProfileOrPath, load_profile
 from inspector.results.errors import InspectorError
-from inspector.results.loading import ProfileOrPath, load_profile
 from inspector.results.result import document_of
 from inspector.results.schema import ValueRecord
 from inspector.simulation.step import Simulation

@@ -6,13 +6,13 @@ import functools
 import os
 from typing import Any
 
+from inspector.loading import load
+from inspector.loading.snapshots.records import OURS
 from inspector.results.errors import InspectorError
-from inspector.results.loading import load
+from inspector.results.names import tensor_text
 from inspector.results.run import Run, trace_of
 from inspector.results.schema import UNKNOWN, TraceStorage
-from inspector.results.screen.text import tensor_text
 from inspector.results.sizes import round_up
-from inspector.results.snapshots.records import OURS
 from inspector.results.trace import Trace
 
 _FIRST_ADDRESS = 2**40

@@ -16,7 +16,7 @@ from inspector.remedies.handle import Handle, Replacement, submodule
 from inspector.remedies.logits import deferred
 from inspector.remedies.slices import HeadCall
 from inspector.remedies.tokenwise import Slicing
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.tensors import base_of
 
 _PRODUCTS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
@@ -108,7 +108,7 @@ class _Products(TorchFunctionMode):
 
 
 def _is_transpose(view: Any, weight: Tensor) -> bool:
-    if type(view) is not Tensor or compat.base_of(view) is not weight:
+    if type(view) is not Tensor or base_of(view) is not weight:
         return False
     is_same = (view.shape[::-1], view.stride()[::-1]) == (weight.shape, weight.stride())
     return is_same and (view.grad_fn is not None) == (

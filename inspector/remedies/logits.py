@@ -19,7 +19,8 @@ from inspector.remedies import rules
 from inspector.remedies.rules import SliceRecipe
 from inspector.remedies.slices import HeadCall, as_called, gradients_of
 from inspector.results.errors import InspectorError
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import operator_name
+from inspector.torch_compat.tensors import overrides_off
 
 # Answered by the stand-in itself.
 _OWN = """shape size dim ndim ndimension numel nelement dtype device layout requires_grad grad_fn
@@ -61,7 +62,7 @@ class _Family:
     def add(self, value: _Value) -> Logits:
         cell, call = [value], self.call
         inputs = call.hidden, *call.weights, *value.recipe.weights
-        with compat.overrides_off():
+        with overrides_off():
             member: Logits = _Source.apply(call, cell, *inputs).as_subclass(Logits)
         member.family, member.cell = self, cell
         self._members.append(weakref.ref(member))
@@ -121,7 +122,7 @@ class Logits(Tensor):
                 else args
             )
         if args and isinstance(args[0], Logits) and not args[0].family.is_computed:
-            with compat.overrides_off():
+            with overrides_off():
                 result = args[0]._without_values(func, name, args[1:], kwargs)
             if result is not NotImplemented:
                 return result
@@ -178,7 +179,7 @@ def _name_of(func: Any) -> str:
     """Empty for a function that is not torch's own, whatever it is called."""
     owner = func.__self__ if getattr(func, "__name__", "") == "__get__" else func
     module = getattr(owner, "__module__", None) or "torch"
-    is_torch = module.partition(".")[0] == "torch" and compat.operator_name(func) is None
+    is_torch = module.partition(".")[0] == "torch" and operator_name(func) is None
     return getattr(owner, "__name__", "") if is_torch else ""
 
 

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from inspector.emulation import caveats
 from inspector.results.errors import InspectorError
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.tensors import is_fake, version_of
 
 # By input, for as long as a checkpoint needs the copy. What many blocks take is copied once.
 _COPIES = WeakIdKeyDictionary()
@@ -30,7 +30,7 @@ class _HostCopy:
     __slots__ = ("__weakref__", "_device", "_host", "_needs_grad", "_original", "done", "version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._original, self.version = weakref.ref(tensor), compat.version_of(tensor)
+        self._original, self.version = weakref.ref(tensor), version_of(tensor)
         self._device, self._needs_grad = tensor.device, tensor.requires_grad
         self._host = torch.empty_like(tensor, device="cpu", pin_memory=True)
         stream = _copy_stream(tensor.device)
@@ -44,7 +44,7 @@ class _HostCopy:
 
     def tensor(self) -> Tensor:
         original = self._original()
-        if original is not None and compat.version_of(original) == self.version:
+        if original is not None and version_of(original) == self.version:
             return original
         torch.cuda.current_stream(self._device).wait_event(self.done)
         return self._host.to(self._device, non_blocking=True).requires_grad_(self._needs_grad)
@@ -69,7 +69,7 @@ def offloading(
     finally:
         for tensor in moved:
             torch.cuda.current_stream(tensor.device).wait_event(copies[id(tensor)].done)
-    if any(compat.version_of(tensor) != copies[id(tensor)].version for tensor in moved):
+    if any(version_of(tensor) != copies[id(tensor)].version for tensor in moved):
         raise InspectorError(
             "A checkpointed module changed its input in place, so it cannot be run again in "
             "backward. Make that call out of place, or checkpoint another module."
@@ -84,7 +84,7 @@ def movable(arguments: tuple[Any, ...]) -> list[Tensor]:
 
 def _can_move(tensor: Tensor) -> bool:
     """Only a tensor that fills its storage frees it, and comes back with the same strides."""
-    is_plain = type(tensor) is Tensor or compat.is_fake(tensor)
+    is_plain = type(tensor) is Tensor or is_fake(tensor)
     if not is_plain or not tensor.is_cuda or tensor.layout != torch.strided:
         return False
     if tensor.is_nested or not tensor.numel() or (tensor.is_leaf and tensor.requires_grad):
@@ -99,7 +99,7 @@ def _can_move(tensor: Tensor) -> bool:
 
 def _copy_of(tensor: Tensor) -> _HostCopy:
     known: _HostCopy | None = _COPIES[tensor]() if tensor in _COPIES else None
-    if known is None or known.version != compat.version_of(tensor):
+    if known is None or known.version != version_of(tensor):
         _COPIES[tensor] = weakref.ref(known := _HostCopy(tensor))
     return known
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import operator_may_write, watching_kernels
+from inspector.torch_compat.tensors import version_of
 
 _COUNTS = (11, 13)  # with two, a module that computes with its number of tokens shows it
 _RESHAPING = "view _unsafe_view reshape unsqueeze squeeze expand"
@@ -70,9 +71,9 @@ class _Trace:
         shape = (*[1] * (like.dim() - 2), self._count)
         sample = like.new_zeros(*shape, like.shape[-1])
         self._made[sample.untyped_storage()] = True
-        with compat.watching_kernels(self._watch):
+        with watching_kernels(self._watch):
             result = forward(sample)
-        version = compat.version_of(sample)
+        version = version_of(sample)
         if type(result) is not Tensor or result.shape[:-1] != shape or version:
             raise _MixesTokensError
         return Tokenwise(result.shape[-1], result.dtype, self._is_random)
@@ -92,7 +93,7 @@ class _Trace:
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         self._is_random |= is_random
         has_tokens = any(map(self._has_tokens, operands))
-        if compat.operator_may_write(op):
+        if operator_may_write(op):
             written = _tensors([kwargs["out"]]) if "out" in kwargs else operands[:1]
             if any(each.untyped_storage() not in self._made for each in written):
                 raise _MixesTokensError  # it keeps state

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from inspector.remedies.tokenwise import Slicing
 from inspector.results.errors import InspectorError
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.recompute import checkpointed
+from inspector.torch_compat.tensors import version_of
 
 # From a matrix of logits, and which of all the tokens they are, to a figure for each.
 Reduction = Callable[[Tensor, slice], Tensor]
@@ -47,7 +47,7 @@ class HeadCall:
 
     def _state(self) -> list[tuple[int, int]]:
         tensors = [self.hidden, *self.head.module.parameters()]
-        return [(id(tensor), compat.version_of(tensor)) for tensor in tensors]
+        return [(id(tensor), version_of(tensor)) for tensor in tensors]
 
     def check(self) -> None:
         if self.is_outdated or self._state() != self._versions:

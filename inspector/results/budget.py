@@ -28,7 +28,7 @@ class Overheads(NamedTuple):
         return self.lasting + max(peak, self.update) + self.margin
 
 
-class Scope(NamedTuple):
+class BudgetCoverage(NamedTuple):
     total: bool
     optimizer: str | None
     accumulate: int = 1
@@ -77,14 +77,14 @@ class Scope(NamedTuple):
         )
 
 
-def scope_of(total: bool, optimizer: Any, accumulate: int = 1, ranks: int = 1) -> Scope:
+def coverage_of(total: bool, optimizer: Any, accumulate: int = 1, ranks: int = 1) -> BudgetCoverage:
     """Naming an optimizer implies `total`, and so do several micro-batches or ranks."""
     for name, count in ("accumulate", accumulate), ("ranks", ranks):
         if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
             raise InspectorError(f"{name} cannot be {count!r}. Give a whole number, 1 or more.")
     counts = int(accumulate), int(ranks)
     if optimizer is None or str(optimizer).lower() == "none":
-        return Scope(bool(total) or max(counts) > 1, None, *counts)
+        return BudgetCoverage(bool(total) or max(counts) > 1, None, *counts)
     if not isinstance(optimizer, str) or optimizer.lower() not in _STATE_COPIES:
         given = optimizer if isinstance(optimizer, str) else type(optimizer).__name__
         raise InspectorError(
@@ -92,10 +92,10 @@ def scope_of(total: bool, optimizer: Any, accumulate: int = 1, ranks: int = 1) -
             f"{suggestion(given.lower(), _STATE_COPIES)} Name one of {', '.join(_STATE_COPIES)}; "
             "or measure yours with track, and take it off the budget."
         )
-    return Scope(True, optimizer.lower(), *counts)
+    return BudgetCoverage(True, optimizer.lower(), *counts)
 
 
-class Means(NamedTuple):
+class AllowedRemedies(NamedTuple):
     """What a plan may use besides checkpoints, and whether it must treat all blocks alike."""
 
     offload: bool = False
@@ -103,7 +103,7 @@ class Means(NamedTuple):
     uniform: bool = False
 
 
-def means_of(allow: Any, uniform: bool) -> Means:
+def allowed_remedies(allow: Any, uniform: bool) -> AllowedRemedies:
     """`allow` has names, or is one text with commas."""
     known = ("offload", "chunk")
     given = allow.split(",") if isinstance(allow, str) else allow or ()
@@ -116,11 +116,14 @@ def means_of(allow: Any, uniform: bool) -> Means:
                 f"A plan cannot be allowed to {name!r}.{suggestion(name, known)} Name offload, "
                 "chunk or both."
             )
-    return Means("offload" in names, "chunk" in names, bool(uniform))
+    return AllowedRemedies("offload" in names, "chunk" in names, bool(uniform))
 
 
-def all_scopes() -> list[Scope]:
-    return [Scope(False, None), *(Scope(True, name) for name in (None, *_STATE_COPIES))]
+def all_coverages() -> list[BudgetCoverage]:
+    return [
+        BudgetCoverage(False, None),
+        *(BudgetCoverage(True, name) for name in (None, *_STATE_COPIES)),
+    ]
 
 
 def parse_budget(budget: Any) -> Limit:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+from inspector.present.screen.fit import answer_parts, verdict_parts
+from inspector.present.screen.text import Parts
 from inspector.results.files import csv_files, json_text
 from inspector.results.fit_schema import FitDocument, RemedyRow
 from inspector.results.frames import frame_of
 from inspector.results.result import MeasuredResult
-from inspector.results.screen.fit import answer_parts, verdict_parts
-from inspector.results.screen.text import Parts
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 
-from inspector.results.schema import Document, ModuleRow, NodeRow, SavedRow
+from inspector.results.schema import ModuleRow, NodeRow, ProfileDocument, SavedRow
 from inspector.results.trace import lineage
 
 _CONTAINERS = ("ModuleList", "ModuleDict")
 
 
-def held_tensors(document: Document) -> list[SavedRow]:
+def held_tensors(document: ProfileDocument) -> list[SavedRow]:
     """In execution order. What no node keeps, such as the loss or a cache, has no `saved_by`."""
     return _held(document["nodes"], document["saved"])
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from inspector.present.screen.plan import plan_parts
+from inspector.present.screen.plan_code import plan_code, segments_of
+from inspector.present.screen.text import Parts
 from inspector.results import schema
 from inspector.results.errors import InspectorError
 from inspector.results.frames import frame_of
 from inspector.results.result import StoredResult
-from inspector.results.screen.plan import plan_parts
-from inspector.results.screen.plan_code import plan_code, segments_of
-from inspector.results.screen.text import Parts
 
 if TYPE_CHECKING:
     import torch

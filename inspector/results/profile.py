@@ -6,21 +6,21 @@ import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from inspector.present.screen.profile import profile_parts
+from inspector.present.screen.text import Parts
 from inspector.results import schema
 from inspector.results.advised import Advised
 from inspector.results.errors import InspectorError
 from inspector.results.files import csv_files, json_text
 from inspector.results.frames import frame_of
 from inspector.results.result import MeasuredResult
-from inspector.results.screen.profile import profile_parts
-from inspector.results.screen.text import Parts
 from inspector.results.trace import Trace
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Profile(Advised, MeasuredResult[schema.Document]):
+class Profile(Advised, MeasuredResult[schema.ProfileDocument]):
     """What one training step keeps in memory. Made by `inspect` or `load`.
 
     Sizes are in bytes. An unknown value is missing, never zero.
@@ -115,7 +115,7 @@ def trace_of(profile: Profile) -> Trace | None:
     return profile._trace
 
 
-def graph_of(document: schema.Document) -> schema.GraphRecord:
+def graph_of(document: schema.ProfileDocument) -> schema.GraphRecord:
     if document["graph"] is None:
         raise InspectorError(
             "This profile was saved in format 1, which has the tables but not the graph. Measure "

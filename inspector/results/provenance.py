@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from inspector.results.notices import Notice, notice
-from inspector.results.schema import Document, Environment
+from inspector.results.schema import Environment, ProfileDocument
 from inspector.results.sizes import format_size
 
 SNAPSHOT = "snapshot"  # the `origin` of a run that was read from one of torch's memory snapshots
@@ -47,7 +47,7 @@ def origin_text(environments: Iterable[Environment]) -> str:
     return f"Measured on {' and on '.join(devices)}." if devices else ""
 
 
-def capacity_text(document: Document) -> str:
+def capacity_text(document: ProfileDocument) -> str:
     """An inspection runs one call at a time, so it succeeds where the step would not."""
     environment = document["environment"]
     total, context = (environment.get(f"gpu_{part}_bytes") for part in ("total", "context"))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from inspector.results.notices import Notice, notice
-from inspector.results.schema import Document, GraphRecord
+from inspector.results.schema import GraphRecord, ProfileDocument
 
 _DRAWS = "rand rand_like randn randint randperm bernoulli multinomial uniform random".split()
 
 
-def random_path_notices(document: Document) -> list[Notice]:
+def random_path_notices(document: ProfileDocument) -> list[Notice]:
     if not (graph := document["graph"]):
         return []
     if (index := _draw_for_python(graph)) is not None:

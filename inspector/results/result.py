@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from inspector.present.screen.notebook import render_html
+from inspector.present.screen.text import Parts, render
 from inspector.results.files import json_text, write_files
-from inspector.results.screen.notebook import render_html
-from inspector.results.screen.text import Parts, render
 
 _Document = TypeVar("_Document", bound=Mapping[str, Any])
 

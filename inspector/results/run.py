@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from inspector.results import schema, spread
+from inspector.present.screen.advice import advice_table
+from inspector.present.screen.run import run_parts
+from inspector.present.screen.text import Parts
+from inspector.results import rank_tables, schema
 from inspector.results.advised import Advised
 from inspector.results.errors import InspectorError
 from inspector.results.files import csv_files, json_text
 from inspector.results.frames import frame_of
 from inspector.results.result import MeasuredResult
-from inspector.results.screen.advice import advice_table
-from inspector.results.screen.run import run_parts
-from inspector.results.screen.text import Parts
 from inspector.results.trace import Trace
 
 if TYPE_CHECKING:
@@ -106,16 +106,16 @@ class Run(Advised, MeasuredResult[schema.RunDocument]):
     @functools.cached_property
     def devices(self) -> pd.DataFrame:
         """A row per device, with its peak of everything alive. The other tables are the first's."""
-        return _with_categories(spread.device_rows(self._document), schema.DeviceRow)
+        return _with_categories(rank_tables.device_rows(self._document), schema.DeviceRow)
 
     def on_device(self, device: object) -> Run:
         """The same run on another of its `devices`, such as "cuda:1" or "cpu"."""
-        return Run(spread.on_device(self._document, str(device)))
+        return Run(rank_tables.on_device(self._document, str(device)))
 
     @functools.cached_property
     def ranks(self) -> pd.DataFrame:
         """A row per rank that was measured, with its peak of everything alive."""
-        rows = self._document.get("ranks") or [spread.rank_row(self._document)]
+        rows = self._document.get("ranks") or [rank_tables.rank_row(self._document)]
         return _with_categories(rows, schema.RankRow)
 
     @property

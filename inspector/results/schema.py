@@ -50,7 +50,7 @@ class CheckpointingSwitch(TypedDict):
     training: bool
 
 
-class Settings(TypedDict, total=False):
+class AdviceFacts(TypedDict, total=False):
     """What advice needs to know of a step, and its memory does not show."""
 
     attention: list[AttentionRecord]
@@ -235,7 +235,7 @@ class Verification(TypedDict):
     peak_bytes: int
 
 
-class Document(WithNotices):
+class ProfileDocument(WithNotices):
     format: Literal["inspector-profile"]
     version: Literal[3]
     model: str
@@ -251,7 +251,7 @@ class Document(WithNotices):
     saved: list[SavedRow]
     modules: list[ModuleRow]
     graph: GraphRecord | None  # None if it was measured under version 1
-    settings: NotRequired[Settings]
+    settings: NotRequired[AdviceFacts]
     lines: NotRequired[dict[str, str]]  # the statement at each `source` that could be read
 
 
@@ -435,7 +435,7 @@ class RunDocument(DeviceFigures, WithNotices):
     module_types: dict[str, str]  # empty if it was tracked under version 1
     other_devices: NotRequired[list[OtherDevice]]
     ranks: NotRequired[list[RankRow]]
-    settings: NotRequired[Settings]
+    settings: NotRequired[AdviceFacts]
 
 
 FindingKind = Literal["unused", "oversized_view", "duplicate", "wide_mask", "dead_branch"]

@@ -14,7 +14,7 @@ _NUMBER = rf"(?:(?:{_DIGITS})(?:\.\d*)?|\.\d+)(?:e[+-]?\d{{1,2}})?"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECASE)
 # Below this, a number with decimals and no unit is a share or has lost its unit. Above, it is
 # bytes that a script has computed.
-_LEAST_COMPUTED_BYTES = 1024
+_MIN_COMPUTED_BYTES = 1024
 
 
 def round_up(nbytes: int, step: int = 512) -> int:
@@ -38,7 +38,7 @@ def parse_size(text: str, takes_percent: bool = False) -> int:
         )
     digits, prefix, binary = match.groups()
     number = Decimal(digits.replace(",", ""))
-    if not prefix and 0 < number < _LEAST_COMPUTED_BYTES and ("." in digits or number % 1):
+    if not prefix and 0 < number < _MIN_COMPUTED_BYTES and ("." in digits or number % 1):
         share = f" or {(100 * number).normalize():f}%" * (takes_percent and number <= 1)
         doubt = "could be a share or a percentage, or lack its unit" if share else "lacks its unit"
         raise InspectorError(f"The size {text!r} {doubt}. Did you mean {digits}GiB{share}?")

@@ -8,8 +8,8 @@ import torch
 
 from inspector.results.errors import InspectorError
 from inspector.runtime.tensors import find_tensors
-from inspector.runtime.torch_compat import distributed
 from inspector.runtime.workloads.step import Step
+from inspector.torch_compat import distributed
 
 
 def parse_device(device: Any) -> torch.device:

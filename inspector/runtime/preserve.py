@@ -15,8 +15,16 @@ import numpy
 import torch
 from torch import Tensor, UntypedStorage
 
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import contents, parts_of, storages_of
+from inspector.torch_compat.tensors import (
+    base_or_self,
+    gradient_hooks,
+    is_pending_lazy,
+    is_wrapper,
+    set_version,
+    storage_key,
+    version_of,
+)
 
 # Kernels update running statistics and observers without saying so. Those are all small, so
 # small tensors are copied up front, and large ones only before a call that may write to them.
@@ -143,7 +151,7 @@ class Guard:
         modules = [
             module
             for module in root.modules()
-            if id(module) not in self._modules and not compat.is_pending_lazy(module)
+            if id(module) not in self._modules and not is_pending_lazy(module)
         ]
         self._modules.update((id(module), module) for module in modules)
         self._python.add_modules(modules)
@@ -170,16 +178,14 @@ class Guard:
         if id(tensor) in self._tensors:
             return
         is_leaf = tensor.is_leaf
-        hooks = [(live, dict(live)) for live in compat.gradient_hooks(tensor)] if is_leaf else []
-        dense = tensor.layout is torch.strided and not (
-            tensor.is_nested or compat.is_wrapper(tensor)
-        )
+        hooks = [(live, dict(live)) for live in gradient_hooks(tensor)] if is_leaf else []
+        dense = tensor.layout is torch.strided and not (tensor.is_nested or is_wrapper(tensor))
         self._tensors[id(tensor)] = _TensorState(
             tensor,
             tensor.data if dense else None,
             tensor.requires_grad,
             is_leaf,
-            compat.version_of(tensor),
+            version_of(tensor),
             tensor.grad if is_leaf else None,
             hooks,
         )
@@ -189,9 +195,9 @@ class Guard:
     def before_write(self, tensor: Tensor) -> None:
         """Keep a tensor's values. This keeps the tensor alive no longer than it would live."""
         for storage in storages_of(tensor):
-            kept = self._values.get(compat.storage_key(storage))
+            kept = self._values.get(storage_key(storage))
             if storage.device.type != "meta" and (kept is None or kept[0]() is None):
-                self._values[compat.storage_key(storage)] = (weakref.ref(storage), storage.clone())
+                self._values[storage_key(storage)] = (weakref.ref(storage), storage.clone())
 
     @contextlib.contextmanager
     def unseen_writes(self, tensors: Iterable[Tensor]) -> Iterator[None]:
@@ -229,11 +235,11 @@ class Guard:
 
     def _rewind_tensor(self, state: _TensorState) -> None:
         tensor = state.tensor
-        if compat.version_of(tensor) != state.version and not self._has_values(state):
+        if version_of(tensor) != state.version and not self._has_values(state):
             self.overwritten.append(tensor)
         if state.is_leaf:
             if not tensor.is_leaf:  # an in-place op gave it a history
-                compat.base_or_self(tensor).detach_()
+                base_or_self(tensor).detach_()
             if tensor.is_leaf:
                 _disarm(tensor)
         if state.data is not None and not _same_view(tensor, state.data):
@@ -241,11 +247,11 @@ class Guard:
         if tensor.is_leaf and tensor.requires_grad != state.requires_grad:
             tensor.requires_grad_(state.requires_grad)
         # The values are back, so a backward that the user has pending may still use them.
-        compat.set_version(tensor, state.version)
+        set_version(tensor, state.version)
 
     def _has_values(self, state: _TensorState) -> bool:
         return all(
-            part.is_meta or compat.storage_key(part.untyped_storage()) in self._values
+            part.is_meta or storage_key(part.untyped_storage()) in self._values
             for part in parts_of(state.tensor if state.data is None else state.data)
         )
 
@@ -260,7 +266,7 @@ class Guard:
 
 def _disarm(leaf: Tensor) -> None:
     leaf.grad = None
-    for hooks in compat.gradient_hooks(leaf):
+    for hooks in gradient_hooks(leaf):
         hooks.clear()
 
 
@@ -270,7 +276,7 @@ def _bytes(storage: UntypedStorage) -> Tensor:
 
 def _same_view(a: Tensor, b: Tensor) -> bool:
     def describe(t: Tensor) -> tuple[Any, ...]:
-        storage = compat.storage_key(t.untyped_storage())
+        storage = storage_key(t.untyped_storage())
         return storage, t.shape, t.stride(), t.storage_offset(), t.dtype
 
     return describe(a) == describe(b)

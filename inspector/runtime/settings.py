@@ -10,21 +10,22 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from inspector.results.schema import AttentionRecord, CheckpointingSwitch, Settings
-from inspector.runtime import torch_compat as compat
+from inspector.results.schema import AdviceFacts, AttentionRecord, CheckpointingSwitch
 from inspector.runtime.attention import DESCRIBERS
 from inspector.runtime.interception.arguments import Args, Kwargs
-from inspector.runtime.source_lines import current_line
+from inspector.torch_compat.allocator import cuda_allocator_settings
+from inspector.torch_compat.source_lines import current_line
+from inspector.torch_compat.tensors import overrides_off
 
 _SWITCH = re.compile(
     r"_?(use_|enable_)?((grad|gradient|activation)s?_)?checkpoint(ing|_activations)?"
 )
-_MOST_ATTENTION_RECORDS = 256  # generation has one for each length
+_MAX_ATTENTION_RECORDS = 256  # generation has one for each length
 
 
 class SettingsLog:
     def __init__(self) -> None:
-        self.record = Settings()
+        self.record = AdviceFacts()
         self._modules: set[str] = set()
         self._attention: set[object] = set()
         self._update_bytes: dict[int, int] = {}  # by the optimizer's id. One may wrap another
@@ -45,31 +46,31 @@ class SettingsLog:
                     self.record.setdefault("checkpointing", []).append(switch)
 
     def note_call(self, op: str, args: Args, kwargs: Kwargs) -> None:
-        if op in DESCRIBERS and len(self._attention) < _MOST_ATTENTION_RECORDS:
+        if op in DESCRIBERS and len(self._attention) < _MAX_ATTENTION_RECORDS:
             # The call itself will tell what is wrong with its arguments.
-            with compat.overrides_off(), contextlib.suppress(Exception):
+            with overrides_off(), contextlib.suppress(Exception):
                 self._note_attention(op, args, kwargs)
         elif op == "checkpoint" and torch.is_grad_enabled():
             self.record["has_checkpoints"] = True
             if kwargs.get("use_reentrant"):
-                with compat.overrides_off():
+                with overrides_off():
                     self._note_reentrant(args)
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._update_bytes:
-            with compat.overrides_off():
+            with overrides_off():
                 self._update_bytes[id(optimizer)] = _least_update_bytes(optimizer)
             self.record["least_update_bytes"] = max(self._update_bytes.values())
         known, kind = self.record.setdefault("optimizers", {}), type(optimizer)
         if kind.__name__ not in known and "foreach" in getattr(optimizer, "defaults", ()):
             known[kind.__name__] = "fused" in inspect.signature(kind.__init__).parameters
 
-    def on(self, device: torch.device, first_reserved_bytes: int | None) -> Settings:
+    def on(self, device: torch.device, first_reserved_bytes: int | None) -> AdviceFacts:
         """With those of the device's allocator."""
         if device.type != "cuda":
             return self.record
-        return self.record | Settings(
-            expandable_segments=compat.cuda_allocator_settings()["expandable_segments"],
+        return self.record | AdviceFacts(
+            expandable_segments=cuda_allocator_settings()["expandable_segments"],
             first_reserved_bytes=first_reserved_bytes or 0,
         )
 

@@ -12,9 +12,9 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
 
-from inspector.runtime.source_lines import file_of
+from inspector.torch_compat.source_lines import file_of
 
-_MOST_LINES, _LONGEST_LINE = 12, 300
+_MAX_LINES, _LONGEST_LINE = 12, 300
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
 
 
@@ -33,8 +33,8 @@ def _text_at(source: str) -> str:
     if not 1 <= number <= len(lines):
         return ""
     start, stop = _statements("".join(lines)).get(number, (number, number))
-    first = start if number - start < _MOST_LINES else number
-    last = min(stop, first + _MOST_LINES - 1)
+    first = start if number - start < _MAX_LINES else number
+    last = min(stop, first + _MAX_LINES - 1)
     shown = textwrap.dedent("".join(lines[first - 1 : last])).splitlines()
     cut = [line[:_LONGEST_LINE] + "..." * (len(line) > _LONGEST_LINE) for line in shown]
     return "\n".join(["..."] * (first > start) + cut + ["..."] * (last < stop)).rstrip()

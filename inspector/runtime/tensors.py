@@ -14,8 +14,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from inspector.results.graph import Layout
-from inspector.runtime import torch_compat as compat
-from inspector.runtime.torch_compat import Edge, GradFn
+from inspector.torch_compat.autograd import Edge, GradFn, made_since, saved_by
+from inspector.torch_compat.tensors import (
+    base_or_self,
+    coo_parts,
+    has_storage,
+    is_fake,
+    is_wrapper,
+    nested_parts,
+    outside_transforms,
+)
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _PLAIN_CONTAINERS = frozenset({*_SEQUENCES, dict, collections.OrderedDict})
@@ -92,21 +100,21 @@ def field_of(output: Any, name: str) -> Any:
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that hold a tensor's bytes: itself, unless it is sparse or a wrapper."""
-    if compat.is_wrapper(tensor):
+    if is_wrapper(tensor):
         if hasattr(tensor, "__tensor_flatten__"):
             inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         else:
             inner = list(vars(tensor).values())
         return [part for each in find_tensors(inner) for part in parts_of(each)] or [tensor]
-    if compat.has_storage(tensor):
-        return [tensor, *compat.nested_parts(tensor)] if tensor.is_nested else [tensor]
+    if has_storage(tensor):
+        return [tensor, *nested_parts(tensor)] if tensor.is_nested else [tensor]
     if tensor.layout is torch.sparse_coo:
-        return compat.coo_parts(tensor.detach())
+        return coo_parts(tensor.detach())
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
-    inner_tensor = compat.outside_transforms(tensor)
+    inner_tensor = outside_transforms(tensor)
     return [] if inner_tensor is tensor else parts_of(inner_tensor)
 
 
@@ -132,7 +140,7 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
     if tensor.layout is torch.jagged:
         return tuple(size if type(size) is int else -1 for size in tensor.shape)
-    sizes = compat.nested_parts(tensor)[0].t().tolist()
+    sizes = nested_parts(tensor)[0].t().tolist()
     return (tensor.size(0), *(row[0] if len(set(row)) == 1 else -1 for row in sizes))
 
 
@@ -157,15 +165,15 @@ def _kind(tensor: Tensor) -> str:
         return "nested"
     if tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return "special"
-    if type(tensor) in (Tensor, torch.nn.Parameter) or compat.is_fake(tensor):
-        return "dense" if compat.has_storage(tensor) else "special"
+    if type(tensor) in (Tensor, torch.nn.Parameter) or is_fake(tensor):
+        return "dense" if has_storage(tensor) else "special"
     return type(tensor).__name__
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its elements lie in its one storage, at its strides."""
-    special = tensor.is_nested or tensor.is_quantized or compat.is_wrapper(tensor)
-    return compat.has_storage(tensor) and not special
+    special = tensor.is_nested or tensor.is_quantized or is_wrapper(tensor)
+    return has_storage(tensor) and not special
 
 
 def history_of(tensor: Tensor) -> GradFn | None:
@@ -173,7 +181,7 @@ def history_of(tensor: Tensor) -> GradFn | None:
     try:
         return tensor.grad_fn
     except RuntimeError:
-        return compat.base_or_self(tensor).grad_fn
+        return base_or_self(tensor).grad_fn
 
 
 def edge_of(tensor: Tensor) -> Edge | None:
@@ -185,7 +193,7 @@ def walk_graph(
     roots: Iterable[GradFn], since: int, stop: Callable[[GradFn], object] = lambda node: False
 ) -> tuple[list[GradFn], list[Edge]]:
     """The autograd nodes behind `roots` that are numbered `since` or later, and their exits."""
-    inside = dict.fromkeys(root for root in roots if root and compat.made_since(root, since))
+    inside = dict.fromkeys(root for root in roots if root and made_since(root, since))
     exits: dict[Edge, None] = {}
     pending = list(inside)
     while pending:
@@ -193,7 +201,7 @@ def walk_graph(
             following = edge[0]
             if following is None or following in inside:
                 continue
-            if compat.made_since(following, since) and not stop(following):
+            if made_since(following, since) and not stop(following):
                 inside[following] = None
                 pending.append(following)
             else:
@@ -202,7 +210,7 @@ def walk_graph(
 
 
 def saved_tensors(grad_fn: GradFn) -> list[Tensor]:
-    return [tensor for saved in compat.saved_by(grad_fn) for tensor in find_tensors(saved)]
+    return [tensor for saved in saved_by(grad_fn) for tensor in find_tensors(saved)]
 
 
 def stashed_tensors(grad_fn: GradFn) -> list[Tensor]:

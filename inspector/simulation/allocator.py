@@ -18,7 +18,7 @@ from inspector.results.sizes import round_up
 _MIB = 2**20
 _GRANULE = 512
 _LARGEST_SMALL = _MIB  # up to here a block is always split. It is also the most that is left on one
-_LEAST_OWN_SEGMENT, _SEGMENT_STEP = 10 * _MIB, 2 * _MIB
+_MIN_OWN_SEGMENT, _SEGMENT_STEP = 10 * _MIB, 2 * _MIB
 
 # The allowance for what history does. `experiments/budgets.py` tests these.
 _USUAL_REMAINDER = _MIB // 4
@@ -63,7 +63,7 @@ class Allocator(NamedTuple):
 
     def segment(self, size: int) -> int:
         """What it asks the driver for, when no free block fits a large request."""
-        if size < _LEAST_OWN_SEGMENT:
+        if size < _MIN_OWN_SEGMENT:
             return self.large_segment_bytes
         return round_up(size, _SEGMENT_STEP)
 

@@ -17,11 +17,11 @@ from inspector.simulation.costs import (
     CLOSURE,
     UNDEFINED,
     UNNAMED,
+    BackwardContext,
     Cost,
     Gradient,
     Stage,
     Sum,
-    Surroundings,
     layout_bytes,
     summed_layout,
 )
@@ -43,7 +43,7 @@ class Backward:
         self._running = 0
         self.stages: dict[int, list[list[Action]]] = {}  # by node, in the order they run
         self.sums: list[tuple[int, Sum]] = []  # each with the node whose gradient is added
-        self.surroundings: dict[int, Surroundings] = {}  # of the nodes that a gradient reaches
+        self.surroundings: dict[int, BackwardContext] = {}  # of the nodes that a gradient reaches
         self._still_due: collections.Counter[int | None] = collections.Counter()
         self._stored: dict[int, _Tensor] = {}  # `.grad`, by slot
         self._unplayed: dict[int, Callable[[], None]] = {}  # by node
@@ -147,9 +147,9 @@ class Backward:
         """Whether it is a saved tensor that only the recording saw."""
         return local < CLOSURE and self._heap.keep_of(index, local)[2]
 
-    def _surroundings(self, node: Node) -> Surroundings:
+    def _surroundings(self, node: Node) -> BackwardContext:
         tensors = [None if o.slot is None else self._waiting.get(o.slot) for o in node.outputs]
-        return Surroundings(
+        return BackwardContext(
             tuple([tensor.layout if tensor else None for tensor in tensors]),
             frozenset(i for i, t in enumerate(tensors) if t and self._takes_sums(t)),
             self._graph.abandoned_outputs(node),

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import collections
 
-from inspector.results.budget import Overheads, Scope
+from inspector.results.budget import BudgetCoverage, Overheads
 from inspector.results.notices import Notice, notice
-from inspector.results.schema import RESIDENT_KINDS, Document, StorageRecord
+from inspector.results.schema import RESIDENT_KINDS, ProfileDocument, StorageRecord
 from inspector.simulation.allocator import Allocator, BlockSizes
-from inspector.simulation.step import Extra, Simulation, levels_of
+from inspector.simulation.step import LiveRange, Simulation, levels_of
 
 _WORKSPACES = 2  # cuBLAS keeps one for the calling thread, and one for autograd's
 
 
 class BudgetedStep(Simulation):
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: ProfileDocument) -> None:
         super().__init__(document)
         self.blocks = None  # on a CPU a storage takes what it requests
         if document["meter"] == "cuda-allocator":
@@ -29,7 +29,7 @@ class BudgetedStep(Simulation):
     def size_of_unlisted(self, nbytes: int) -> int:
         return self.blocks.counted_unknown(nbytes) if self.blocks else nbytes
 
-    def overheads(self, scope: Scope) -> Overheads:
+    def overheads(self, scope: BudgetCoverage) -> Overheads:
         pairs = zip(self.storages, self.sizes, strict=True)
         before = [(size, s["trained"]) for s, size in pairs if s["kind"] in RESIDENT_KINDS]
         resident, weights = sum(size for size, _ in before), [s for s, trained in before if trained]
@@ -37,7 +37,7 @@ class BudgetedStep(Simulation):
             return cuda_overheads(scope, self.blocks, resident, sum(weights), int(self.levels[-1]))
         return scope.on_cpu(resident, weights, int(self.levels[-1]))
 
-    def needed(self, scope: Scope) -> int:
+    def needed(self, scope: BudgetCoverage) -> int:
         return self.overheads(scope).needed(int(self.levels.max()))
 
 
@@ -48,7 +48,7 @@ def is_sized(storage: StorageRecord) -> bool:
 
 
 def cuda_overheads(
-    scope: Scope, blocks: BlockSizes, resident: int, trained: int, left: int
+    scope: BudgetCoverage, blocks: BlockSizes, resident: int, trained: int, left: int
 ) -> Overheads:
     lasting, update = scope.on_cuda(resident, trained, left)
     workspaces = _WORKSPACES * blocks.counted(blocks.allocator.workspace_bytes)
@@ -60,7 +60,7 @@ def rounding_notices(step: Simulation) -> list[Notice]:
     if max(allocator.roundup_divisions) <= 1:
         return []
     roundings = (
-        Extra(born, step.death[n], allocator.rounded(storage["bytes"]) - step.sizes[n])
+        LiveRange(born, step.death[n], allocator.rounded(storage["bytes"]) - step.sizes[n])
         for n, born in step.born.items()
         if is_sized(storage := step.storages[n])
     )

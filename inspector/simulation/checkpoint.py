@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from inspector.results.schema import ModuleCallRecord, ProductRecord
-from inspector.simulation.step import Change, Extra, Simulation, levels_of
+from inspector.simulation.step import Change, LiveRange, Simulation, levels_of
 
 _RANDOM_STATE_BYTES = 5056  # of the CPU's generator. A GPU's is on the host too
 # What checkpointing costs in Python, roughly: for each call, and for each operator if selective.
@@ -165,7 +165,7 @@ class Checkpoint:
         """`keep` has the labels of the products that are not recomputed."""
         step, kept, trigger = self._step, self._kept(keep), self._trigger
         change.calls.append(self._nodes)
-        extras = [Extra(step.starts[self._nodes.start], self._end, self._state_bytes)]
+        extras = [LiveRange(step.starts[self._nodes.start], self._end, self._state_bytes)]
         moved = self.movable if offload else set()
         for number in self.call["inputs"]:
             if number in step.born and number not in moved:
@@ -180,25 +180,27 @@ class Checkpoint:
         for product in kept:
             until = trigger if trigger is not None and product.node in self._run else self._end
             change.hold(product.storage, until)
-            extras.append(Extra(step.starts[product.node], until, product.other_bytes))
+            extras.append(LiveRange(step.starts[product.node], until, product.other_bytes))
         selective = [
-            Extra(step.starts[index], step.starts[index + 1], nbytes)
+            LiveRange(step.starts[index], step.starts[index + 1], nbytes)
             for index, nbytes in self._extra_bytes.items()
             if keep
         ]
         if trigger is not None:
             again = [
-                Extra(trigger, until, step.sizes[number])
+                LiveRange(trigger, until, step.sizes[number])
                 for number, until in self._kept_until.items()
                 if until > trigger
             ]
-            again.append(Extra(trigger, self._end, self._buffer_bytes))
+            again.append(LiveRange(trigger, self._end, self._buffer_bytes))
             extras += again
             peak = self._recomputation_peak(kept, selective) + self._lead(trigger)
             above = peak + self._state_bytes - sum(extra.nbytes for extra in again)
             above -= sum(extra.nbytes for extra in inside.extras if extra.start == trigger)
             recomputations[trigger] = max(above, recomputations.get(trigger, above))
-            extras += (Extra(trigger, self._input_until(n), step.sizes[n]) for n in sorted(moved))
+            extras += (
+                LiveRange(trigger, self._input_until(n), step.sizes[n]) for n in sorted(moved)
+            )
         change.recomputations += recomputations.items()
         change.extras += (extra for extra in (*extras, *selective) if extra.nbytes)
 
@@ -216,7 +218,7 @@ class Checkpoint:
         ticks = [trigger, *step.stage_starts[step.stage_at(trigger) : last + 1]]
         return int(step.levels[ticks].max() - step.levels[trigger])
 
-    def _recomputation_peak(self, kept: list[_Product], selective: list[Extra]) -> int:
+    def _recomputation_peak(self, kept: list[_Product], selective: list[LiveRange]) -> int:
         """It repeats the lifetimes of forward. Kept products are there from its start."""
         step = self._step
         ticks = range(step.starts[self._reached.start], step.starts[self._reached.stop])
@@ -224,7 +226,7 @@ class Checkpoint:
         numbers = [number for index in self._reached for number in step.temporaries[index]]
         numbers += (number for index in self._run for number in step.made[index])
         lives = [
-            Extra(0 if n in cached else step.born[n], self._death(n), step.sizes[n])
+            LiveRange(0 if n in cached else step.born[n], self._death(n), step.sizes[n])
             for n in numbers
         ]
         others = sum(product.other_bytes for product in cached.values())

@@ -10,10 +10,10 @@ import itertools
 import math
 from typing import NamedTuple
 
-from inspector.results.schema import Document, TensorRecord
+from inspector.results.schema import ProfileDocument, TensorRecord
 from inspector.results.sizes import element_bytes
 from inspector.simulation.rewriting import Rewrite
-from inspector.simulation.step import Extra, Simulation, levels_of
+from inspector.simulation.step import LiveRange, Simulation, levels_of
 
 # For each token: its row and its label, which last as long as the loss; and a row and three losses.
 _LASTING_BYTES, _PASSING_BYTES = (8, 8), (8, 4, 4, 4)
@@ -33,7 +33,7 @@ def chunking_ms(step: Simulation, head: Head, tokens: int) -> float:
     return again + _SLICE_MS * math.ceil(head.tokens / tokens)
 
 
-def chunked(document: Document, head: Head, tokens: int) -> Document:
+def chunked(document: ProfileDocument, head: Head, tokens: int) -> ProfileDocument:
     step = Simulation(document)
     rewrite, (first, *_, last) = Rewrite(step), head.nodes
     lives = _slice_lives(step, head, tokens)
@@ -71,7 +71,7 @@ def chunked(document: Document, head: Head, tokens: int) -> Document:
     return rewrite.document
 
 
-def _slice_lives(step: Simulation, head: Head, tokens: int) -> dict[int, Extra]:
+def _slice_lives(step: Simulation, head: Head, tokens: int) -> dict[int, LiveRange]:
     """By storage of the logits' size: when its like is alive for a slice, and how large it is."""
     last_use = {number: index for index in head.nodes for number in step.used[index]}
     lives = _lives_in_head(step, head, tokens)
@@ -89,11 +89,11 @@ def _slice_lives(step: Simulation, head: Head, tokens: int) -> dict[int, Extra]:
             death = max([used, *step.keepers[number].values()])
         whole = counts[0] if storage["bytes"] % counts[0] == 0 else min(counts)
         share = min(tokens * head.classes / whole, 1)
-        lives[number] = Extra(born, death, math.ceil(storage["bytes"] * share))
+        lives[number] = LiveRange(born, death, math.ceil(storage["bytes"] * share))
     return lives
 
 
-def _lives_in_head(step: Simulation, head: Head, tokens: int) -> dict[int, Extra]:
+def _lives_in_head(step: Simulation, head: Head, tokens: int) -> dict[int, LiveRange]:
     """The logits, and the scratch space of the products, which may or may not grow with them."""
     first, count, lives = head.nodes[0], head.tokens * head.classes, {}
     (logits,) = step.nodes[first]["outputs"][0][0]
@@ -109,13 +109,13 @@ def _lives_in_head(step: Simulation, head: Head, tokens: int) -> dict[int, Extra
         is_like_weight = head.tokens <= 4 * width and storage["bytes"] >= width * head.classes
         nbytes = copies * tokens * head.classes + rest
         if number == logits:  # a slice's gradient is taken with respect to them
-            lives[number] = Extra(born, step.end, nbytes)
+            lives[number] = LiveRange(born, step.end, nbytes)
         else:
-            lives[number] = Extra(born, death, storage["bytes"] if is_like_weight else nbytes)
+            lives[number] = LiveRange(born, death, storage["bytes"] if is_like_weight else nbytes)
     return lives
 
 
-def _at_peak(lives: dict[int, Extra], ticks: range) -> list[int]:
+def _at_peak(lives: dict[int, LiveRange], ticks: range) -> list[int]:
     tick = ticks.start + int(levels_of(lives.values(), ticks).argmax())
     return [life.nbytes for life in lives.values() if life.start <= tick < life.stop]
 

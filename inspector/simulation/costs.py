@@ -19,7 +19,7 @@ CLOSURE = -2  # in place of a freed local: all that a checkpoint's function refe
 UNDEFINED = Layout((0,), (1,), "float32", "cpu", "undefined")
 
 
-class Surroundings(NamedTuple):
+class BackwardContext(NamedTuple):
     """What the rest of the step decides about one call."""
 
     incoming: Incoming
@@ -92,10 +92,10 @@ class Cost:
     kernels: KernelsRecord | None = None
     failure: str | None = None  # why this is an estimate
     # It holds for these. None if forward's autocast cache was in the way of its backward.
-    surroundings: Surroundings | None = None
+    surroundings: BackwardContext | None = None
     adds_gradients: bool = False  # two gradients meet inside its backward
 
-    def holds_for(self, real: Surroundings) -> bool:
+    def holds_for(self, real: BackwardContext) -> bool:
         if self.failure:  # perhaps only under a gradient that the step does not have
             return all(real.incoming)
         if not (any(real.incoming) or real.own_casts or self.keeps or self.unnamed):

@@ -11,11 +11,11 @@ from inspector.simulation.backward import Backward
 from inspector.simulation.costs import (
     CLOSURE,
     UNNAMED,
+    BackwardContext,
     Cost,
     Keep,
     LocalStorage,
     Sum,
-    Surroundings,
     local_for,
 )
 from inspector.simulation.heap import Allocation, Heap, Requests
@@ -38,7 +38,7 @@ class Ledger:
     forward: list[list[list[Action]]]  # by node: its stages
     backward: dict[int, list[list[Action]]] = field(default_factory=dict)  # in the order they run
     sums: list[tuple[int, Sum]] = field(default_factory=list)
-    surroundings: dict[int, Surroundings] = field(default_factory=dict)  # of those same nodes
+    surroundings: dict[int, BackwardContext] = field(default_factory=dict)  # of those same nodes
 
 
 def add_up(graph: Graph, costs: list[Cost], device: str, is_noisy: bool) -> Ledger:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from inspector.results.schema import Document, EventRow, TraceStorage
+from inspector.results.schema import EventRow, ProfileDocument, TraceStorage
 from inspector.results.trace import Trace, TraceBuilder
 from inspector.simulation.step import Simulation
 
 
-def predicted_trace(document: Document) -> Trace:
+def predicted_trace(document: ProfileDocument) -> Trace:
     step = Simulation(document)
     # An activation that no node made is an alias, or belongs to a call that was measured whole.
     numbers = [

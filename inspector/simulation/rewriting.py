@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inspector.results.schema import Action, Document, GraphRecord, NodeRecord, StorageRecord
+from inspector.results.schema import Action, GraphRecord, NodeRecord, ProfileDocument, StorageRecord
 from inspector.simulation.step import Direction, Simulation
 
 
@@ -22,7 +22,7 @@ class Rewrite:
         self._own: set[int] = set()
 
     @property
-    def document(self) -> Document:
+    def document(self) -> ProfileDocument:
         """Only its graph is changed, and not its totals."""
         return {**self._document, "graph": self._graph}
 
@@ -56,7 +56,7 @@ class Rewrite:
         return stage + [("drop", number) for number in numbers]
 
 
-def accumulating(document: Document) -> Document:
+def accumulating(document: ProfileDocument) -> ProfileDocument:
     """A later micro-batch, in which a finished gradient is added to `.grad` and then freed."""
     step = Simulation(document)
     rewrite, last_use = Rewrite(step), {}

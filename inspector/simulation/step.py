@@ -13,13 +13,13 @@ from typing import Literal, NamedTuple
 import numpy
 
 from inspector.results.profile import graph_of
-from inspector.results.schema import Document, StorageRecord
+from inspector.results.schema import ProfileDocument, StorageRecord
 from inspector.results.sizes import allocated_size
 
 Direction = Literal["forward", "backward"]
 
 
-class Extra(NamedTuple):
+class LiveRange(NamedTuple):
     """Bytes that are alive from the tick `start` up to, but not at, `stop`."""
 
     start: int
@@ -33,7 +33,7 @@ class Change:
 
     calls: list[range] = field(default_factory=list)  # of nodes, whose droppable keeps it drops
     holds: dict[int, int] = field(default_factory=dict)  # by storage: until which tick
-    extras: list[Extra] = field(default_factory=list)  # memory that only this schedule has
+    extras: list[LiveRange] = field(default_factory=list)  # memory that only this schedule has
     # Each runs just before a tick, and peaks so many bytes above what is alive there.
     recomputations: list[tuple[int, int]] = field(default_factory=list)
 
@@ -47,7 +47,7 @@ class Simulation:
     A storage is alive from the tick `born` up to, but not at, its `death`.
     """
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: ProfileDocument) -> None:
         self.document, self.rows = document, document["nodes"]
         self.graph = graph = graph_of(document)
         self.nodes, self.storages = nodes, storages = graph["nodes"], graph["storages"]
@@ -126,7 +126,7 @@ class Simulation:
     @functools.cached_property
     def levels(self) -> numpy.ndarray:
         """The bytes that the step has allocated, at each tick."""
-        lives = (Extra(born, self.death[n], self.sizes[n]) for n, born in self.born.items())
+        lives = (LiveRange(born, self.death[n], self.sizes[n]) for n, born in self.born.items())
         return levels_of(lives, range(self.end))
 
     def levels_under(self, changes: Iterable[Change]) -> numpy.ndarray:
@@ -142,14 +142,14 @@ class Simulation:
         levels = self.levels + levels_of(self.differences(joint), range(self.end))
         return numpy.concatenate([levels, levels + recomputing])
 
-    def differences(self, change: Change) -> list[Extra]:
+    def differences(self, change: Change) -> list[LiveRange]:
         """What it adds to the levels. An extra whose stop is before its start takes bytes away."""
         covered = set[int]().union(*change.calls)
         extras = list(change.extras)
         for number in {*change.holds, *(n for index in covered for n in self.droppable[index])}:
             if number in self.born:
                 death = max(self.death_without(number, covered), change.holds.get(number, 0))
-                extras.append(Extra(self.death[number], death, self.sizes[number]))
+                extras.append(LiveRange(self.death[number], death, self.sizes[number]))
         return extras
 
     def death_without(self, number: int, checkpointed: Container[int]) -> int:
@@ -173,7 +173,7 @@ class Simulation:
         return bisect.bisect_right(self.stage_starts, tick) - 1
 
 
-def levels_of(extras: Iterable[Extra], ticks: range) -> numpy.ndarray:
+def levels_of(extras: Iterable[LiveRange], ticks: range) -> numpy.ndarray:
     """Their sum at each of these ticks."""
     return sum_of(numpy.fromiter(itertools.chain(*extras), "int64").reshape(-1, 3), ticks)
 

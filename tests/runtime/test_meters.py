@@ -13,7 +13,6 @@ from torch import nn
 import inspector
 from inspector.engines import inspect as inspection
 from inspector.runtime import host_memory
-from inspector.runtime import torch_compat as _torch_compat
 from inspector.runtime.meters import nvml
 from inspector.runtime.meters.cpu import CpuAllocatorMeter
 from inspector.runtime.meters.cuda import CudaAllocatorMeter
@@ -108,7 +107,7 @@ def test_without_allocator_events_the_process_meter_stands_in(monkeypatch):
     def missing():
         raise AttributeError("no legacy profiler")
 
-    monkeypatch.setattr(_torch_compat, "start_allocator_events", missing)
+    monkeypatch.setattr("inspector.runtime.meters.cpu.start_allocator_events", missing)
     profile = inspector.inspect(nn.Linear(4, 4), torch.ones(4))
     assert profile.meter == "process" and "process meter was used" in str(profile)
     with pytest.raises(inspector.InspectorError, match="Use the meter 'process'"):

@@ -189,7 +189,7 @@ def writes_to_torch(tree):
     def is_torchs(node):
         while isinstance(node, ast.Attribute):
             node = node.value
-        return isinstance(node, ast.Name) and node.id in {*roots, "_C", "compat"}
+        return isinstance(node, ast.Name) and node.id in {*roots, "_C"}
 
     for node in ast.walk(tree):
         match node:
@@ -210,5 +210,5 @@ def test_no_other_module_patches_torch():
         if "emulation" not in path.relative_to(ROOT).parts
         for target in writes_to_torch(ast.parse(path.read_text(encoding="utf-8")))
     }
-    emulations = ("__init__.py", "torch.cuda._device_count_nvml")  # lasts, as the GPU does
+    emulations = ("allocator.py", "torch.cuda._device_count_nvml")  # lasts, as the GPU does
     assert found == {(PATCHES.name, "Replacements"), emulations}

@@ -10,11 +10,11 @@ import transformers
 import inspector
 from inspector import emulation
 from inspector.emulation.catalogue import CATALOGUE
+from inspector.jobs.job import Job
 from inspector.runtime.workloads.step import Step
 from inspector.studies.fit.anatomy import anatomy_of, remedied
-from inspector.studies.fit.job import TrainingJob
 from inspector.studies.fit.pasting import Remedy
-from tests.support.plain_job import Job
+from tests.support.plain_job import PlainJob
 
 MIB = 2**20
 LLAMA = {
@@ -53,7 +53,7 @@ def fit(run):
 @pytest.mark.starts_emulation
 @pytest.mark.timeout(600)
 def test_plain_scripts_do_what_it_says(tmp_path, llama):
-    job = Job(llama, "rtx4090", 8, 2048, dtype="bfloat16", gpu_memory="4GiB")
+    job = PlainJob(llama, "rtx4090", 8, 2048, dtype="bfloat16", gpu_memory="4GiB")
     answer, context = job.fit(tmp_path, "--out", "out"), CATALOGUE["rtx4090"].context_bytes
     assert not answer["fits"] and answer["capacity_bytes"] == 4096 * MIB
     assert (
@@ -83,7 +83,7 @@ def test_plain_scripts_do_what_it_says(tmp_path, llama):
 @pytest.mark.slow
 @pytest.mark.starts_emulation
 def test_weights_that_are_too_large_stop_it_early(tmp_path, llama):
-    answer = Job(llama, "h200", 1, 64, gpu_memory="2000MiB").fit(tmp_path)
+    answer = PlainJob(llama, "h200", 1, 64, gpu_memory="2000MiB").fit(tmp_path)
     (note,) = (each for each in answer["notice_codes"] if each["code"] == "too_large")
     assert note["fields"]["bytes"] == pytest.approx(16 * (LINEAR + OTHERS) + 64 * MIB, rel=0.01)
     assert answer["largest"] == 0 and not any(
@@ -201,7 +201,7 @@ def test_offloading_takes_the_place_of_a_models_own_checkpoints(library):
         model, inputs = transformers.GPT2Model(config), inputs.long()
         model.gradient_checkpointing_enable()
     anatomy = anatomy_of(Step(model.cuda(), (inputs.cuda(),)), torch.device("cuda"))
-    base = TrainingJob("mine.py:build", {})
+    base = Job("mine.py:build", {})
     job = base.changed(checkpointed=2, offload=True)
     with remedied(model, job, anatomy):
         assert not is_on()

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import inspector
 from inspector import InspectorError
+from inspector.jobs.job import Job
 from inspector.runtime.workloads.optimizers import find_optimizer
-from inspector.studies.fit.job import Anatomy, JobOutcome, TrainingJob
+from inspector.studies.fit.job import JobOutcome, ModelStructure
 from inspector.studies.fit.largest import find_largest
 from inspector.studies.fit.pasting import Remedy
 from tests.support.paths import DATA
@@ -73,8 +74,8 @@ def test_a_size_that_memory_does_not_depend_on_ends():
 @given(st.text(st.characters(codec="utf-8", exclude_characters="."), min_size=1, max_size=8))
 def test_a_modules_name_stays_text_in_the_lines_to_paste(name):
     blocks = [f"x{name}.{number}" for number in (0, 1, 3)] + [f"y{name}"]
-    anatomy = Anatomy(blocks, f"z{name}", [], 512, 512, True, True, False, None, None)
-    base, asked = TrainingJob("a:b", {}), []
+    anatomy = ModelStructure(blocks, f"z{name}", [], 512, 512, True, True, False, None, None)
+    base, asked = Job("a:b", {}), []
     code = Remedy(base, base.changed(checkpointed=4, chunk_loss=True), anatomy).code()
 
     class Recorder:

@@ -17,7 +17,7 @@ from tests.support import script_oracle
 STEPS = 5
 
 
-class Job(NamedTuple):
+class PlainJob(NamedTuple):
     target: str  # hf:FOLDER of a language model, timm:NAME, torchvision:NAME or module:function
     gpu: str
     batch: int
@@ -152,7 +152,7 @@ def _train(job, code):
 
 if __name__ == "__main__":
     try:
-        print(_train(Job(*json.loads(sys.argv[1])), sys.argv[2]))
+        print(_train(PlainJob(*json.loads(sys.argv[1])), sys.argv[2]))
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":
             raise

@@ -11,19 +11,19 @@ from inspector.analysis.advice import (
     checkpointing,
     fragmentation,
     logits,
-    piles,
+    retention,
     shortage,
     small_ops,
     weights,
 )
 from inspector.analysis.advice.evidence import Evidence
-from inspector.results.schema import AdviceRow, Document, RunDocument
+from inspector.results.schema import AdviceRow, ProfileDocument, RunDocument
 from inspector.results.trace import Trace
 
-_FINDERS = (logits, attention, small_ops, checkpointing, weights, piles, fragmentation)
+_FINDERS = (logits, attention, small_ops, checkpointing, weights, retention, fragmentation)
 
 
-def advice_rows(document: Document | RunDocument, trace: Trace) -> list[AdviceRow]:
+def advice_rows(document: ProfileDocument | RunDocument, trace: Trace) -> list[AdviceRow]:
     """The weightiest first."""
     evidence = Evidence(document, trace)
     found = [diagnosis for finder in _FINDERS for diagnosis in finder.diagnose(evidence)]

@@ -14,8 +14,8 @@ from inspector.analysis.advice.dataflow import (
     backward_of,
 )
 from inspector.analysis.advice.evidence import Diagnosis, Edit, Evidence
+from inspector.results.names import tensor_text
 from inspector.results.schema import AttentionObstacle, AttentionRecord
-from inspector.results.screen.text import tensor_text
 
 CAUSE = "math_attention"
 _SCALED_DOT_PRODUCT, _MULTI_HEAD = "scaled_dot_product_attention", "multi_head_attention_forward"
@@ -135,7 +135,8 @@ def _of_written_out(evidence: Evidence) -> list[Diagnosis]:
         weights = max((graph.result_of(each.softmax) for each in group), key=graph.size)
         advice = f"Attention is written out, and so keeps its weights, {_text(graph, weights)}."
         found += (
-            d._replace(source=source) for d in evidence.judged(CAUSE, edit, f"{advice} {remedy}")
+            d._replace(source=source)
+            for d in evidence.diagnosis_if_large(CAUSE, edit, f"{advice} {remedy}")
         )
     return found
 
@@ -207,7 +208,7 @@ def _of_math_kernel(evidence: Evidence) -> list[Diagnosis]:
             f"{'' if shown is None else f', {_text(graph, shown)}'}. "
         ) + " ".join(_OBSTACLES[each] for each in obstacles)
         failure = evidence.failure or {}
-        if diagnoses := evidence.judged(CAUSE, edit, advice):
+        if diagnoses := evidence.diagnosis_if_large(CAUSE, edit, advice):
             found += diagnoses
         elif failure.get("source") == source and _CERTAIN.intersection(obstacles):
             found.append(Diagnosis(CAUSE, source, advice, failure["requested_bytes"] or 0))

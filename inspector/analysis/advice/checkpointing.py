@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 from inspector.analysis.advice.dataflow import CallGraph, LinkedCall, backward_of
 from inspector.analysis.advice.evidence import Diagnosis, Edit, Evidence
+from inspector.results.names import counted, pattern
 from inspector.results.schema import CheckpointingSwitch
-from inspector.results.screen.text import counted, pattern
 from inspector.results.trace import lineage
 
 CAUSE = "inactive_checkpointing"
-_MOST_OF_IT, _LEAST_SHARE_IF_UNSURE = 0.9, 0.1
-_LEAST_LAYERS = 8  # in one checkpoint; fewer may be a single block, which cannot be split
+_MAJORITY_SHARE, _MIN_SHARE_IF_UNSURE = 0.9, 0.1
+_MIN_LAYERS = 8  # in one checkpoint; fewer may be a single block, which cannot be split
 
 
 def diagnose(evidence: Evidence) -> list[Diagnosis]:
@@ -46,7 +46,9 @@ def _switched_on_in_vain(evidence: Evidence) -> Iterator[Diagnosis]:
             "That also switches dropout on, which takes some memory."
         )
         advice = f"`{attribute}` is on, but nothing is recomputed in {_listed(blocks)}. {reason}"
-        yield from evidence.judged(CAUSE, edit, advice, _LEAST_SHARE_IF_UNSURE * bool(is_unsure))
+        yield from evidence.diagnosis_if_large(
+            CAUSE, edit, advice, _MIN_SHARE_IF_UNSURE * bool(is_unsure)
+        )
 
 
 def _listed(blocks: list[str]) -> str:
@@ -126,16 +128,16 @@ def _rebuilt_at_once(evidence: Evidence) -> Iterator[Diagnosis]:
             return
         makers = [call for call in graph.calls if call.phase == "backward" and call.reads]
     matrices = {n for call in makers for n in graph.weights_of(call) if len(graph.shape(n)) > 1}
-    if len(matrices) < _LEAST_LAYERS:
+    if len(matrices) < _MIN_LAYERS:
         return
     size = graph.trace.size_of(rebuilt)
     held = graph.trace.size_of(n for n in alive if graph.storages[n]["category"] == "activation")
-    if evidence.matters(size, 0.5) and size >= _MOST_OF_IT * held:
+    if evidence.matters(size, 0.5) and size >= _MAJORITY_SHARE * held:
         advice = (
             "One checkpoint covers nearly the whole forward, so backward makes all of it again at "
             "once. Checkpoint each block by itself."
         )
-        yield evidence.unsure(CAUSE, makers[0].source, advice, size)
+        yield evidence.diagnosis_without_saving(CAUSE, makers[0].source, advice, size)
 
 
 def _is_only_recomputation(evidence: Evidence) -> bool:

@@ -17,7 +17,7 @@ ARITHMETIC = (
     *"log1p tanh sigmoid erf sin cos softplus clamp clip clamp_min clamp_max where".split(),
 )
 _WEIGHTS = ("parameter", "buffer", "communication")
-_MOST_REMAINDER = 2**20 + 512  # that CUDA's allocator leaves on a block
+_MAX_REMAINDER = 2**20 + 512  # that CUDA's allocator leaves on a block
 
 
 @dataclass(eq=False)
@@ -77,14 +77,14 @@ class CallGraph:
         """Without what the allocator has added, as far as its shape tells."""
         size, dtype = self.size(number), self.storages[number]["dtype"]
         exact = self.count(number) * element_bytes(dtype) if dtype else size
-        return exact if max(size - _MOST_REMAINDER, size // 2) <= exact <= size else size
+        return exact if max(size - _MAX_REMAINDER, size // 2) <= exact <= size else size
 
     def has_elements(self, number: int, count: int) -> bool:
         """A kernel's own storage has only its size to go by."""
         if self.storages[number]["shape"] is not None:
             return self.count(number) == count
         size = self.size(number)
-        slack = 0 if self.storages[number]["device"] == "cpu" else min(_MOST_REMAINDER, count - 1)
+        slack = 0 if self.storages[number]["device"] == "cpu" else min(_MAX_REMAINDER, count - 1)
         return any(0 <= size - count * width <= slack for width in (1, 2, 4, 8))
 
     def weight_behind(self, number: int) -> int | None:

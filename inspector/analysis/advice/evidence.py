@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inspector.analysis.advice.dataflow import CallGraph
-from inspector.results.schema import UNKNOWN, Settings
+from inspector.results.schema import UNKNOWN, AdviceFacts
 from inspector.results.sizes import format_size
 from inspector.results.trace import Trace
-from inspector.simulation.step import Extra, levels_of
+from inspector.simulation.step import LiveRange, levels_of
 
-LEAST_SHARE = 0.05  # of the peak; a smaller gain is not worth a change
+MIN_SHARE = 0.05  # of the peak; a smaller gain is not worth a change
 _CUT_SHORT = {"out_of_memory", "block_raised", "snapshot_out_of_memory"}
 # Under these, a lower peak could lie in a part of the step that the trace does not have.
 _PARTIAL = {"thinned_trace", "peak_without_detail", "snapshot_incomplete", "own_profiler_on_cpu"}
@@ -35,7 +35,7 @@ class Edit:
     def __init__(self, graph: CallGraph) -> None:
         self._graph = graph
         self.ends: dict[int, int] = {}
-        self.extras: list[Extra] = []
+        self.extras: list[LiveRange] = []
         self.is_exact = True  # the remedy is known well enough to state its effect
 
     def remove(self, numbers: Iterable[int]) -> None:
@@ -50,12 +50,12 @@ class Edit:
 
     def add(self, start: int, stop: int, nbytes: int) -> None:
         if start < stop:
-            self.extras.append(Extra(start, stop, nbytes))
+            self.extras.append(LiveRange(start, stop, nbytes))
 
     def changes(self) -> np.ndarray:
         """To the total, at each time."""
         graph = self._graph
-        moved = (Extra(graph.freed[n], end, graph.size(n)) for n, end in self.ends.items())
+        moved = (LiveRange(graph.freed[n], end, graph.size(n)) for n, end in self.ends.items())
         return levels_of([*moved, *self.extras], range(graph.trace.end))
 
     def main_source(self) -> str | None:
@@ -75,7 +75,7 @@ class Evidence:
         """`document` is a profile's or a run's."""
         self.document = document
         self.trace, self.graph = trace, CallGraph(trace)
-        self.settings: Settings = document.get("settings", {})
+        self.settings: AdviceFacts = document.get("settings", {})
         self.codes = {each["code"] for each in document.get("notice_codes", ())}
         self.is_profile = "nodes" in document
         self.is_cpu = document["environment"].get("device") == "cpu"
@@ -111,24 +111,30 @@ class Evidence:
         lives = enumerate(zip(self.graph.born, self.graph.freed, strict=True))
         return [number for number, (born, freed) in lives if born <= self.moment < freed]
 
-    def matters(self, nbytes: int, least_share: float = LEAST_SHARE) -> bool:
+    def matters(self, nbytes: int, least_share: float = MIN_SHARE) -> bool:
         return nbytes > 0 and nbytes >= least_share * self._scale
 
-    def fall(self, edit: Edit) -> int:
+    def peak_reduction(self, edit: Edit) -> int:
         return self.level - int((self.trace.total + edit.changes())[self._times].max())
 
-    def judged(
-        self, cause: str, edit: Edit, advice: str, least_share: float = LEAST_SHARE
+    def diagnosis_if_large(
+        self, cause: str, edit: Edit, advice: str, least_share: float = MIN_SHARE
     ) -> list[Diagnosis]:
         """Nothing, if the remedy would hardly lower the peak."""
-        if not (edit.ends and self.matters(fall := self.fall(edit), least_share)):
+        if not (edit.ends and self.matters(reduction := self.peak_reduction(edit), least_share)):
             return []
         if edit.is_exact and self.is_whole:
-            return [Diagnosis(cause, edit.main_source(), advice, fall, fall)]
+            return [Diagnosis(cause, edit.main_source(), advice, reduction, reduction)]
         size = -int(edit.changes()[self.moment])
-        return [self.unsure(cause, edit.main_source(), advice, size)._replace(weight=fall)]
+        return [
+            self.diagnosis_without_saving(cause, edit.main_source(), advice, size)._replace(
+                weight=reduction
+            )
+        ]
 
-    def unsure(self, cause: str, source: str | None, advice: str, nbytes: int) -> Diagnosis:
+    def diagnosis_without_saving(
+        self, cause: str, source: str | None, advice: str, nbytes: int
+    ) -> Diagnosis:
         """It says how much is alive, in place of how much would be saved."""
         return Diagnosis(cause, source, f"It takes {self.text_of(nbytes)}. {advice}", nbytes)
 
@@ -146,6 +152,10 @@ class Evidence:
             if call and not (is_linked or (is_gradient and self.trace.links)):
                 name = (call.name or "").lstrip("_").lower()
                 totals[call.source] += graph.size(number) * name.startswith(words)
-        if not self.matters(totals.total(), 2 * LEAST_SHARE):
+        if not self.matters(totals.total(), 2 * MIN_SHARE):
             return []
-        return [self.unsure(cause, totals.most_common(1)[0][0], advice, totals.total())]
+        return [
+            self.diagnosis_without_saving(
+                cause, totals.most_common(1)[0][0], advice, totals.total()
+            )
+        ]

@@ -9,8 +9,8 @@ from inspector.results.sizes import format_size
 from inspector.simulation.expandable import ExpandableAllocator
 
 CAUSE = "fragmentation"
-_LEAST_SHARE, _LEAST_BYTES = 0.15, 64 * 2**20  # of reserved memory; some is always cached
-_LEAST_UNUSABLE_SHARE = 0.05
+_MIN_SHARE, _MIN_BYTES = 0.15, 64 * 2**20  # of reserved memory; some is always cached
+_MIN_UNUSABLE_SHARE = 0.05
 _REMEDY = "Set `PYTORCH_ALLOC_CONF=expandable_segments:True` in the environment."
 
 
@@ -23,7 +23,7 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
     allocated = evidence.document.get("allocated_bytes") or evidence.level
     # What was cached before the block began may have nothing to do with it.
     first = settings.get("first_reserved_bytes")
-    least = max(_LEAST_SHARE * reserved, _LEAST_BYTES)
+    least = max(_MIN_SHARE * reserved, _MIN_BYTES)
     if reserved - max(allocated, first or 0) < least:
         return []
     expandable = _reserved_if_expandable(evidence, allocated)
@@ -34,15 +34,15 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
         f"The allocator reserved {format_size(reserved)} for at most {format_size(allocated)} in "
         f"use, because its cached blocks do not fit later requests. {_REMEDY}"
     )
-    fall = reserved - expandable
-    saving = fall if is_known and "thinned_trace" not in evidence.codes else None
-    return [Diagnosis(CAUSE, _most_varied_line(evidence), advice, fall, saving)]
+    reduction = reserved - expandable
+    saving = reduction if is_known and "thinned_trace" not in evidence.codes else None
+    return [Diagnosis(CAUSE, _most_varied_line(evidence), advice, reduction, saving)]
 
 
 def _of_failure(evidence: Evidence, reserved: int) -> list[Diagnosis]:
     failure = evidence.failure or {}
     asked, unusable = failure.get("requested_bytes"), failure.get("reserved_unusable_bytes") or 0
-    if not asked or unusable < max(asked, _LEAST_UNUSABLE_SHARE * reserved):
+    if not asked or unusable < max(asked, _MIN_UNUSABLE_SHARE * reserved):
         return []
     advice = (
         f"The request for {format_size(asked)} failed though {format_size(unusable)} was reserved "

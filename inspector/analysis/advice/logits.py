@@ -12,18 +12,18 @@ from inspector.analysis.advice.dataflow import (
     LinkedCall,
     backward_of,
 )
-from inspector.analysis.advice.evidence import LEAST_SHARE, Diagnosis, Edit, Evidence
-from inspector.results.screen.text import line_text, tensor_text
-from inspector.simulation.step import Extra, levels_of
+from inspector.analysis.advice.evidence import MIN_SHARE, Diagnosis, Edit, Evidence
+from inspector.results.names import line_text, tensor_text
+from inspector.simulation.step import LiveRange, levels_of
 
 _LOSSES = ("cross_entropy", "nll_loss", "log_softmax", "logsumexp")
 _COPIES = (*ARITHMETIC, *CASTS, "contiguous", "clone", "reshape", "flatten", "log_softmax")
 _SLICED = (*_COPIES, *_LOSSES, "gather", "sum", "argmax", "backward")
-_LEAST_TOKENS, _SLICES, _MOST_TOKENS_IN_A_SLICE = 64, 16, 1024
+_MIN_TOKENS, _SLICES, _MAX_TOKENS_IN_A_SLICE = 64, 16, 1024
 _WIDER_THAN_AN_MLP = 7
-_LEAST_COPY = 0.4  # of the logits' bytes: they may be shifted by a token, or cast down
+_MIN_COPY = 0.4  # of the logits' bytes: they may be shifted by a token, or cast down
 # Of the peak. The remedy costs time, and is seldom the thing to do for a narrow output layer.
-_LEAST_SHARE, _LEAST_SHARE_IF_NARROW, _NARROW = 2 * LEAST_SHARE, 1 / 3, 1024
+_MIN_SHARE, _MIN_SHARE_IF_NARROW, _NARROW = 2 * MIN_SHARE, 1 / 3, 1024
 
 
 class _Logits(NamedTuple):
@@ -43,7 +43,7 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
         )
         return evidence.by_op("logits", ("cross_entropy", "log_softmax", "logsoftmax"), advice)
     largest = max(found, key=lambda each: graph.size(each.storages[0]))
-    tokens = min(max(_tokens(graph, largest) // _SLICES, 1), _MOST_TOKENS_IN_A_SLICE)
+    tokens = min(max(_tokens(graph, largest) // _SLICES, 1), _MAX_TOKENS_IN_A_SLICE)
     for each in found:
         _slice(graph, edit, each, min(tokens / _tokens(graph, each), 1))
     first = graph.storages[largest.storages[0]]
@@ -59,8 +59,8 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
     is_narrow = graph.shape(largest.storages[0])[-1] <= _NARROW
     if is_narrow and whole:
         return []
-    least_share = _LEAST_SHARE_IF_NARROW if is_narrow else _LEAST_SHARE
-    return evidence.judged("logits", edit, advice, least_share)
+    least_share = _MIN_SHARE_IF_NARROW if is_narrow else _MIN_SHARE
+    return evidence.diagnosis_if_large("logits", edit, advice, least_share)
 
 
 def _heads(graph: CallGraph) -> list[LinkedCall]:
@@ -105,14 +105,14 @@ def _followed(graph: CallGraph, head: LinkedCall) -> _Logits | None:
     if not results or len(graph.shape(results[-1])) < 2:
         return None
     logits = _Logits(head, max(graph.weights_of(head), key=graph.size), results[-1:], [])
-    least = _LEAST_COPY * graph.size(results[-1])
+    least = _MIN_COPY * graph.size(results[-1])
     for number in logits.storages:
         for call in graph.readers.get(number, ()):
             if call not in logits.calls:
                 logits.calls.append(call)
                 copies = call.made if call.op in (*_SLICED, "softmax") else ()
                 logits.storages.extend(n for n in copies if graph.size(n) >= least)
-    return logits if graph.count(results[-1]) and _tokens(graph, logits) >= _LEAST_TOKENS else None
+    return logits if graph.count(results[-1]) and _tokens(graph, logits) >= _MIN_TOKENS else None
 
 
 def _tokens(graph: CallGraph, logits: _Logits) -> int:
@@ -133,7 +133,7 @@ def _slice(graph: CallGraph, edit: Edit, logits: _Logits, share: float) -> None:
     _, width = _size_of_layer(graph, logits.head)
     words = graph.shape(logits.storages[0])[-1]
     weights = graph.count(logits.weight) if graph.shape(logits.weight) else words * width
-    least, count = _LEAST_COPY * graph.size(logits.storages[0]), graph.count(logits.storages[0])
+    least, count = _MIN_COPY * graph.size(logits.storages[0]), graph.count(logits.storages[0])
     gone = [*logits.storages, *(n for n in logits.head.made if graph.has_elements(n, count))]
     for number in graph.born_in(backward):
         is_like_weight = weights != count and graph.has_elements(number, weights)
@@ -143,7 +143,7 @@ def _slice(graph: CallGraph, edit: Edit, logits: _Logits, share: float) -> None:
         elif graph.size(number) >= least and not is_like_weight:
             gone += [number] * (graph.freed[number] <= backward.stop)
     edit.remove(gone)
-    lives = [Extra(graph.born[n], graph.freed[n], graph.size(n)) for n in dict.fromkeys(gone)]
+    lives = [LiveRange(graph.born[n], graph.freed[n], graph.size(n)) for n in dict.fromkeys(gone)]
     forward = range(logits.head.start, max(c.stop for c in (logits.head, *logits.calls)) + 1)
     edit.add(forward.start, forward.start + 1, round(share * levels_of(lives, forward).max()))
     if backward:  # each slice goes forward again, and its logits stay

@@ -48,7 +48,9 @@ def diagnose(evidence: Evidence, found: list[Diagnosis]) -> Iterator[Diagnosis]:
             advice += ", with accumulation"
             advice += ", or gradient checkpointing" * (not evidence.settings.get("has_checkpoints"))
         advice += ". `inspector fit` measures each."
-        yield evidence.unsure("activations", saved.most_common(1)[0][0], advice, saved.total())
+        yield evidence.diagnosis_without_saving(
+            "activations", saved.most_common(1)[0][0], advice, saved.total()
+        )
 
 
 def _by_line(evidence: Evidence, categories: tuple[str, ...]) -> collections.Counter[str | None]:

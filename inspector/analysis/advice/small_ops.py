@@ -43,7 +43,7 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
             f"{what} is written as {len(ops)} small ops, which keep their results for backward. "
             f"{remedy}{_COMPILING}."
         )
-        found += evidence.judged("unfused_activation", edit, advice)
+        found += evidence.diagnosis_if_large("unfused_activation", edit, advice)
     return found
 
 

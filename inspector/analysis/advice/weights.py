@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from inspector.analysis.advice.dataflow import CallGraph, backward_of
 from inspector.analysis.advice.evidence import Diagnosis, Edit, Evidence
 
-_LEAST_SAVED_CASTS = 0.15  # of the peak. Some are normal, and the remedy changes the results
-_MOST_SIZES = 0.75
+_MIN_SAVED_CASTS = 0.15  # of the peak. Some are normal, and the remedy changes the results
+_MAX_SIZES = 0.75
 _LOOP_COPIES = 2  # of one weight, that an update without foreach has at a time
 
 
@@ -38,8 +38,8 @@ def _optimizer_scratch(evidence: Evidence) -> list[Diagnosis]:
             times = [graph.born[n] for n in scratch]
             largest = _LOOP_COPIES * max(map(graph.size, scratch))
             edit.add(max(times), max(times) + 1, largest)
-            edit.is_exact = largest < 0.1 * evidence.fall(edit)
-    return evidence.judged("optimizer_scratch", edit, f"{advice} {remedy}")
+            edit.is_exact = largest < 0.1 * evidence.peak_reduction(edit)
+    return evidence.diagnosis_if_large("optimizer_scratch", edit, f"{advice} {remedy}")
 
 
 def _autocast_cache(evidence: Evidence) -> list[Diagnosis]:
@@ -51,10 +51,10 @@ def _autocast_cache(evidence: Evidence) -> list[Diagnosis]:
         "Autocast caches a copy of each weight until its block ends, though backward does not need "
         "them that long. Pass `cache_enabled=False` to `torch.autocast`."
     )
-    if found := evidence.judged("autocast_cache", edit, advice):
+    if found := evidence.diagnosis_if_large("autocast_cache", edit, advice):
         return found
     alive = [number for number in evidence.alive() if number in casts]
-    if (size := graph.trace.size_of(alive)) < _LEAST_SAVED_CASTS * evidence.level or not alive:
+    if (size := graph.trace.size_of(alive)) < _MIN_SAVED_CASTS * evidence.level or not alive:
         return []
     advice = (
         "Autocast makes a copy of each weight, and backward keeps it, with or without the cache. "
@@ -62,7 +62,7 @@ def _autocast_cache(evidence: Evidence) -> list[Diagnosis]:
         "blocks and pass `cache_enabled=False`."
     )
     source = graph.maker[max(alive, key=graph.size)].source
-    return [evidence.unsure("autocast_cache", source, advice, size)]
+    return [evidence.diagnosis_without_saving("autocast_cache", source, advice, size)]
 
 
 def _casts(graph: CallGraph) -> Iterator[tuple[int, int]]:
@@ -113,7 +113,7 @@ def _idle_copy(evidence: Evidence) -> list[Diagnosis]:
     ]
     copied = {c: [n for n in idle if graph.has_elements(n, c)] for c in weights}
     # Batches that wait their turn could have the size of one weight, but not of most.
-    if start is None or sum(map(bool, copied.values())) < max(_MOST_SIZES * len(weights), 2):
+    if start is None or sum(map(bool, copied.values())) < max(_MAX_SIZES * len(weights), 2):
         return []
     for number in itertools.chain(*copied.values()):
         edit.free_by(number, start)
@@ -121,4 +121,4 @@ def _idle_copy(evidence: Evidence) -> list[Diagnosis]:
         "A second copy of the weights, as from a loaded checkpoint, stays alive and is never used. "
         '`del` it once it is loaded, or load it with `map_location="cpu"`.'
     )
-    return evidence.judged("idle_copy", edit, advice)
+    return evidence.diagnosis_if_large("idle_copy", edit, advice)

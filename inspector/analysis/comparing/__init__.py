@@ -11,14 +11,14 @@ import pandas as pd
 from inspector.analysis.comparing.changes import Changes, changes_between
 from inspector.analysis.comparing.doubts import doubts_about
 from inspector.analysis.comparing.sides import side_of
+from inspector.loading import ProfileOrPath, load_profile_or_run
+from inspector.present.screen.comparison import change_text, comparison_parts
+from inspector.present.screen.text import Parts
 from inspector.results import schema
 from inspector.results.frames import frame_of
-from inspector.results.loading import ProfileOrPath, load_profile_or_run
 from inspector.results.provenance import device_text
 from inspector.results.result import Result
 from inspector.results.run import Run
-from inspector.results.screen.comparison import change_text, comparison_parts
-from inspector.results.screen.text import Parts
 from inspector.results.sizes import format_size, parse_limit
 
 

@@ -6,7 +6,7 @@ from inspector.analysis.comparing.sides import Side
 from inspector.results.notices import Notice, notice, texts
 from inspector.results.provenance import is_from_snapshot
 from inspector.results.random_paths import random_path_notices
-from inspector.results.schema import Document, RunDocument
+from inspector.results.schema import ProfileDocument, RunDocument
 from inspector.results.trace import Trace
 
 # Of the machine at that moment, and with no effect on a byte count.
@@ -56,7 +56,7 @@ def _is_more_than_a_step(trace: Trace) -> bool:
     return bool(has_update or has_state or sum(map(bool, trace.held_by_forwards())) > 1)
 
 
-def _setting(document: Document | RunDocument) -> dict[str, object]:
+def _setting(document: ProfileDocument | RunDocument) -> dict[str, object]:
     facts = {key: value for key, value in document["environment"].items() if key not in _INCIDENTAL}
     if str(facts.get("device")).startswith("cuda"):
         facts["device"] = "cuda"  # `gpu_name` tells if another index matters

@@ -11,8 +11,8 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from inspector.analysis.comparing.sides import Module
+from inspector.results.names import line_text
 from inspector.results.schema import SavedRow
-from inspector.results.screen.text import line_text
 
 Pair = tuple[SavedRow | None, SavedRow | None]
 

@@ -6,8 +6,8 @@ import collections
 from collections.abc import Mapping
 
 from inspector.analysis.comparing.sides import Side
+from inspector.results.names import line_text
 from inspector.results.schema import UNSORTED, PeakChangeRow
-from inspector.results.screen.text import line_text
 from inspector.results.trace import owner_of
 
 _Key = tuple[str, str | None, str | None, str]  # category, owner, op and perhaps line

@@ -10,7 +10,7 @@ from inspector.results import profile, run
 from inspector.results.holdings import held_tensors
 from inspector.results.provenance import is_from_snapshot
 from inspector.results.result import document_of
-from inspector.results.schema import Document, RunDocument, SavedRow, Shape
+from inspector.results.schema import ProfileDocument, RunDocument, SavedRow, Shape
 from inspector.results.trace import Trace, lineage
 
 _WRAPPED = "_orig_mod"
@@ -29,7 +29,7 @@ class Module(NamedTuple):
 
 
 class Side(NamedTuple):
-    document: Document | RunDocument
+    document: ProfileDocument | RunDocument
     trace: Trace | None
     held: list[SavedRow]
     modules: list[Module]

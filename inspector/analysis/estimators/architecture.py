@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from inspector.results.errors import InspectorError
 from inspector.results.profile import graph_of
-from inspector.results.schema import Document
+from inspector.results.schema import ProfileDocument
 from inspector.results.sizes import element_bytes
 
 ATTENTION, MLP, NORMS, OUTSIDE = "attention", "mlp", "norms", "outside the blocks"
@@ -21,13 +21,13 @@ class Architecture(NamedTuple):
     parts: list[str]  # by node
 
 
-def architecture_of(document: Document) -> Architecture:
+def architecture_of(document: ProfileDocument) -> Architecture:
     """A block is the innermost module call with an attention and, after it, an MLP."""
     return _BlockFinder(document).read()
 
 
 class _BlockFinder:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: ProfileDocument) -> None:
         self._graph = graph = graph_of(document)
         self._calls = [graph["calls"][node["call"]] for node in graph["nodes"]]
         self._ops = [call["op"] for call in self._calls]

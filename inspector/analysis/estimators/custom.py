@@ -20,7 +20,7 @@ from inspector.analysis.estimators.estimate import (
 )
 from inspector.results.errors import InspectorError, describe, suggestion
 from inspector.results.profile import Profile
-from inspector.results.schema import Document
+from inspector.results.schema import ProfileDocument
 
 _REST = "(the rest)"
 
@@ -67,7 +67,7 @@ def _bytes(answer: Any) -> int:
     return round(float(answer))
 
 
-def _by_name(estimates: dict[str, int], document: Document) -> Estimate:
+def _by_name(estimates: dict[str, int], document: ProfileDocument) -> Estimate:
     ops = [row["op"] for row in document["nodes"]]
     modules = [row["module"] for row in document["modules"]]
     no_module = [name for name in estimates if not any(_matches(m, name) for m in modules)]

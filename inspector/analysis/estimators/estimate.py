@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from inspector.results.errors import InspectorError
-from inspector.results.schema import Document
+from inspector.results.schema import ProfileDocument
 
 
 class MeasuredStep(NamedTuple):
     values: Mapping[str, Any]  # a sweep's point, and what the user set
     held_bytes: int
-    document: Document | None  # a sweep's profiles may not be at hand
+    document: ProfileDocument | None  # a sweep's profiles may not be at hand
     used: set[str]  # where a user's function notes the values that it took
 
-    def need_document(self) -> Document:
+    def need_document(self) -> ProfileDocument:
         if self.document is None:
             raise InspectorError(
                 "The profile of this point is missing. Keep the sweep's .profiles folder beside "
@@ -56,7 +56,9 @@ def estimate_by(
     return Estimate(sum(estimates.values()), covered, parts, is_of_whole_step)
 
 
-def measured_by_node(document: Document, first: Collection[int] = ()) -> collections.Counter[int]:
+def measured_by_node(
+    document: ProfileDocument, first: Collection[int] = ()
+) -> collections.Counter[int]:
     """Each saved activation goes to the earliest node that keeps it, among `first` if any does."""
     indices = {row["node"]: index for index, row in enumerate(document["nodes"])}
     measured: collections.Counter[int] = collections.Counter()

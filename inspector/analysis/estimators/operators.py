@@ -16,9 +16,9 @@ from inspector.analysis.estimators.estimate import (
 from inspector.analysis.estimators.formulas import FORMULAS, NotCoveredError, Op
 from inspector.analysis.estimators.symbols import Symbol
 from inspector.results.graph import Layout
+from inspector.results.names import pattern
 from inspector.results.profile import graph_of
 from inspector.results.schema import GraphRecord, NodeRecord, TensorRecord, ValueRecord
-from inspector.results.screen.text import pattern
 from inspector.results.sizes import element_bytes
 
 

@@ -23,8 +23,8 @@ from inspector.analysis.estimators.estimate import (
 )
 from inspector.results.errors import InspectorError
 from inspector.results.graph import COMPILED_OPS
+from inspector.results.names import pattern
 from inspector.results.profile import graph_of
-from inspector.results.screen.text import pattern
 from inspector.results.sizes import element_bytes
 
 

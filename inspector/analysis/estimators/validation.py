@@ -13,15 +13,15 @@ import pandas as pd
 
 from inspector.analysis.estimators.catalogue import ESTIMATORS, Estimator, find_estimator
 from inspector.analysis.estimators.estimate import MeasuredStep
+from inspector.loading import ProfileOrPath, load_profile
+from inspector.present.screen.text import Parts
+from inspector.present.screen.validation import validation_parts
 from inspector.results import schema
 from inspector.results.errors import InspectorError, suggestion
 from inspector.results.frames import frame_of, rows_of
-from inspector.results.loading import ProfileOrPath, load_profile
 from inspector.results.notices import notice
 from inspector.results.provenance import origin_text
 from inspector.results.result import Result, document_of
-from inspector.results.screen.text import Parts
-from inspector.results.screen.validation import validation_parts
 from inspector.results.sweep_table import key_column, read_results
 
 _Given = str | Callable[..., Any]

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Iterable
 
 from inspector.analysis.planning.planner import Planner
-from inspector.results.budget import means_of, parse_budget, scope_of
-from inspector.results.loading import ProfileOrPath, load_profile
+from inspector.loading import ProfileOrPath, load_profile
+from inspector.results.budget import allowed_remedies, coverage_of, parse_budget
 from inspector.results.plan import Plan
 from inspector.results.profile import Profile
 from inspector.results.result import document_of
@@ -48,8 +48,8 @@ def plan(
         BudgetError: No plan fits. It has `minimum_bytes`.
         InspectorError: The profile has no times, or parts that were not measured.
     """
-    limit, scope = parse_budget(budget), scope_of(total, optimizer, accumulate, ranks)
-    means, profile = means_of(allow, uniform), load_profile(profile)
+    limit, scope = parse_budget(budget), coverage_of(total, optimizer, accumulate, ranks)
+    means, profile = allowed_remedies(allow, uniform), load_profile(profile)
     if profile not in _PLANNERS:
         _PLANNERS[profile] = Planner(document_of(profile))
     return Plan(_PLANNERS[profile].plan(limit, scope, means))

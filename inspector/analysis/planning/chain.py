@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy
 
 from inspector.analysis.planning.options import Option
-from inspector.simulation.step import Change, Extra, Simulation, levels_of
+from inspector.simulation.step import Change, LiveRange, Simulation, levels_of
 
-_MOST_STATES = 128  # trades of time against memory that are followed from each place
+_MAX_STATES = 128  # trades of time against memory that are followed from each place
 
 
 class _Link(NamedTuple):
@@ -48,7 +48,7 @@ class Chain:
         longest = {number: step.death[number] for number in self._shared if holds_shared}
         for option in options:
             longest.update({n: max(longest[n], t) for n, t in option.holds.items() if n in longest})
-        held = (Extra(step.death[n], until, step.sizes[n]) for n, until in longest.items())
+        held = (LiveRange(step.death[n], until, step.sizes[n]) for n, until in longest.items())
         self._levels = step.levels + levels_of(held, range(step.end))
         links = [self._checkpointed(option) for option in options]
         places = sorted({0, len(step.nodes), *(place for link in links for place in link[:2])})
@@ -142,11 +142,11 @@ def _best_trades(freed: numpy.ndarray, times: numpy.ndarray) -> numpy.ndarray:
         return order
     quickest = numpy.minimum.accumulate(times[order])
     order = order[numpy.append(True, quickest[1:] < quickest[:-1])][::-1]
-    if len(order) <= _MOST_STATES:
+    if len(order) <= _MAX_STATES:
         return order
     # Of each of some equal ranges of bytes, the one that is furthest below the trend.
     freed, times = freed[order], times[order]
-    ranges = ((freed - freed[0]) / (freed[-1] - freed[0]) * _MOST_STATES / 2).astype(int)
+    ranges = ((freed - freed[0]) / (freed[-1] - freed[0]) * _MAX_STATES / 2).astype(int)
     firsts = numpy.flatnonzero(numpy.diff(ranges, prepend=-1))
     above = times - numpy.interp(freed, freed[firsts], times[firsts])
     return order[numpy.union1d(0, numpy.lexsort((above, ranges))[firsts])]

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 
+from inspector.results.names import line_text
 from inspector.results.schema import CallRecord
-from inspector.results.screen.text import line_text
 from inspector.simulation.chunking import Head
 from inspector.simulation.step import Simulation
 

@@ -16,7 +16,7 @@ from inspector.results.schema import ModuleCallRecord
 from inspector.simulation.checkpoint import Checkpoint
 from inspector.simulation.step import Change, Simulation, levels_of
 
-_MOST_LABELS_IN_FULL = 6  # beyond that, only the best one, the best two, and so on
+_MAX_LABELS_IN_FULL = 6  # beyond that, only the best one, the best two, and so on
 
 
 class Choice(NamedTuple):
@@ -189,7 +189,7 @@ def _label_sets(frames: list[Checkpoint]) -> list[tuple[str, ...]]:
     spoiled = set().union(*(frame.spoiled_labels for frame in frames))
     labels = [label for label in gains if gains[label] and label not in spoiled]
     labels.sort(key=lambda label: sizes[label] / gains[label])
-    if len(labels) > _MOST_LABELS_IN_FULL:
+    if len(labels) > _MAX_LABELS_IN_FULL:
         return [tuple(labels[:count]) for count in range(len(labels) + 1)]
     counts = range(len(labels) + 1)
     return [keep for count in counts for keep in itertools.combinations(labels, count)]

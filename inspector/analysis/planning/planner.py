@@ -15,21 +15,21 @@ from inspector.analysis.planning.uniform import UniformSolver
 from inspector.analysis.planning.variant import Search, Variant, slice_tokens
 from inspector.emulation.catalogue import link_of
 from inspector.results import schema
-from inspector.results.budget import Means, Scope
+from inspector.results.budget import AllowedRemedies, BudgetCoverage
 from inspector.results.errors import BudgetError, InspectorError
+from inspector.results.names import line_text, pattern
 from inspector.results.notices import Notice, add_notices, notice
 from inspector.results.random_paths import random_path_notices
-from inspector.results.screen.text import line_text, pattern
 from inspector.results.sizes import Limit, format_enough, format_size
 from inspector.runtime.host_memory import collector_paused
 from inspector.simulation.chunking import Head
 
-_CHECKPOINTS_ONLY = Means()
+_CHECKPOINTS_ONLY = AllowedRemedies()
 
 
 class Planner:
     @collector_paused()  # it would walk the whole profile again and again
-    def __init__(self, document: schema.Document) -> None:
+    def __init__(self, document: schema.ProfileDocument) -> None:
         self._document, self._link = document, link_of(document["environment"].get("gpu_name"))
         self._variant = functools.cache(functools.partial(Variant, document, link=self._link))
         self._step = self._variant(None, False).step
@@ -61,7 +61,7 @@ class Planner:
         return None
 
     def _solvers(
-        self, scope: Scope, means: Means, goes_further: bool
+        self, scope: BudgetCoverage, means: AllowedRemedies, goes_further: bool
     ) -> Iterator[tuple[Variant, Solver | UniformSolver]]:
         offload = means.offload and not self._offloading_obstacle
         heads = [self._head] if means.chunk and isinstance(self._head, Head) else []
@@ -72,7 +72,7 @@ class Planner:
 
     @collector_paused()
     def plan(
-        self, allowed: Limit, scope: Scope, means: Means = _CHECKPOINTS_ONLY
+        self, allowed: Limit, scope: BudgetCoverage, means: AllowedRemedies = _CHECKPOINTS_ONLY
     ) -> schema.PlanDocument:
         if (budget := allowed.of(unplanned := self._unplanned(scope))) >= unplanned:
             return self._describe(
@@ -99,7 +99,7 @@ class Planner:
 
     @collector_paused()
     def frontier(
-        self, scope: Scope, count: int, means: Means = _CHECKPOINTS_ONLY
+        self, scope: BudgetCoverage, count: int, means: AllowedRemedies = _CHECKPOINTS_ONLY
     ) -> list[schema.PlanDocument]:
         """Plans at evenly spaced budgets, each quicker and larger than the one before."""
         ends = self._lowest(scope, means)[0], self._unplanned(scope)
@@ -111,23 +111,30 @@ class Planner:
                 kept.append(plan)
         return kept
 
-    def _unplanned(self, scope: Scope) -> int:
+    def _unplanned(self, scope: BudgetCoverage) -> int:
         variant = self._variant(None, scope.accumulate > 1)
         return variant.overheads(scope).needed(int(variant.step.levels.max()))
 
-    def _lowest(self, scope: Scope, means: Means) -> tuple[int, Variant, list[Option]]:
+    def _lowest(
+        self, scope: BudgetCoverage, means: AllowedRemedies
+    ) -> tuple[int, Variant, list[Option]]:
         solvers = (*self._solvers(scope, means, False), *self._solvers(scope, means, True))
         plans = ((v.overheads(scope).needed(s.least_bytes), v, s.lowest) for v, s in solvers)
         return min(plans, key=lambda each: each[0])
 
-    def _refusals(self, means: Means) -> Iterator[Notice]:
+    def _refusals(self, means: AllowedRemedies) -> Iterator[Notice]:
         if means.chunk and isinstance(self._head, str):
             yield notice("no_chunk", reason=self._head)
         if means.offload and self._offloading_obstacle:
             yield notice("no_offload", reason=self._offloading_obstacle)
 
     def _describe(
-        self, variant: Variant, chosen: list[Option], budget: int, scope: Scope, means: Means
+        self,
+        variant: Variant,
+        chosen: list[Option],
+        budget: int,
+        scope: BudgetCoverage,
+        means: AllowedRemedies,
     ) -> schema.PlanDocument:
         document, overheads = self._document, variant.overheads(scope)
         types = {row["module"]: row["type"] for row in document["modules"]}
@@ -178,7 +185,7 @@ class Planner:
             plan["peak_in_blocks_bytes"] = peak + overheads.margin
         return plan
 
-    def _notices(self, plan: schema.PlanDocument, means: Means) -> Iterator[Notice]:
+    def _notices(self, plan: schema.PlanDocument, means: AllowedRemedies) -> Iterator[Notice]:
         if plan["chunk"]:
             yield notice("rounded_gradients")
         if plan["host_bytes"]:
@@ -191,7 +198,7 @@ class Planner:
         if any(call["op"] == "checkpoint" for call in self._step.calls):
             yield notice("own_checkpoints")
 
-    def cause(self, scope: Scope, means: Means = _CHECKPOINTS_ONLY) -> str:
+    def cause(self, scope: BudgetCoverage, means: AllowedRemedies = _CHECKPOINTS_ONLY) -> str:
         """Why no plan is lower than the lowest."""
         _, variant, lowest = self._lowest(scope, means)
         step, (lasting, update, _) = variant.step, variant.overheads(scope)
@@ -214,7 +221,7 @@ class Planner:
             f"{self._hint(variant, means, index)}"
         )
 
-    def _hint(self, variant: Variant, means: Means, node: int) -> str:
+    def _hint(self, variant: Variant, means: AllowedRemedies, node: int) -> str:
         options = [*variant.options.simple, *variant.options.further]
         obstacles = variant.options.obstacles
         rows, held = self._document["nodes"], self._document["held_bytes"]

@@ -11,7 +11,7 @@ from inspector.results.schema import ModuleCallRecord
 from inspector.simulation.step import Simulation
 
 _FEWEST_LAYERS = 6  # a shorter one is a block itself
-_MOST_CUTS, _MOST_SPANNED = 24, 8  # so that a long one has no more than 200 segments
+_MAX_CUTS, _MAX_SPANNED = 24, 8  # so that a long one has no more than 200 segments
 
 
 def flat_sequences(step: Simulation) -> dict[str, list[ModuleCallRecord]]:
@@ -44,9 +44,9 @@ def spans(layers: list[ModuleCallRecord], written: dict[int, int]) -> Iterator[t
         for position, call in enumerate(layers)
         if all(written.get(number, -1) < call["start"] for number in call["inputs"])
     ]
-    cuts = [*cuts[:: math.ceil(len(cuts) / _MOST_CUTS) or 1], len(layers)]
+    cuts = [*cuts[:: math.ceil(len(cuts) / _MAX_CUTS) or 1], len(layers)]
     for place, start in enumerate(cuts):
-        stops = cuts[place + 1 : place + 1 + _MOST_SPANNED]
+        stops = cuts[place + 1 : place + 1 + _MAX_SPANNED]
         yield from ((start, stop) for stop in stops if stop - start > 1)
 
 

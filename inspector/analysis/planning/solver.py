@@ -16,19 +16,19 @@ from scipy import optimize, sparse
 from inspector.analysis.planning.chain import Chain
 from inspector.analysis.planning.options import Option
 from inspector.results.files import STDERR, STDOUT, redirected
-from inspector.results.screen.text import pattern
+from inspector.results.names import pattern
 from inspector.simulation.linear import LinearLevels
 from inspector.simulation.step import Simulation
 
 _TIME_GAP, _PEAK_GAP = 0.01, 0.001  # how far from the best an answer may be
 # Limits on work, and not on seconds, so that a profile always gives the same plan.
-_MOST_BRANCHES, _MOST_ROUNDS = 50, 40
+_MAX_BRANCHES, _MAX_ROUNDS = 50, 40
 _STRETCHES = 12  # the highest tick of each is added in one round
 _UNITS_IN_PEAK = 10_000
 _FEW_OPTIONS = 16  # among these HiGHS is quick, whatever the step
 _MANY_OPTIONS = 100  # above these it can take minutes, and a chain that is nearly right is better
 _CHAIN_GAP = 0.02  # the share of a peak that a chain may fail to account for
-_MOST_CORRECTIONS = 4
+_MAX_CORRECTIONS = 4
 
 
 class Solver:
@@ -87,7 +87,7 @@ class Solver:
     def _along(self, chain: Chain, limit: int) -> list[Option] | None:
         """It is asked again for less, by as much as its answer was too high."""
         asked = limit
-        for _ in range(_MOST_CORRECTIONS):
+        for _ in range(_MAX_CORRECTIONS):
             chosen = chain.quickest(asked)
             if (excess := self.peak(chosen) - limit) <= 0:
                 return self._pruned(chosen, limit)
@@ -101,7 +101,7 @@ class Solver:
             return plans[0] if is_exact else min(self.by_depth, *plans, key=self.peak)
         best = self.by_depth
         rows = {self._first_row: 0, int(self._step.levels_under(best).argmax()): 0}
-        for _ in range(_MOST_ROUNDS if self._options else 0):
+        for _ in range(_MAX_ROUNDS if self._options else 0):
             if (chosen := self._solve(rows, None)) is None:
                 break
             levels = self._step.levels_under(chosen)
@@ -128,7 +128,7 @@ class Solver:
         if self._chains and len(self._options) > _MANY_OPTIONS:
             return self._pruned(fallback, limit)
         rows = {self._first_row: 0}  # each with the margin that it is given
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             if (chosen := self._solve(rows, limit)) is None:
                 break
             levels = self._step.levels_under(chosen)
@@ -172,7 +172,7 @@ class Solver:
                     integrality=(numpy.arange(width + 1) < count) & whole,
                     bounds=optimize.Bounds([0] * width + [low], highs),
                     constraints=constraints,
-                    options={"mip_rel_gap": gap, "node_limit": _MOST_BRANCHES},
+                    options={"mip_rel_gap": gap, "node_limit": _MAX_BRANCHES},
                 )
 
         # Among many equal blocks, the kinds of option that a fractional answer uses nearly always

@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Sequence
 
 from inspector.analysis.planning.options import Choice, Option, Options
+from inspector.present.screen.plan_code import kind_of
 from inspector.results.schema import ModuleCallRecord
-from inspector.results.screen.plan_code import kind_of
 
-_MOST_CANDIDATES, _MOST_KINDS = 10, 3
+_MAX_CANDIDATES, _MAX_KINDS = 10, 3
 _NORMS = ("BatchNorm", "InstanceNorm")
 
 
@@ -39,8 +39,8 @@ class UniformSolver:
         for offload in self._ways:
             kinds = [[self._options.of(Choice(n, offload=offload)) for n in k] for k in self._kinds]
             kinds.sort(key=lambda kind: -sum(each.freed_bytes(self._step) for each in kind))
-            for count in range(1, _MOST_KINDS + 1):
-                for some in itertools.combinations(kinds[:_MOST_CANDIDATES], count):
+            for count in range(1, _MAX_KINDS + 1):
+                for some in itertools.combinations(kinds[:_MAX_CANDIDATES], count):
                     chosen = list(itertools.chain(*some))
                     runs = sorted((r.start, r.stop) for each in chosen for r in each.calls)
                     if all(a[1] <= b[0] for a, b in itertools.pairwise(runs)):

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from inspector.analysis.planning.options import Option, Options
 from inspector.analysis.planning.solver import Solver
 from inspector.analysis.planning.uniform import UniformSolver
-from inspector.results.schema import ChunkRecord, Document
+from inspector.results.schema import ChunkRecord, ProfileDocument
 from inspector.simulation.budgeted import BudgetedStep
 from inspector.simulation.chunking import Head, chunked, chunking_ms
 from inspector.simulation.rewriting import accumulating
 from inspector.simulation.step import Simulation
 
 # A slice is a sixteenth of the tokens, within these. Beyond the most, products get no quicker.
-_SLICES, _FEWEST_TOKENS, _MOST_TOKENS = 16, 16, 512
+_SLICES, _FEWEST_TOKENS, _MAX_TOKENS = 16, 16, 512
 
 
 class Search(NamedTuple):
@@ -26,12 +26,14 @@ class Search(NamedTuple):
 
 def slice_tokens(head: Head) -> int:
     return min(
-        max(1 << head.tokens.bit_length() - 1, _FEWEST_TOKENS * _SLICES) // _SLICES, _MOST_TOKENS
+        max(1 << head.tokens.bit_length() - 1, _FEWEST_TOKENS * _SLICES) // _SLICES, _MAX_TOKENS
     )
 
 
 class Variant:
-    def __init__(self, document: Document, head: Head | None, accumulates: bool, link: int) -> None:
+    def __init__(
+        self, document: ProfileDocument, head: Head | None, accumulates: bool, link: int
+    ) -> None:
         self._head, self._link = head, link
         self._single = chunked(document, head, slice_tokens(head)) if head else document
         self._accumulates = accumulates

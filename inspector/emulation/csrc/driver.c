@@ -44,8 +44,8 @@ int cuModuleLoad(void **module) { return inspector_new_handle(module); }
 int cuModuleLoadData(void **module) { return inspector_new_handle(module); }
 int cuModuleGetFunction(void **function) { return inspector_new_handle(function); }
 int cuFuncGetAttribute(int *value, int attribute) {
-    enum { MOST_THREADS = 0 };
-    *value = attribute == MOST_THREADS ? 1024 : 0;
+    enum { MAX_THREADS = 0 };
+    *value = attribute == MAX_THREADS ? 1024 : 0;
     return OK;
 }
 

@@ -18,7 +18,7 @@ struct gpu {
 };
 extern struct gpu inspector_gpu;
 
-#define MOST_GPUS 16
+#define MAX_GPUS 16
 extern __thread int inspector_current_device;
 
 #define DEVICE_BOTTOM ((uintptr_t)1 << 48)

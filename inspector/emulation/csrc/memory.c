@@ -16,13 +16,13 @@
 /* Each device has a range of addresses, the first from DEVICE_BOTTOM. */
 #define RANGE_BITS 56
 static uintptr_t bottom_of(int device) { return DEVICE_BOTTOM + ((uintptr_t)device << RANGE_BITS); }
-static int device_at(uintptr_t address) { return (address >> RANGE_BITS) % MOST_GPUS; }
+static int device_at(uintptr_t address) { return (address >> RANGE_BITS) % MAX_GPUS; }
 
 struct region { uintptr_t start; size_t size; };
 struct regions { struct region *all; size_t count; }; /* a device's are in order */
 
-static struct regions devices[MOST_GPUS], pinned;
-static size_t used_bytes[MOST_GPUS];
+static struct regions devices[MAX_GPUS], pinned;
+static size_t used_bytes[MAX_GPUS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void insert(struct regions *regions, size_t index, struct region region) {

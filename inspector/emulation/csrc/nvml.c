@@ -23,7 +23,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count) { *co
 struct memory { size_t total, free, used; };
 int nvmlDeviceGetMemoryInfo(uintptr_t device, struct memory *memory) {
     enum { UNSUPPORTED = 3 };
-    if (!inspector_memory_of || device - 1 >= MOST_GPUS) return UNSUPPORTED;
+    if (!inspector_memory_of || device - 1 >= MAX_GPUS) return UNSUPPORTED;
     inspector_memory_of(device - 1, &memory->free, &memory->total);
     memory->used = memory->total - memory->free;
     return OK;

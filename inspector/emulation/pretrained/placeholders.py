@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from inspector.emulation.calls import KernelCall, Operator, is_dense, results_of, tensors_among
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import TorchDispatchMode, unobserved
+from inspector.torch_compat.tensors import has_storage, overrides_off
 
 SMALL_BYTES = 2**16
 # Without it Linux refuses to map, or to fork a DataLoader's worker with, more than it has RAM for.
@@ -35,25 +36,25 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     _ADDRESSES.add(storage.data_ptr())
     weakref.finalize(pages, _ADDRESSES.discard, storage.data_ptr())
-    with compat.unobserved():
+    with unobserved():
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(tuple(shape))
 
 
 def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """With the strides that `empty_like` would give."""
     layout = torch.empty_like(tensor, device="meta")
-    with compat.unobserved():
+    with unobserved():
         return zeros(layout.shape, dtype).as_strided_(layout.shape, layout.stride())
 
 
 def is_placeholder(tensor: Tensor) -> bool:
     """Views of one count too."""
-    with compat.overrides_off():
+    with overrides_off():
         return (
             type(tensor) in (Tensor, Parameter)
             and tensor.is_cpu
             and is_dense(tensor)
-            and compat.has_storage(tensor)
+            and has_storage(tensor)
             and tensor.untyped_storage().data_ptr() in _ADDRESSES
         )
 
@@ -64,7 +65,7 @@ def are_in(owner: torch.nn.Module | Tensor) -> bool:
     return any(map(is_placeholder, [owner] if isinstance(owner, Tensor) else owner.parameters()))
 
 
-class Propagation(compat.TorchDispatchMode):
+class Propagation(TorchDispatchMode):
     """What the CPU would compute from a placeholder is zeros, and nothing is written to one."""
 
     def __init__(self, *, makes_weights: bool = False) -> None:
@@ -84,7 +85,7 @@ class Propagation(compat.TorchDispatchMode):
         with self:  # under inference_mode, `to` and `contiguous` arrive whole
             result = func.decompose(*args, **kwargs) if func in _COMPOSITES else NotImplemented
         if result is NotImplemented:
-            with compat.overrides_off():
+            with overrides_off():
                 result = _without_values(func, args, kwargs, operands)
         return func(*args, **kwargs) if result is NotImplemented else result
 

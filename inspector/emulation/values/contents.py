@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inspector.emulation.values.supplied import plausible
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.tensors import base_or_self, storage_key_of
 
 _FEW = 64
 
@@ -88,7 +88,7 @@ class Computation:
         self.cost: float = cost + max((source.cost for source in self._sources), default=0)
 
     def results(self) -> list[Tensor]:
-        """The whole storage of each output. Call it under `compat.unobserved`."""
+        """The whole storage of each output. Call it under `unobserved`."""
         if compute := self._compute:
             storages = {each.storage: _storage_before(each) for each in self._outputs}
             results = [storages[each.storage] for each in self._outputs]
@@ -134,12 +134,12 @@ _KNOWN: dict[int, tuple[StorageValues, Any]] = {}
 
 def is_weight(tensor: Tensor) -> bool:
     """A small, frozen parameter is a constant, such as a number of repeats."""
-    base = compat.base_or_self(tensor)
+    base = base_or_self(tensor)
     return isinstance(base, torch.nn.Parameter) and (base.requires_grad or base.numel() > _FEW)
 
 
 def contents_of(tensor: Tensor) -> StorageValues | None:
-    entry = _KNOWN.get(compat.storage_key_of(tensor))
+    entry = _KNOWN.get(storage_key_of(tensor))
     if entry is None or tensor.is_conj() or tensor.is_neg():
         return None
     if is_weight(tensor):
@@ -149,12 +149,12 @@ def contents_of(tensor: Tensor) -> StorageValues | None:
 
 
 def remember(tensor: Tensor, contents: StorageValues) -> None:
-    key, known = compat.storage_key_of(tensor), _KNOWN
+    key, known = storage_key_of(tensor), _KNOWN
     known[key] = (contents, weakref.ref(tensor.untyped_storage(), lambda _: known.pop(key, None)))
 
 
 def forget(tensor: Tensor) -> None:
-    forget_storage(compat.storage_key_of(tensor))
+    forget_storage(storage_key_of(tensor))
 
 
 def forget_owner(alias: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from inspector.emulation.calls import KernelCall
 from inspector.emulation.values.contents import forget_storage
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.tensors import storage_key_of
 
 _RECENT_KERNELS = 8
 
@@ -39,7 +39,7 @@ class ForeignLaunches:
             call.operator.name in ("zero_", "fill_") and not isinstance(value, Tensor) and not value
         )
         for tensor in outputs:
-            key = compat.storage_key_of(tensor)
+            key = storage_key_of(tensor)
             if key in self._zeroed:  # it has other values now, or is another storage
                 self._zeroed[self._zeroed.index(key)] = 0
-        self._zeroed.append(compat.storage_key_of(outputs[0]) if is_zeroing else 0)
+        self._zeroed.append(storage_key_of(outputs[0]) if is_zeroing else 0)

@@ -11,10 +11,11 @@ from torch import Tensor
 from inspector.emulation import caveats
 from inspector.emulation.calls import KernelCall, results_of
 from inspector.emulation.values.contents import TensorValues, contents_of
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import unobserved
+from inspector.torch_compat.tensors import coo_parts
 
 # A larger tensor of unknown values comes back as zeros, which take no RAM.
-_MOST_SUPPLIED_BYTES = 2**20
+_MAX_SUPPLIED_BYTES = 2**20
 
 COUNTING = frozenset(
     "nonzero _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive".split()
@@ -24,7 +25,7 @@ COUNTING = frozenset(
 def values_of(tensor: Tensor) -> Tensor:
     """On the CPU. The caller must not write to it."""
     view = TensorValues.of(tensor, contents_of(tensor))
-    with compat.unobserved():
+    with unobserved():
         values = view.values()
     if view.is_supplied and tensor.numel():
         caveats.current().note_supplied()
@@ -33,7 +34,7 @@ def values_of(tensor: Tensor) -> Tensor:
 
 def are_equal(first: Tensor, second: Tensor) -> bool:
     if contents_of(first) or contents_of(second):
-        with compat.unobserved():
+        with unobserved():
             return torch.equal(values_of(first), values_of(second))
     caveats.current().note_supplied()  # equal shapes get the same values
     return first.shape == second.shape
@@ -41,16 +42,16 @@ def are_equal(first: Tensor, second: Tensor) -> bool:
 
 def copy_to_host(destination: Tensor, source: Tensor) -> None:
     """After the kernel, which has left zeros."""
-    if contents_of(source) or source.nbytes <= _MOST_SUPPLIED_BYTES:
-        with compat.unobserved():
+    if contents_of(source) or source.nbytes <= _MAX_SUPPLIED_BYTES:
+        with unobserved():
             destination.copy_(values_of(source))
     else:
         caveats.current().note_supplied()
 
 
 def distinct_indices(sparse: Tensor) -> int:
-    with compat.unobserved():
-        indices = values_of(compat.coo_parts(sparse)[0])
+    with unobserved():
+        indices = values_of(coo_parts(sparse)[0])
         return indices.unique(dim=1).shape[1] if indices.numel() else 0
 
 
@@ -58,7 +59,7 @@ def run_counting(call: KernelCall, run: Callable[[int], Any]) -> Any:
     """For a kernel that counts on the device how large its result is. `run` takes that count."""
     arguments = {name: value for name, value in call.arguments.items() if name != "out"}
     source = arguments["self"]
-    with compat.unobserved():
+    with unobserved():
         arguments["self"] = values_of(source)
         if source.dtype is torch.bool and contents_of(source) is None:
             arguments["self"] = ~arguments["self"]  # the largest result, not an empty one

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_MOST_DISTINCT = 2**22
+_MAX_DISTINCT = 2**22
 
 
 def plausible(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Floats lie between 0 and 1, like probabilities. Integers are 0, which indexes anything."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return torch.zeros((), dtype=dtype).expand(shape)
-    distinct = shape if math.prod(shape) <= _MOST_DISTINCT else shape[-1:]
+    distinct = shape if math.prod(shape) <= _MAX_DISTINCT else shape[-1:]
     drawn = torch.rand(distinct, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     return drawn.clamp_(0.01, 0.99).to(dtype).expand(shape)
 

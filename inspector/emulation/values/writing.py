@@ -23,15 +23,17 @@ from inspector.emulation.values.contents import (
     seeded,
 )
 from inspector.emulation.values.supplied import even_choices
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.autograd import is_computing_gradients
+from inspector.torch_compat.dispatcher import unobserved
+from inspector.torch_compat.tensors import storage_key_of
 
 # A cost is in bytes moved, and the CPU does about this many FLOPs while it moves one.
 _FLOPS_PER_BYTE = 16
-_MOST_COST = 2**32
+_MAX_COST = 2**32
 # A longer chain, such as a counter's, is computed at once if that is cheap, and otherwise dropped.
-_MOST_DEPTH, _CHEAP = 48, 2**28
+_MAX_DEPTH, _CHEAP = 48, 2**28
 # Tensors from the host are copied. Large ones may be weights that are not parameters yet.
-_SMALL_BYTES, _MOST_COPIED_BYTES = 2**20, 2**28
+_SMALL_BYTES, _MAX_COPIED_BYTES = 2**20, 2**28
 
 _SELECTIONS = frozenset("topk sort argmax argmin max min kthvalue multinomial".split())
 # With these a router puts its weights where its choices say, and zeros elsewhere.
@@ -54,7 +56,7 @@ def uploads_unfollowed() -> Iterator[None]:
         _UNFOLLOWED.pop()
 
 
-class Writing:
+class OutputValueTracker:
     """Make it before the kernel runs: some kernels write to their operands through others."""
 
     def __init__(self, call: KernelCall) -> None:
@@ -111,7 +113,7 @@ class Writing:
         if has_floats and self._unknown and not self._is_routing(outputs[0]):
             return False
         # Remembering a gradient would stop autograd from adding to it in place.
-        if has_floats and compat.is_computing_gradients():
+        if has_floats and is_computing_gradients():
             return False
         if any(t.is_conj() or t.is_neg() or not t.is_cuda or store.is_weight(t) for t in outputs):
             return False
@@ -167,7 +169,7 @@ class Writing:
             if not is_read and tensor.nbytes >= size:
                 before = None
             outputs.append(
-                KernelOutput(TensorValues.of(tensor, before), compat.storage_key_of(tensor), size)
+                KernelOutput(TensorValues.of(tensor, before), storage_key_of(tensor), size)
             )
             if id(tensor) not in self._before:  # a new tensor's gaps are never read
                 missing.append(0)
@@ -176,10 +178,10 @@ class Writing:
                 missing.append(max((before.missing_bytes if before else size) - filled, 0))
             cost += max(size - tensor.nbytes, 0)
         computation = Computation(compute, operands, outputs, cost, is_supplied)
-        if computation.cost > (_MOST_COST if computation.depth < _MOST_DEPTH else _CHEAP):
+        if computation.cost > (_MAX_COST if computation.depth < _MAX_DEPTH else _CHEAP):
             return
-        if computation.depth >= _MOST_DEPTH:
-            with compat.unobserved():
+        if computation.depth >= _MAX_DEPTH:
+            with unobserved():
                 computation.results()
         for position, tensor in enumerate(tensors):
             store.remember(tensor, StorageValues(computation, position, missing[position]))
@@ -236,13 +238,13 @@ def _seed(call: KernelCall) -> int | None:
 def _can_copy(tensor: Tensor) -> bool:
     if store.is_weight(tensor):
         return False
-    room = 0 if _UNFOLLOWED else _MOST_COPIED_BYTES - _COPIED_BYTES[tensor.dtype]
+    room = 0 if _UNFOLLOWED else _MAX_COPIED_BYTES - _COPIED_BYTES[tensor.dtype]
     return tensor.nbytes <= max(room, _SMALL_BYTES)
 
 
 def _copy(tensor: Tensor) -> Tensor:
     """In memory that is not torch's, so that it is not in the figures of the CPU."""
-    with compat.unobserved():
+    with unobserved():
         if not tensor.nbytes:
             return tensor.clone()
         memory = torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype)

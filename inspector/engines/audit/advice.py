@@ -9,12 +9,12 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inspector.results.screen.text import counted, line_text, tensor_text
+from inspector.results.names import counted, line_text, tensor_text
 from inspector.results.sizes import format_size
 
 Described = tuple[tuple[int, ...] | None, str | None]  # shape and dtype
 
-_MOST_LISTED, _MOST_POSITIONS = 3, 8
+_MAX_LISTED, _MAX_POSITIONS = 3, 8
 _ROLES = {"operand": "its operand", "output": "its result", "internal": "its inner tensor"}
 _PRODUCTS = {"mul", "mul_", "rmul", "imul", "multiply"}
 _WHILE_FROZEN = (
@@ -49,7 +49,7 @@ class Copies(NamedTuple):
 
 
 def _listed(texts: list[str]) -> str:
-    return ", ".join(texts[:_MOST_LISTED]) + ", ..." * (len(texts) > _MOST_LISTED)
+    return ", ".join(texts[:_MAX_LISTED]) + ", ..." * (len(texts) > _MAX_LISTED)
 
 
 def _tensors(tensors: Sequence[Described]) -> str:
@@ -75,7 +75,7 @@ def unused(kept: KeptTensors, roles: list[str], positions: list[int]) -> str:
     pairs = zip(roles, kept.tensors, strict=True)
     named = [f"{_ROLES[role]} {tensor_text(*tensor)}" for role, tensor in pairs]
     recipe = f", in `with inspector.remedies.without_saving({', '.join(map(str, positions))})`"
-    fix = f"save only its shape{recipe if 0 < len(positions) <= _MOST_POSITIONS else ''}"
+    fix = f"save only its shape{recipe if 0 < len(positions) <= _MAX_POSITIONS else ''}"
     return _sentence(f"Backward never reads {_listed(named)}", fix, kept) + _WHILE_FROZEN
 
 

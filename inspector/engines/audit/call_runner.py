@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from inspector.engines.audit import samples
-from inspector.engines.audit.rehearsal import Flow, Rehearsal
+from inspector.engines.audit.taint import Flow, TaintPass
 from inspector.engines.inspect.capture.recording import Job
 from inspector.engines.inspect.measure.inventory import Inventory, MismatchError
 from inspector.engines.inspect.measure.schedule import neutral
@@ -32,7 +32,7 @@ class CallRunner:
         """Of the operands, by position, in forward."""
         self._generators.restore()
         operands, positions = self.operands("valid"), range(len(self.job.call.operands))
-        rehearsal = Rehearsal({index: [operand_of(operands, index)] for index in positions})
+        rehearsal = TaintPass({index: [operand_of(operands, index)] for index in positions})
         with (
             neutral(self.job, self.device),
             Trial(self.job, operands).opened() as trial,

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from inspector.engines.audit import samples
 from inspector.engines.audit.call_runner import CallRunner
-from inspector.engines.audit.rehearsal import Flow, Rehearsal, UntestableError
+from inspector.engines.audit.taint import Flow, TaintPass, UntestableError
 from inspector.engines.inspect.measure.inventory import Inventory, MismatchError
 from inspector.engines.inspect.measure.schedule import gradient_like
 from inspector.engines.inspect.measure.trial import Namespace, Trial
 from inspector.results.errors import InspectorError, describe
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import is_plain, parts_of, saved_tensors, walk_graph
+from inspector.torch_compat.tensors import overrides_off
 
-_ENOUGH_WILD_ELEMENTS, _MOST_WILD_DRAWS = 256, 16
-_MOST_TESTED_SINGLY = 4
+_ENOUGH_WILD_ELEMENTS, _MAX_WILD_DRAWS = 256, 16
+_MAX_TESTED_SINGLY = 4
 _MILD: tuple[samples.Distribution, ...] = ("normal", "zero")
 _NOT_DENSE = "it saves a tensor that is not dense, which cannot be changed"
 
@@ -62,7 +62,7 @@ class DependenceTest:
         """A recurrent layer saves thousands of tensors in a few roles. Each role is tested once."""
         self.flow()
         alike = self._alike.get(local, [])
-        return frozenset(alike if len(alike) > _MOST_TESTED_SINGLY else [local])
+        return frozenset(alike if len(alike) > _MAX_TESTED_SINGLY else [local])
 
     def flow(self) -> Flow:
         if self._flow is None and self._obstacle is None:
@@ -99,7 +99,7 @@ class DependenceTest:
         backgrounds = [True] * (scrambled is not None)
         if scrambled is None or not _is_telling(scrambled):
             backgrounds.append(False)
-        draws = min(_ENOUGH_WILD_ELEMENTS // self._fewest_elements, _MOST_WILD_DRAWS)
+        draws = min(_ENOUGH_WILD_ELEMENTS // self._fewest_elements, _MAX_WILD_DRAWS)
         for background, seed in itertools.product(backgrounds, range(draws)):
             if self._differs(background, _Change(group, "wild", seed)):
                 return True
@@ -134,17 +134,17 @@ class DependenceTest:
         if self._operands is None or any(operand.written for operand in runner.job.call.operands):
             self._operands = runner.operands("valid")
         with runner.forward(self._operands) as (trial, inventory):
-            with compat.overrides_off():
+            with overrides_off():
                 _randomize(list(trial.seed(self._incoming).values()))
             yield trial, inventory
 
     def _rehearse(self) -> Flow:
         with self._seeded() as (trial, inventory):
-            with compat.overrides_off():
+            with overrides_off():
                 self._alike = _saved_alike(inventory)  # all runs save the same
                 self.positions = inventory.save_positions()
                 kept = inventory.kept_tensors()
-                rehearsal = Rehearsal(kept)
+                rehearsal = TaintPass(kept)
                 for local, tensors in kept.items():
                     if not all(map(is_plain, tensors)):
                         rehearsal.flow.unknown[local] = _NOT_DENSE
@@ -157,14 +157,14 @@ class DependenceTest:
     def _gradients(self, scrambled: bool, change: _Change | None) -> list[Tensor]:
         fixed = self.flow().fixed
         with self._seeded() as (trial, inventory), contextlib.ExitStack() as stack:
-            with compat.overrides_off():
+            with overrides_off():
                 for local, tensors in inventory.kept_tensors().items():
                     if change and local in change.locals:
                         self._change(tensors, change, local, stack)
                     elif scrambled and local not in fixed:
                         _scramble(tensors, local, stack)
             found = _backward(trial)
-        with compat.overrides_off():
+        with overrides_off():
             return [part.detach() for _, gradient in found for part in parts_of(gradient)]
 
     def _change(
@@ -243,7 +243,7 @@ def _swapped(tensor: Tensor, other: Tensor) -> Iterator[None]:
         tensor.data = other
         yield
     finally:
-        with compat.overrides_off():
+        with overrides_off():
             tensor.data = own
 
 

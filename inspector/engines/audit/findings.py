@@ -18,8 +18,8 @@ from inspector.engines.audit.saved_values import SMALLEST_BYTES, Extent
 from inspector.engines.audit.writes import Writes
 from inspector.engines.inspect.measurement import Measurement, Progress
 from inspector.results.graph import Call, Value
+from inspector.results.names import line_text
 from inspector.results.schema import FindingKind, FindingRow
-from inspector.results.screen.text import line_text
 
 _LARGEST_VIEW = 0.75  # of its storage. Copying a larger one costs time and frees little.
 _IMPLICIT_OPS = ("autocast", "as_strided")  # their nodes can come between a save and its node

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import operator_name
 
 # "index" is also a size, a probability, or anything else that must lie in a range. "number" is
 # handed to Python, or decides a shape.
@@ -68,7 +68,7 @@ _FLOAT_INDICES = {
 @functools.cache
 def use_of(op: Any, parameter: str, is_float: bool) -> Use:
     """What the kernel does with the values of one of its tensors."""
-    namespace, name, *_ = str(compat.operator_name(op)).split(".")
+    namespace, name, *_ = str(operator_name(op)).split(".")
     if namespace != "aten" or _LOOPING.fullmatch(name):
         return "unknown"
     if _SHAPE_ONLY.fullmatch(name):

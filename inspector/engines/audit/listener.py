@@ -10,8 +10,8 @@ import torch
 from inspector.engines.audit.call_runner import CallRunner
 from inspector.engines.audit.dependence import DependenceTest
 from inspector.engines.audit.probe import live_masks
-from inspector.engines.audit.rehearsal import UntestableError
 from inspector.engines.audit.saved_values import SMALLEST_BYTES, SavedValues, examine
+from inspector.engines.audit.taint import UntestableError
 from inspector.engines.inspect.capture.recording import Job
 from inspector.engines.inspect.capture.saves import Examine
 from inspector.results.graph import COMPILED_OPS

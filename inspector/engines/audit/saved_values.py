@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import is_plain
+from inspector.torch_compat.tensors import is_fake, version_of
 
 SMALLEST_BYTES = 64  # below this lie wrapped Python numbers, seeds and the like
 MANY = 3  # values
@@ -40,7 +40,7 @@ class SavedValues:
 
 def examine(found: dict[int, SavedValues | None], number: int, tensor: Tensor, node: int) -> None:
     """Notes in `found` that the node saves this tensor, which lies in the storage `number`."""
-    if compat.is_fake(tensor):
+    if is_fake(tensor):
         return  # a compiler is tracing
     known = found.get(number)
     was_special = known is None and number in found
@@ -49,7 +49,7 @@ def examine(found: dict[int, SavedValues | None], number: int, tensor: Tensor, n
         return
     if tensor.untyped_storage().nbytes() < SMALLEST_BYTES:
         return
-    version = compat.version_of(tensor)
+    version = version_of(tensor)
     if known is None or known.version != version:
         flat = whole_storage(tensor)
         is_two_valued = flat.itemsize > 1 and not flat.is_complex() and count_values(flat) == 2

@@ -108,7 +108,7 @@ def _assemble(
     graph = recording.graph
     nodes = tables.node_rows(recording, costs, ledger)
     saved = tables.saved_rows(graph, nodes, ledger, origins.found)
-    document = schema.Document(
+    document = schema.ProfileDocument(
         format="inspector-profile",
         version=3,
         model=graph.module_types[""],

@@ -13,14 +13,13 @@ from typing import Protocol
 import torch
 
 from inspector.emulation import caveats
-from inspector.engines.inspect.capture import Recording, Setting, record
-from inspector.engines.inspect.capture.recording import Job
+from inspector.engines.inspect.capture import CaptureConfig, Recording, record
+from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.capture.saves import Examine
 from inspector.engines.inspect.measure.revisits import Revisits
 from inspector.engines.inspect.measure.schedule import Scheduler, training_mode
 from inspector.results.graph import Graph, Target
 from inspector.results.notices import Notice, notice
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.headroom import failing_allocations
 from inspector.runtime.host_memory import Trimmer, collector_paused
 from inspector.runtime.interception.patches import collectives_refused, cuda_graphs_bypassed
@@ -29,6 +28,7 @@ from inspector.runtime.preserve import Guard
 from inspector.runtime.workloads.step import Step
 from inspector.simulation.costs import Cost
 from inspector.simulation.ledger import Ledger, add_up
+from inspector.torch_compat.tensors import FAKE_TENSOR_LOGGER
 
 Progress = Callable[[str, int, int | None], None]  # the phase, nodes done, and nodes in all
 
@@ -38,7 +38,7 @@ class RecordingListener(Protocol):
 
     def begin_recording(self) -> Examine: ...
     def on_nodes(self, count: int) -> None: ...
-    def on_live_call(self, job: Job, cost: Cost) -> None: ...
+    def on_live_call(self, job: NodeJob, cost: Cost) -> None: ...
 
 
 @dataclass
@@ -129,7 +129,7 @@ def _record_and_measure(
             if listener:
                 listener.on_live_call(recording.jobs[number], cost)
 
-        setting = Setting(
+        setting = CaptureConfig(
             step.model,
             meter.device,
             on_meta,
@@ -168,7 +168,7 @@ def _controlled(device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.cuda.device(device))
         stack.enter_context(collector_paused())  # it would free unrelated tensors under the meter
         stack.enter_context(caveats.ignored())  # the recording and the trials collect their own
-        logger = logging.getLogger(compat.FAKE_TENSOR_LOGGER)  # it logs what it is about to raise
+        logger = logging.getLogger(FAKE_TENSOR_LOGGER)  # it logs what it is about to raise
         stack.callback(setattr, logger, "disabled", logger.disabled)
         logger.disabled = True
         yield

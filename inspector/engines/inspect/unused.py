@@ -11,7 +11,7 @@ from inspector.results.notices import Notice, notice
 from inspector.results.sizes import format_size
 from inspector.results.trace import lineage
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def unused_notices(graph: Graph, model: torch.nn.Module) -> list[Notice]:
@@ -52,6 +52,6 @@ def _named(found: set[int], weights: dict[int, Storage]) -> str:
     for number in sorted(found):
         outermost = next((name for name in names[number] if name not in shared), names[number][-1])
         sizes[outermost] += weights[number].nbytes
-    shown = [f"{name} ({format_size(size)})" for name, size in sizes.most_common(_MOST_NAMED)]
+    shown = [f"{name} ({format_size(size)})" for name, size in sizes.most_common(_MAX_NAMED)]
     others = len(sizes) - len(shown)
     return ", ".join(shown) + f" and {others} more" * (others > 0)

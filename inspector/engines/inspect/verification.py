@@ -6,12 +6,12 @@ import torch
 
 from inspector.results.errors import InspectorError, describe
 from inspector.results.schema import Verification
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.headroom import is_out_of_memory
 from inspector.runtime.meters.base import Meter
 from inspector.runtime.preserve import Guard
 from inspector.runtime.tensors import walk_graph
 from inspector.runtime.workloads.step import Step
+from inspector.torch_compat.autograd import leaf_of, next_sequence_number
 
 
 def plain_step(step: Step, meter: Meter, guard: Guard) -> Verification:
@@ -38,11 +38,11 @@ def plain_step(step: Step, meter: Meter, guard: Guard) -> Verification:
 
 
 def _run(step: Step, meter: Meter, guard: Guard) -> None:
-    first = compat.next_sequence_number()
+    first = next_sequence_number()
     meter.mark()
     loss = step.forward(meter.device)
     meter.mark()
-    leaves = [compat.leaf_of(grad_fn) for grad_fn, _ in walk_graph([loss.grad_fn], first)[1]]
+    leaves = [leaf_of(grad_fn) for grad_fn, _ in walk_graph([loss.grad_fn], first)[1]]
     if any(leaf is None for leaf in leaves):
         raise InspectorError(
             "The loss depends on a tensor that was computed with gradients before the step, and a "

@@ -17,7 +17,7 @@ from inspector.engines.track.cycles import collections_noted
 from inspector.engines.track.devices import add_other_device, device_figures, meter_of
 from inspector.engines.track.gap import SystemReading, read_allocator, read_system
 from inspector.engines.track.names import module_types
-from inspector.engines.track.notes import Notebook
+from inspector.engines.track.notes import RangeAnnotations
 from inspector.engines.track.owners import Owners
 from inspector.engines.track.profiler import ProfilerSession
 from inspector.engines.track.replay import replay
@@ -26,10 +26,9 @@ from inspector.results import schema
 from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import add_notices, notice
 from inspector.results.provenance import cpu_notices
+from inspector.results.rank_tables import total_bytes
 from inspector.results.run import Run
-from inspector.results.spread import total_bytes
 from inspector.runtime import interrupts
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.devices import homes_of, is_offloaded, is_on_meta, is_sharded
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.headroom import is_out_of_memory
@@ -38,6 +37,8 @@ from inspector.runtime.meters.cuda import CudaAllocatorMeter
 from inspector.runtime.ranks.joining import describe_rank
 from inspector.runtime.ranks.playing import played_rank
 from inspector.runtime.workloads.step import make_step
+from inspector.torch_compat.allocator import profiler_is_running
+from inspector.torch_compat.autograd import next_sequence_number
 
 
 @contextlib.contextmanager
@@ -66,7 +67,7 @@ def _tracked(
 ) -> Iterator[Run]:
     homes, optimizers = devices_of(model), _check_optimizers(optimizer)
     _check_meters(homes)
-    run, notebook = Run(), Notebook()
+    run, notebook = Run(), RangeAnnotations()
     profiler = ProfilerSession(homes[0], notebook)
 
     def give_up() -> None:
@@ -82,7 +83,7 @@ def _tracked(
     watcher = StorageWatcher(notebook, homes[0] if homes[0].type == "cuda" else None)
     owners = Owners(model, watcher, notebook, is_plain=is_sharded(model))
     observer = observing.Observer(owners, watcher, notebook, give_up)
-    first_sequence = compat.next_sequence_number()
+    first_sequence = next_sequence_number()
     failure: BaseException | None = None
     resident = {device: meter_of(device).blocks_in_use() for device in homes}
     starts = {device: read_allocator(device) for device in homes}
@@ -151,7 +152,7 @@ def devices_of(model: torch.nn.Module) -> list[torch.device]:
 
 
 def _check_meters(devices: list[torch.device]) -> None:
-    if compat.profiler_is_running():
+    if profiler_is_running():
         raise InspectorError(
             "A torch profiler or another track is running, and torch allows only one at a time. "
             "Track before or after its block."

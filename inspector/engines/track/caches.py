@@ -10,7 +10,7 @@ from inspector.engines.track.allocations import Block, TrackedOp
 _ATTENTION = frozenset(
     "scaled_dot_product_attention softmax flex_attention multi_head_attention_forward".split()
 )
-_LEAST_DIMENSIONS = 3  # batch, position and features
+_MIN_DIMENSIONS = 3  # batch, position and features
 
 
 class CacheFinder:
@@ -40,6 +40,6 @@ class CacheFinder:
         if not self._scopes:
             for block in self._attended:
                 is_float = "float" in (block.dtype or "")
-                if is_float and len(block.shape or ()) >= _LEAST_DIMENSIONS and not block.is_freed:
+                if is_float and len(block.shape or ()) >= _MIN_DIMENSIONS and not block.is_freed:
                     block.is_cache = True
             self._attended = []

@@ -10,17 +10,17 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from inspector.engines.track.notes import Collection, Notebook
-from inspector.runtime import torch_compat as compat
+from inspector.engines.track.notes import Collection, RangeAnnotations
+from inspector.torch_compat.calls import never_compiled
 
 _YOUNG = 1  # the oldest generation is the whole heap, which takes longer than many a step
 
 
 @contextlib.contextmanager
-def collections_noted(notebook: Notebook) -> Iterator[None]:
+def collections_noted(notebook: RangeAnnotations) -> Iterator[None]:
     running: list[int] = []
 
-    @compat.never_compiled
+    @never_compiled
     def on_collection(phase: str, details: dict[str, int]) -> None:
         if phase == "start" and notebook.is_open:
             running.append(notebook.begin(Collection(False, details["generation"] > _YOUNG)))

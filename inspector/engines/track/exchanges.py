@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from inspector.engines.track.allocations import Block, TrackedOp
-from inspector.runtime.torch_compat import distributed
+from inspector.torch_compat import distributed
 
 _UNIT = re.compile(r"\((.+)\)$")
 

@@ -12,11 +12,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from inspector.runtime.torch_compat import distributed
+from inspector.torch_compat import distributed
 
 _WORKER = "pt_gloo_runloop"
 # A rank may start collectives in an order that only works if it does not wait for them.
-_MOST_SECONDS = 5
+_MAX_SECONDS = 5
 _POLL_SECONDS = 0.0001
 
 
@@ -27,8 +27,8 @@ def finish(call: distributed.Collective, result: Any) -> None:
     # The caller's own wait raises an error again. Asking `is_completed` would keep the GIL, which
     # gloo's thread may need while it has the work's lock.
     with contextlib.suppress(RuntimeError):
-        distributed.work_in(result).wait(datetime.timedelta(seconds=_MOST_SECONDS))
-    deadline = time.monotonic() + _MOST_SECONDS
+        distributed.work_in(result).wait(datetime.timedelta(seconds=_MAX_SECONDS))
+    deadline = time.monotonic() + _MAX_SECONDS
     while not _workers_are_idle() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
 

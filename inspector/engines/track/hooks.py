@@ -16,19 +16,19 @@ from inspector.engines.track.notes import (
     Contribution,
     IncomingGradients,
     Label,
-    Notebook,
+    RangeAnnotations,
 )
 from inspector.engines.track.owners import Owners
 from inspector.engines.track.storage_watcher import StorageWatcher
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import saved_tensors, walk_graph
-from inspector.runtime.torch_compat import GradFn
+from inspector.torch_compat.autograd import GradFn, is_compiled_node, leaf_of
+from inspector.torch_compat.tensors import overrides_off
 
 Gradients = Sequence[Tensor | None]
 
 
 class GraphHooks:
-    def __init__(self, owners: Owners, watcher: StorageWatcher, notebook: Notebook) -> None:
+    def __init__(self, owners: Owners, watcher: StorageWatcher, notebook: RangeAnnotations) -> None:
         self._owners, self._watcher, self._notebook = owners, watcher, notebook
         self._hooked: set[int] = set()  # ids of leaves
 
@@ -39,14 +39,14 @@ class GraphHooks:
 
         Returns what the graph has saved.
         """
-        with compat.overrides_off():
+        with overrides_off():
             starts = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
             nodes, exits = walk_graph(starts, 0)
             for node in nodes:
                 stack.enter_context(node.register_prehook(self._incoming))
             if accumulates:
                 leaves = [root for root in roots if isinstance(root, Tensor) and root.is_leaf]
-                leaves += [leaf for end, _ in exits if (leaf := compat.leaf_of(end)) is not None]
+                leaves += [leaf for end, _ in exits if (leaf := leaf_of(end)) is not None]
                 self._hook_leaves(leaves, is_nested, stack)
                 self._hook_contributors(nodes, is_nested, stack)
             saved = [tensor for node in nodes for tensor in saved_tensors(node)]
@@ -72,13 +72,13 @@ class GraphHooks:
         senders = collections.defaultdict(list)
         for node in nodes:
             for position, (following, _) in enumerate(node.next_functions):
-                if (leaf := compat.leaf_of(following)) is not None:
+                if (leaf := leaf_of(following)) is not None:
                     senders[leaf].append((node, position))
         for leaf, edges in senders.items():
             if len(edges) > 1 and (not is_nested or self._owners.is_weight(leaf)):
                 for node, position in edges:
                     # A hook after it would keep the gradients that it frees as it goes.
-                    if not compat.is_compiled_node(node):
+                    if not is_compiled_node(node):
                         hook = functools.partial(self._contributed, self._label(leaf), position)
                         stack.enter_context(node.register_hook(hook))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
-from inspector.runtime.torch_compat import distributed
+from inspector.torch_compat import distributed
 
 
 def named_modules(root: Module, prefix: str, is_plain: bool) -> Iterator[tuple[str, Module]]:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 
 from inspector.results.schema import Category
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.compiled.origins import FindOrigin
+from inspector.torch_compat.profiler import begin_range, end_range, end_users_range
 
 _PREFIX = "inspector#"  # short, so that C++ keeps the names in place and not on the heap
 
@@ -178,7 +178,7 @@ class _UsersRange(NamedTuple):
     handle_id: int
 
 
-class Notebook:
+class RangeAnnotations:
     FIRST_RANGE = f"{_PREFIX}0"
 
     def __init__(self) -> None:
@@ -205,12 +205,12 @@ class Notebook:
 
     def begin(self, note: Note) -> int:
         self._notes[number := next(self._numbers)] = note
-        self._ranges[number] = compat.begin_range(f"{_PREFIX}{number:x}")
+        self._ranges[number] = begin_range(f"{_PREFIX}{number:x}")
         return number
 
     def end(self, number: int) -> None:
         if (handle := self._ranges.pop(number)) is not None:
-            compat.end_range(handle)
+            end_range(handle)
 
     def note_users_range(self, handle: object, is_open: bool) -> None:
         if is_open and self.is_open:
@@ -224,9 +224,9 @@ class Notebook:
         self.is_open = False
         for key, handle in reversed(list(self._ranges.items())):
             if isinstance(key, _UsersRange):
-                compat.end_users_range(self._ranges.pop(key))
+                end_users_range(self._ranges.pop(key))
             elif handle is not None:
-                compat.end_range(handle)
+                end_range(handle)
                 self._ranges[key] = None
 
     def resume(self) -> None:
@@ -234,7 +234,7 @@ class Notebook:
         numbers = [key for key in self._ranges if isinstance(key, int)]
         self._notes = {number: self._notes[number] for number in numbers}
         for number in numbers:
-            self._ranges[number] = compat.begin_range(f"{_PREFIX}{number:x}")
+            self._ranges[number] = begin_range(f"{_PREFIX}{number:x}")
         self.is_open = True
 
     def find(self, range_name: str) -> Note | None:

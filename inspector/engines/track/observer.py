@@ -24,7 +24,7 @@ from inspector.engines.track.notes import (
     Compiling,
     Exchange,
     ModuleScope,
-    Notebook,
+    RangeAnnotations,
     TorchCall,
     Transfer,
 )
@@ -32,15 +32,19 @@ from inspector.engines.track.origins import COMPILED
 from inspector.engines.track.owners import Owners
 from inspector.engines.track.storage_watcher import StorageWatcher
 from inspector.runtime import interrupts
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.compiled.origins import FindOrigin, origins_reported, region_line
 from inspector.runtime.interception import targets
 from inspector.runtime.interception.arguments import Args, Function, Kwargs, tensors_in
 from inspector.runtime.interception.patches import Interceptor, Region
 from inspector.runtime.settings import SettingsLog
-from inspector.runtime.source_lines import current_line
 from inspector.runtime.tensors import find_tensors
-from inspector.runtime.torch_compat import distributed
+from inspector.torch_compat import distributed
+from inspector.torch_compat.allocator import current_stream_id, profiler_is_running
+from inspector.torch_compat.autograd import next_sequence_number, run_on_engine_thread
+from inspector.torch_compat.calls import OPS_WITHOUT_MEMORY, compiling_announced, has_mode
+from inspector.torch_compat.profiler import RANGE_BEGINS, RANGE_ENDS
+from inspector.torch_compat.source_lines import current_line
+from inspector.torch_compat.tensors import overrides_off, version_of
 
 MAX_CALLS = 100_000
 
@@ -52,7 +56,7 @@ class Observer:
         self,
         owners: Owners,
         watcher: StorageWatcher,
-        notebook: Notebook,
+        notebook: RangeAnnotations,
         on_limit: Callable[[], None],
     ) -> None:
         self.owners, self._watcher, self._notebook = owners, watcher, notebook
@@ -73,12 +77,12 @@ class Observer:
             contextlib.closing(self._watcher),
             self._interceptor.installed_for_training(self._on_backward, self._after_step),
             distributed.collectives_handled(self._on_collective, distributed.EARLIER_KEYS),
-            compat.compiling_announced(lambda: self._notebook.during(Compiling())),
+            compiling_announced(lambda: self._notebook.during(Compiling())),
         ):
             yield
 
     def _on_collective(self, call: distributed.Collective) -> Any:
-        if not compat.profiler_is_running():  # on this thread
+        if not profiler_is_running():  # on this thread
             return call.run()
         operands = (call.written(), call.read()) if self._notebook.is_open else ([], [])
         written, read = map(self._watcher.tensor_refs, operands)
@@ -89,13 +93,13 @@ class Observer:
 
     def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         target = targets.target_of(func)
-        if target is None or target.op in compat.OPS_WITHOUT_MEMORY:
+        if target is None or target.op in OPS_WITHOUT_MEMORY:
             return func(*args, **kwargs)
         # The profiler's own ranges begin in one call and end in another.
         if target.path.startswith("torch.ops.profiler."):
             result = func(*args, **kwargs)
-            if target.op in (compat.RANGE_BEGINS, compat.RANGE_ENDS):
-                begins = target.op == compat.RANGE_BEGINS
+            if target.op in (RANGE_BEGINS, RANGE_ENDS):
+                begins = target.op == RANGE_BEGINS
                 self._notebook.note_users_range(result if begins else args[0], begins)
                 if begins and args[0].startswith(distributed.FSDP2_GATHERING):
                     self._gathering = id(result)
@@ -143,9 +147,9 @@ class Observer:
         if not self._notebook.is_open:
             return func(*args, **kwargs)
         operands = tensors_in((args, kwargs))
-        first_node, storages = compat.next_sequence_number(), self._watcher.of(operands)
+        first_node, storages = next_sequence_number(), self._watcher.of(operands)
         gpu = self._watcher.gpu
-        stream = compat.current_stream_id(gpu) if gpu else None
+        stream = current_stream_id(gpu) if gpu else None
         line = region_line(self._called[-1]) if op == COMPILED and self._called else current_line()
         self.settings.note_call(op, args, kwargs)
         call = TorchCall(op, line, first_node, storages, stream, sealed)
@@ -154,7 +158,7 @@ class Observer:
             try:
                 result = func(*args, **kwargs)
             finally:
-                call.end_node = compat.next_sequence_number()
+                call.end_node = next_sequence_number()
             call.outputs = self._watcher.of(find_tensors(result) if sealed else tensors_in(result))
             if versions:
                 changed = map(operator.ne, versions, _versions(operands))
@@ -214,7 +218,7 @@ class Observer:
     def _run_in(self, scope: ModuleScope, function: Function, args: Args, kwargs: Kwargs) -> Any:
         mode = self._interceptor.mode
         # Function modes are off inside backward, and a recomputation needs ours.
-        is_blind = self._backwards_running and not compat.has_mode(mode)
+        is_blind = self._backwards_running and not has_mode(mode)
         self._modules_running.append(scope.module)
         try:
             with self._notebook.during(scope), mode if is_blind else contextlib.nullcontext():
@@ -248,7 +252,7 @@ class Observer:
             try:
                 if is_outermost and self._watcher.gpu:
                     # As without us, because cuBLAS takes a workspace for each thread.
-                    return compat.run_on_engine_thread(self._watcher.gpu, run, backward)
+                    return run_on_engine_thread(self._watcher.gpu, run, backward)
                 return backward()
             finally:
                 self._backwards_running.pop()
@@ -264,7 +268,7 @@ class Observer:
         if not self._notebook.is_open:
             return reduce(*args, **kwargs)
         optimizer = args[0]
-        with compat.overrides_off():
+        with overrides_off():
             ready = [(weight, weight.grad) for weight in find_tensors(args[1:])]
         self.owners.count_gradients(ready)
         del ready  # ZeRO frees the gradient
@@ -285,13 +289,13 @@ def _bucket_bytes(module: torch.nn.Module) -> int | None:
         return None
     if module.gradient_as_bucket_view:
         return 0
-    with compat.overrides_off():
+    with overrides_off():
         return sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
-    with compat.overrides_off():
-        return [compat.version_of(tensor) for tensor in tensors]
+    with overrides_off():
+        return [version_of(tensor) for tensor in tensors]
 
 
 def _listed(tensors: Any) -> list[Any]:

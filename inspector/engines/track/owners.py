@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from inspector.engines.track import shards
 from inspector.engines.track.names import named_modules
-from inspector.engines.track.notes import Label, Labels, Notebook
+from inspector.engines.track.notes import Label, Labels, RangeAnnotations
 from inspector.engines.track.storage_watcher import StorageWatcher
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import contents, find_tensors
-from inspector.runtime.torch_compat import distributed, zero
+from inspector.torch_compat import distributed, zero
+from inspector.torch_compat.tensors import overrides_off
 
 _Entries = Iterator[tuple[Tensor | None, Label]]
 
@@ -25,7 +25,11 @@ class Owners:
     """Holds everything weakly. Whatever has several names keeps its first."""
 
     def __init__(
-        self, model: Module | None, watcher: StorageWatcher, notebook: Notebook, is_plain: bool
+        self,
+        model: Module | None,
+        watcher: StorageWatcher,
+        notebook: RangeAnnotations,
+        is_plain: bool,
     ) -> None:
         """With `is_plain`, names leave wrappers out."""
         self._watcher, self._notebook, self._is_plain = watcher, notebook, is_plain
@@ -100,7 +104,7 @@ class Owners:
         )
 
     def _note(self, entries: _Entries) -> None:
-        with compat.overrides_off():
+        with overrides_off():
             labelled = [
                 (storage_ref, label)
                 for tensor, label in entries

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 
 import torch
 
-from inspector.engines.track.notes import Labels, Notebook
+from inspector.engines.track.notes import Labels, RangeAnnotations
 from inspector.results.errors import InspectorError
 from inspector.results.files import without_stderr
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.allocator import profiler_is_running
+from inspector.torch_compat.profiler import Entered, Memory, read_trace, start_trace, stop_trace
 
 _PROBE_BYTES = 512
 
@@ -21,7 +22,7 @@ _PROBE_BYTES = 512
 class Profiler:
     """Gives its trace in pieces, each from a `start` to a `stop`."""
 
-    def __init__(self, notebook: Notebook) -> None:
+    def __init__(self, notebook: RangeAnnotations) -> None:
         self._notebook = notebook
         self._has_started = self.is_running = False
 
@@ -30,18 +31,18 @@ class Profiler:
         _RUNNING.add(self)
         self._has_started = self.is_running = True
         with without_stderr():  # Kineto logs from C++, and its setting cannot be put back
-            compat.start_trace(with_ranges)
+            start_trace(with_ranges)
             del older  # torch warns at the first free of an older block, then at each 1,000th
 
-    def stop(self) -> Iterator[compat.Entered | compat.Memory | None]:
+    def stop(self) -> Iterator[Entered | Memory | None]:
         _RUNNING.discard(self)
         was_running, self.is_running = self.is_running, False
         self._notebook.pause()
-        if not (was_running and compat.profiler_is_running()):
+        if not (was_running and profiler_is_running()):
             return iter(())
         with without_stderr():
-            result = compat.stop_trace()
-        return compat.read_trace(result, Notebook.FIRST_RANGE)
+            result = stop_trace()
+        return read_trace(result, RangeAnnotations.FIRST_RANGE)
 
     def cut_short(self) -> None:
         self.stop()
@@ -50,10 +51,10 @@ class Profiler:
 class ProfilerSession(Profiler):
     """For a block, whose trace is one piece."""
 
-    def __init__(self, device: torch.device, notebook: Notebook) -> None:
+    def __init__(self, device: torch.device, notebook: RangeAnnotations) -> None:
         super().__init__(notebook)
         self._device = device
-        self._events: Iterator[compat.Entered | compat.Memory | None] = iter(())
+        self._events: Iterator[Entered | Memory | None] = iter(())
         # A test allocation could make the CUDA allocator reserve more than the block does.
         self._needs_probe = device.type == "cpu" or not torch.cuda.memory_allocated(device)
         self.was_cut_short = False
@@ -73,14 +74,14 @@ class ProfilerSession(Profiler):
         self.stop()
         self.was_cut_short = True
 
-    def events(self) -> Iterator[compat.Entered | compat.Memory | None]:
+    def events(self) -> Iterator[Entered | Memory | None]:
         """Those of the user's block, which begins after the probe."""
         events, self._events = self._events, iter(())
         saw_probe = not self._needs_probe
         for event in events:
-            if isinstance(event, compat.Memory):
+            if isinstance(event, Memory):
                 saw_probe = saw_probe or (event.nbytes > 0 and event.device == self._device)
-            elif event and event.name == Notebook.FIRST_RANGE:
+            elif event and event.name == RangeAnnotations.FIRST_RANGE:
                 if saw_probe:
                     yield event
                     yield from events

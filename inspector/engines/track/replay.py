@@ -24,13 +24,13 @@ from inspector.engines.track.origins import COMPILED, COMPILING
 from inspector.engines.track.tasks import EngineTask
 from inspector.results.notices import notice
 from inspector.results.schema import Phase
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.meters.base import Meter
-from inspector.runtime.torch_compat import Entered, Memory
+from inspector.torch_compat.autograd import ACCUMULATE_GRAD
+from inspector.torch_compat.profiler import OPTIMIZER_RANGES, Entered, Memory
 
 _BACKWARD_CALLS = ("backward", "grad")
-_LEAST_GARBAGE_BYTES = 1024  # less is a loss or a counter, which could pile up for ever
-_LEAST_OFFLOADED_BYTES = 1024
+_MIN_GARBAGE_BYTES = 1024  # less is a loss or a counter, which could pile up for ever
+_MIN_OFFLOADED_BYTES = 1024
 
 
 class Context(NamedTuple):
@@ -54,7 +54,7 @@ class _Range(NamedTuple):
 
 def replay(
     trace: Iterable[Entered | Memory | None],
-    notebook: notes.Notebook,
+    notebook: notes.RangeAnnotations,
     meter: Meter,
     first: int,
     resident: Mapping[int, int] | None = None,
@@ -65,7 +65,11 @@ def replay(
 
 class Replay:
     def __init__(
-        self, notebook: notes.Notebook, meter: Meter, first_node: int, resident: Mapping[int, int]
+        self,
+        notebook: notes.RangeAnnotations,
+        meter: Meter,
+        first_node: int,
+        resident: Mapping[int, int],
     ) -> None:
         self._notebook, self._device = notebook, meter.device
         self._log = StepLog()
@@ -156,7 +160,7 @@ class Replay:
         for block in self._garbage:
             assert block.maker
             by_line[block.maker.name, block.maker.source] += block.nbytes
-        if by_line.total() >= _LEAST_GARBAGE_BYTES:
+        if by_line.total() >= _MIN_GARBAGE_BYTES:
             op, source = by_line.most_common(1)[0][0]
             maker = f"{op} at {source}" if op and source else "code outside any torch call"
             self._notice("collected_cycles", bytes=by_line.total(), maker=maker)
@@ -178,7 +182,7 @@ class Replay:
             return self._enter_node(event, context)
         if note is not None:
             return self._enter_note(note, context, self._makers[event.on_engine_thread])
-        if event.name.startswith(compat.OPTIMIZER_RANGES):
+        if event.name.startswith(OPTIMIZER_RANGES):
             self._end_task()
             self._phases.latest = "optimizer"
             return _Range(Context("optimizer", source=context.source, task=context.task))
@@ -274,7 +278,7 @@ class Replay:
 
     def _note_offloading(self, storage_refs: Iterable[notes.StorageRef]) -> None:
         on_cpu = [each for each in storage_refs if each.device.type == "cpu" and each.shape]
-        if self._device.type != "cpu" and sum(e.nbytes for e in on_cpu) >= _LEAST_OFFLOADED_BYTES:
+        if self._device.type != "cpu" and sum(e.nbytes for e in on_cpu) >= _MIN_OFFLOADED_BYTES:
             self._log.other_devices.add(on_cpu[0].device)
 
     def _label(self, labels: notes.Labels, context: Context) -> None:
@@ -352,7 +356,7 @@ class Replay:
 
     def _enter_compiled(self, node: Entered, op: TrackedOp, context: Context) -> _Range:
         """The compiler runs backward nodes while it traces, but never `AccumulateGrad`."""
-        if node.name == compat.ACCUMULATE_GRAD:
+        if node.name == ACCUMULATE_GRAD:
             op.phase = "forward"
             self._notice("compiled_backward", source=op.source)
         return _Range(context)

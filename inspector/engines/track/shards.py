@@ -12,7 +12,7 @@ from inspector.engines.track.names import joined
 from inspector.engines.track.notes import Label
 from inspector.runtime.devices import accelerates_hooks
 from inspector.runtime.tensors import find_tensors
-from inspector.runtime.torch_compat import distributed, zero
+from inspector.torch_compat import distributed, zero
 
 
 def managed_weights(

@@ -11,10 +11,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from inspector.engines.track.notes import Notebook, Released, StorageRef, TensorRef
-from inspector.runtime import torch_compat as compat
+from inspector.engines.track.notes import RangeAnnotations, Released, StorageRef, TensorRef
 from inspector.runtime.tensors import dtype_name, history_of, parts_of, shape_of
-from inspector.runtime.torch_compat import distributed
+from inspector.torch_compat import distributed
+from inspector.torch_compat.allocator import profiler_is_running
+from inspector.torch_compat.calls import never_compiled
+from inspector.torch_compat.tensors import has_storage, overrides_off, storage_key
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -22,7 +24,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 class StorageWatcher:
     """Sees the CPU and all GPUs. Their addresses never overlap."""
 
-    def __init__(self, notebook: Notebook, gpu: torch.device | None = None) -> None:
+    def __init__(self, notebook: RangeAnnotations, gpu: torch.device | None = None) -> None:
         self.gpu = gpu  # or the latest that it saw
         self._notebook = notebook
         self._thread = threading.get_ident()
@@ -33,7 +35,7 @@ class StorageWatcher:
 
     def of(self, tensors: Iterable[Tensor]) -> list[StorageRef]:
         storage_refs = []
-        with compat.overrides_off():
+        with overrides_off():
             for tensor in tensors:
                 for part in _parts(tensor):
                     storage = part.untyped_storage()
@@ -59,7 +61,7 @@ class StorageWatcher:
     def tensor_refs(self, tensors: Iterable[Tensor | None]) -> list[TensorRef]:
         """A Python object for a gradient's storage would count as one more user of it, and the
         engine would then stop adding to it in place."""
-        with compat.overrides_off():
+        with overrides_off():
             return [
                 TensorRef(
                     address - int(part.storage_offset()) * part.element_size(),
@@ -88,7 +90,7 @@ class StorageWatcher:
         self._watched.clear()
 
     def _watch(self, storage: torch.UntypedStorage, address: int) -> None:
-        key = compat.storage_key(storage)
+        key = storage_key(storage)
         known = self._watched.get(key)
         if known and known[0] == address:
             return
@@ -99,19 +101,19 @@ class StorageWatcher:
         is_reported = storage.device.type == "cuda" and storage.resizable()
         self._watched[key] = (address, not is_reported, reference)
 
-    @compat.never_compiled
+    @never_compiled
     def _release(self, key: int, reference: object = None) -> None:
         if known := self._watched.pop(key, None):
             self._sharers[known[0]] -= 1
             if not self._sharers[known[0]]:
                 del self._sharers[known[0]]
-                is_traced = threading.get_ident() == self._thread or compat.profiler_is_running()
+                is_traced = threading.get_ident() == self._thread or profiler_is_running()
                 if known[1] and is_traced:
                     self._notebook.add(Released(known[0]))
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
-    if type(tensor) in _PLAIN and compat.has_storage(tensor) and not tensor.is_nested:
+    if type(tensor) in _PLAIN and has_storage(tensor) and not tensor.is_nested:
         return [tensor]  # what `parts_of` would give, and sooner
     if distributed.is_dtensor(tensor):  # its mesh has tensors too
         return _parts(distributed.local_part(tensor))

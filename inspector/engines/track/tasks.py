@@ -8,7 +8,7 @@ from inspector.engines.track.allocations import Block, TrackedOp
 from inspector.engines.track.categories import apply_label
 from inspector.engines.track.exchanges import is_gathered_weight
 from inspector.engines.track.notes import Label
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.autograd import ACCUMULATE_GRAD
 
 
 @dataclass
@@ -40,7 +40,7 @@ class EngineTask:
             for block in self.op.made[made_before:]:  # after the node, the engine only makes sums
                 if block.nbytes in sizes:
                     block.added_into = block.added_into or label
-        if self.op.name == compat.ACCUMULATE_GRAD and (self._label or not self.is_nested):
+        if self.op.name == ACCUMULATE_GRAD and (self._label or not self.is_nested):
             # What ends here was copied or added. A gradient that lives on also goes elsewhere.
             for block in self.freed:
                 maker = block.maker

@@ -7,7 +7,7 @@ from inspector.engines.track.categories import category_of
 from inspector.engines.track.notes import Label
 from inspector.results.schema import Category, EventRow, TraceRecord, TraceStorage
 from inspector.results.trace import TraceBuilder
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.autograd import ACCUMULATE_GRAD
 
 
 def observed_trace(log: StepLog, device: str) -> TraceRecord:
@@ -27,7 +27,7 @@ def observed_trace(log: StepLog, device: str) -> TraceRecord:
 
 def _where(op: TrackedOp) -> EventRow:
     assert op.phase
-    name = "AccumulateGrad" if op.name == compat.ACCUMULATE_GRAD else op.name
+    name = "AccumulateGrad" if op.name == ACCUMULATE_GRAD else op.name
     return EventRow(phase=op.phase, op=name, module=op.module, source=op.source)
 
 

@@ -15,9 +15,9 @@ from inspector.results.notices import Notice, add_notices
 from inspector.results.result import document_of
 from inspector.results.run import Run
 from inspector.runtime.headroom import failing_allocations, is_out_of_memory
-from inspector.runtime.source_lines import line_of
 from inspector.runtime.workloads.optimizers import OptimizerChoice
 from inspector.runtime.workloads.step import Step
+from inspector.torch_compat.source_lines import line_of
 
 
 class Training(NamedTuple):

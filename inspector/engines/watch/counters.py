@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import peak_statistics_shared
 from inspector.runtime.meters.cuda import CudaAllocatorMeter
-from inspector.runtime.torch_compat import Entered, Memory
+from inspector.torch_compat.allocator import read_statistics, reset_peaks
+from inspector.torch_compat.profiler import FAILED_ALLOCATION, Entered, Memory
 
 Statistics = dict[str, Any]
 
@@ -27,7 +27,7 @@ class Usage(NamedTuple):
         return later._replace(peak_bytes=max(self.peak_bytes, later.peak_bytes))
 
 
-class Refusal(NamedTuple):
+class FailedAllocation(NamedTuple):
     blocks: dict[int, int]  # the size of each that was in use, by address
     requested_bytes: int | None = None
     reserved_bytes: int | None = None
@@ -41,13 +41,13 @@ class CpuCounters:
     def __init__(self) -> None:
         self._blocks: dict[int, int] = {}
         self._level = self._peak = 0
-        self.refusal: Refusal | None = None
+        self.refusal: FailedAllocation | None = None
 
     def counting(self, events: Iterable[Entered | Memory | None]) -> Iterator[Any]:
         """Passes the events on."""
         for event in events:
-            if event is compat.REFUSAL:
-                self.refusal = Refusal(self.blocks())
+            if event is FAILED_ALLOCATION:
+                self.refusal = FailedAllocation(self.blocks())
             elif type(event) is Memory and event.device == self.device:
                 self._level -= self._blocks.pop(event.address, 0)
                 if event.nbytes > 0:
@@ -75,12 +75,12 @@ class GpuPeaks:
         return peak_statistics_shared(self._on_read, self._on_reset)
 
     def read(self, index: int) -> Statistics:
-        return _with_peaks_of(compat.read_statistics(index), self._ours.get(index))
+        return _with_peaks_of(read_statistics(index), self._ours.get(index))
 
     def take(self, index: int) -> Statistics:
-        now = compat.read_statistics(index)
+        now = read_statistics(index)
         self._scripts[index] = _with_peaks_of(now, self._scripts.get(index))
-        compat.reset_peaks(index)
+        reset_peaks(index)
         return _with_peaks_of(now, self._ours.pop(index, None))
 
     def _on_read(self, original: Function, args: Args, kwargs: Kwargs) -> Statistics:
@@ -107,7 +107,7 @@ def _with_peaks_of(now: Statistics, earlier: Statistics | None) -> Statistics:
 class CudaCounters:
     def __init__(self, device: torch.device, peaks: GpuPeaks) -> None:
         self.device, self._peaks = device, peaks
-        self.refusal: Refusal | None = None
+        self.refusal: FailedAllocation | None = None
 
     def counting(self, events: Iterable[Entered | Memory | None]) -> Iterable[Any]:
         return events
@@ -122,6 +122,6 @@ class CudaCounters:
         return CudaAllocatorMeter(self.device).blocks_in_use()
 
 
-def refusal_on(index: int, requested_bytes: int) -> Refusal:
+def refusal_on(index: int, requested_bytes: int) -> FailedAllocation:
     blocks = CudaAllocatorMeter(torch.device("cuda", index)).blocks_in_use()
-    return Refusal(blocks, requested_bytes, torch.cuda.memory_reserved(index))
+    return FailedAllocation(blocks, requested_bytes, torch.cuda.memory_reserved(index))

@@ -6,10 +6,10 @@ import collections
 from collections.abc import Callable, Iterable
 
 from inspector.engines.track.devices import meter_of
-from inspector.engines.track.notes import Notebook
-from inspector.engines.watch.counters import CpuCounters, CudaCounters, Refusal, Usage
-from inspector.engines.watch.replay import Blank, ScriptReplay
-from inspector.runtime.torch_compat import Entered, Memory
+from inspector.engines.track.notes import RangeAnnotations
+from inspector.engines.watch.counters import CpuCounters, CudaCounters, FailedAllocation, Usage
+from inspector.engines.watch.replay import CountersOnlyInterval, ScriptReplay
+from inspector.torch_compat.profiler import Entered, Memory
 
 
 class DeviceRecording:
@@ -18,21 +18,21 @@ class DeviceRecording:
     def __init__(
         self,
         counters: CpuCounters | CudaCounters,
-        notebook: Notebook,
+        notebook: RangeAnnotations,
         watched: Callable[[], set[int]],
     ) -> None:
         self.counters, self.device, self._watched = counters, counters.device, watched
         self.replay = ScriptReplay(notebook, meter_of(self.device))
-        self.blank: Blank | None = None
+        self.blank: CountersOnlyInterval | None = None
         self.allocated_bytes = 0
         self.reserved_bytes: int | None = None
 
     def end_detail(self) -> None:
         if self.blank is None:
             self.replay.leave_open_ranges()
-            self.blank = Blank(self._watched())
+            self.blank = CountersOnlyInterval(self._watched())
 
-    def catch_up(self, step: int, refusal: Refusal | None = None) -> None:
+    def catch_up(self, step: int, refusal: FailedAllocation | None = None) -> None:
         """Bring the trace to the present, or to the moment of a refusal."""
         if self.blank:
             blocks = refusal.blocks if refusal else self.counters.blocks()

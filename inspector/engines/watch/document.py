@@ -8,7 +8,7 @@ from inspector.engines.track.allocations import StepLog
 from inspector.engines.track.devices import add_other_device, device_figures
 from inspector.engines.track.gap import read_system
 from inspector.engines.track.origins import COMPILING
-from inspector.engines.watch.counters import Refusal, Usage
+from inspector.engines.watch.counters import FailedAllocation, Usage
 from inspector.engines.watch.device_recording import DeviceRecording
 from inspector.engines.watch.endings import Terminated
 from inspector.engines.watch.models import FoundOwners
@@ -23,8 +23,8 @@ from inspector.results.trace import Trace
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.headroom import is_out_of_memory, refused_bytes
 from inspector.runtime.ranks.joining import describe_rank
-from inspector.runtime.source_lines import line_of
 from inspector.runtime.source_text import texts_at
+from inspector.torch_compat.source_lines import line_of
 
 
 class Findings(NamedTuple):
@@ -33,7 +33,7 @@ class Findings(NamedTuple):
     leaks: list[schema.LeakRow]
     notices: list[Notice]
     was_stopped: bool
-    settings: schema.Settings
+    settings: schema.AdviceFacts
 
 
 def is_memory_error(error: BaseException | None) -> bool:
@@ -46,7 +46,7 @@ def assemble(
     owners: FoundOwners,
     findings: Findings,
     error: BaseException | None,
-    refusal: Refusal | None,
+    refusal: FailedAllocation | None,
     step: int,
 ) -> Run | None:
     """`step` is the one that was running at the end."""

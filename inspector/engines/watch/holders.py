@@ -22,17 +22,24 @@ from torch import Tensor
 
 from inspector.engines.track.storage_watcher import address_of
 from inspector.engines.watch.script import is_ours
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.host_memory import collector_paused
-from inspector.runtime.source_lines import is_installed
 from inspector.runtime.tensors import history_of, parts_of
+from inspector.torch_compat.autograd import (
+    inside_saved,
+    leaf_of,
+    saved_by,
+    sequence_number,
+    unpack_hooks_of,
+)
+from inspector.torch_compat.source_lines import is_installed
+from inspector.torch_compat.tensors import overrides_off
 
 _Key = TypeVar("_Key", bound=Hashable)
 _LEAVES = frozenset({str, bytes, int, float, bool, type(None), types.CodeType, types.ModuleType})
 _MODULE_TABLES = ("._modules", "._buffers", "._parameters")
 _LRU_CACHE = type(functools.lru_cache(id))
 _ITEM = "[...]"
-_MOST_OBJECTS = 1_000_000  # from each kind of variable, nearest first; a data set can have far more
+_MAX_OBJECTS = 1_000_000  # from each kind of variable, nearest first; a data set can have far more
 
 
 class Holder(NamedTuple):
@@ -70,7 +77,7 @@ def find_holders(
     """
     search = _Search({each for own in suspects.values() for each in own.addresses}, carried)
     holders: dict[_Key, Holder] = {}
-    with collector_paused(), compat.overrides_off():
+    with collector_paused(), overrides_off():
         for roots in [_globals_of_modules(installed=True)] if in_libraries else _scripts_roots():
             if left := [k for k, own in suspects.items() if own.addresses and k not in holders]:
                 search.explore(roots)
@@ -107,7 +114,7 @@ class _Search:
 
     def explore(self, roots: Iterable[_Link]) -> None:
         pending, with_graphs = collections.deque(roots), []
-        limit = len(self._links) + _MOST_OBJECTS
+        limit = len(self._links) + _MAX_OBJECTS
         while pending:
             link = pending.popleft()
             item, kind = link.item, type(link.item)
@@ -162,7 +169,7 @@ class _Search:
 
     def _blame(self, tensor: Tensor) -> tuple[bool, int]:
         is_carried = not self._carried.isdisjoint(_addresses([tensor]))
-        return not is_carried, compat.sequence_number(history_of(tensor))
+        return not is_carried, sequence_number(history_of(tensor))
 
     def _explore_graph(self, tensor: Tensor) -> None:
         pending: list[Any] = [history_of(tensor)]
@@ -170,11 +177,11 @@ class _Search:
             node = pending.pop()
             if node is not None and node not in self._nodes:
                 self._nodes.add(node)
-                kept = [*compat.saved_by(node), *compat.unpack_hooks_of(node)]
+                kept = [*saved_by(node), *unpack_hooks_of(node)]
                 tensors = self._tensors_in([*kept, getattr(node, "__dict__", None)])
                 # Older torch saves a checkpoint's inputs in the graph of a tensor on the side.
                 pending += map(history_of, tensors)
-                if (leaf := compat.leaf_of(node)) is not None:
+                if (leaf := leaf_of(node)) is not None:
                     tensors += [leaf] if leaf.grad is None else [leaf, leaf.grad]
                 self._note(tensors, tensor, is_in_graph=True)
                 pending += (following for following, _ in node.next_functions)
@@ -240,7 +247,7 @@ def _children(link: _Link) -> Iterator[tuple[str, Any]]:
             attributes = object.__getattribute__(item, "__dict__")
             yield from ((f".{name}", value) for name, value in list(attributes.items()))
         yield from _slots(item)
-        yield from (("", data) for data in compat.inside_saved(item))
+        yield from (("", data) for data in inside_saved(item))
     if not issubclass(kind, type | Tensor):
         yield from ((_ITEM, each) for each in gc.get_referents(item))
 

@@ -21,8 +21,8 @@ from inspector.results.schema import LeakRow
 
 CYCLE = "a reference cycle"
 _UNKNOWN = Holder("unknown: perhaps an extension, or autograd's graph itself")
-_LEAST_STEPS_TO_JUDGE = 12
-_MOST_WITNESSES = 16
+_MIN_STEPS_TO_JUDGE = 12
+_MAX_WITNESSES = 16
 
 
 class Maker(NamedTuple):
@@ -30,7 +30,7 @@ class Maker(NamedTuple):
     op: str | None
 
 
-class Pile(NamedTuple):
+class LiveAllocations(NamedTuple):
     """What one site has made, and is still alive at the end of a step."""
 
     blocks: dict[Block, int | None]  # with its address, or None if only a cycle had kept it
@@ -41,15 +41,15 @@ class Pile(NamedTuple):
         return sum(block.nbytes for block in self.blocks)
 
 
-Piles = dict[Maker, Pile]
+Piles = dict[Maker, LiveAllocations]
 
 
 class Growth(NamedTuple):
     """A site's piles at three steps that are `stride` apart."""
 
-    first: Pile
-    middle: Pile
-    last: Pile
+    first: LiveAllocations
+    middle: LiveAllocations
+    last: LiveAllocations
     stride: int
 
     @property
@@ -105,7 +105,7 @@ class LeakFinder:
     def piles_of(self, replay: ScriptReplay) -> Piles:
         if self._has_collected:
             self._garbage_start = len(replay.garbage)
-        piles: Piles = collections.defaultdict(lambda: Pile({}, set()))
+        piles: Piles = collections.defaultdict(lambda: LiveAllocations({}, set()))
         gradients = set()
         # Watching makes the collector run more often, so garbage counts as if it had stayed.
         garbage = replay.garbage[self._garbage_start :]
@@ -150,7 +150,7 @@ class LeakFinder:
         """
         if self._is_judged or len(self._window) < WINDOW:
             return
-        self._is_judged, nothing = True, Pile({}, set())
+        self._is_judged, nothing = True, LiveAllocations({}, set())
         growing = {
             site: growth
             for site in self._window[-1].keys() - self._cleared
@@ -194,7 +194,7 @@ def _has_stopped(found: Finding, rows: list[Usage | None]) -> bool:
     return len(figures) == 1 and found.row["held_by"] != CYCLE
 
 
-def _growth(piles: list[Pile]) -> Growth | None:
+def _growth(piles: list[LiveAllocations]) -> Growth | None:
     """More tensors, or one that is extended. Batches that happen to get longer are neither.
 
     What does not grow in each step has to grow evenly.
@@ -217,7 +217,7 @@ def _suspect(growth: Growth) -> Suspect:
     addresses = [address for block, address in witnesses if address and not block.is_freed]
     if 2 * sum(address is None for _, address in witnesses) >= len(witnesses):
         addresses = []  # the collector has already shown what held them
-    step = len(addresses) // _MOST_WITNESSES + 1
+    step = len(addresses) // _MAX_WITNESSES + 1
     return Suspect(addresses[::step], growth.is_extended)
 
 
@@ -244,7 +244,7 @@ def _holders_of(
 def unexplained_growth(rows: list[Usage | None]) -> list[Notice]:
     """For a run without leaks. One that comes with evaluation, say, can miss every window."""
     later = [row for row in rows[WINDOW:] if row]
-    if len(later) < _LEAST_STEPS_TO_JUDGE:
+    if len(later) < _MIN_STEPS_TO_JUDGE:
         return []
     size = len(later) // 3
     thirds = later[:size], later[size:-size], later[-size:]

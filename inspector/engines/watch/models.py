@@ -10,18 +10,19 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from inspector.engines.track.names import module_types
-from inspector.engines.track.notes import Notebook
+from inspector.engines.track.notes import RangeAnnotations
 from inspector.engines.track.owners import Owners
 from inspector.engines.track.storage_watcher import StorageWatcher
 from inspector.runtime import devices
-from inspector.runtime import torch_compat as compat
-from inspector.runtime.torch_compat import zero
+from inspector.torch_compat import zero
+from inspector.torch_compat.calls import announces_its_steps
+from inspector.torch_compat.tensors import overrides_off
 
 
 class FoundOwners(Owners):
     """The heap is searched, because a copy or an unpickled model runs no constructor."""
 
-    def __init__(self, watcher: StorageWatcher, notebook: Notebook) -> None:
+    def __init__(self, watcher: StorageWatcher, notebook: RangeAnnotations) -> None:
         super().__init__(None, watcher, notebook, is_plain=True)
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self.model_type: str | None = None
@@ -39,7 +40,7 @@ class FoundOwners(Owners):
         for item in gc.get_objects():
             if issubclass(kind := type(item), Module) and "_modules" in vars(item):
                 modules.append(item)
-            elif issubclass(kind, Optimizer) and compat.announces_its_steps(item):
+            elif issubclass(kind, Optimizer) and announces_its_steps(item):
                 self.optimizers[id(item)] = item
         inner = {id(child) for module in modules for child in module.children()}
         roots = [
@@ -47,7 +48,7 @@ class FoundOwners(Owners):
             for each in modules
             if id(each) not in inner and self.name_of(each) is None and not _is_compilers(each)
         ]
-        with compat.overrides_off():
+        with overrides_off():
             ranked = [(_rank(root, called), root) for root in roots]
         for rank, root in sorted(ranked, key=lambda pair: pair[0], reverse=True):
             if rank[-1] and self._add_root(root, may_be_model=True) == "":

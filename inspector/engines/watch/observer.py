@@ -8,15 +8,16 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
-from inspector.engines.track.notes import Notebook
+from inspector.engines.track.notes import RangeAnnotations
 from inspector.engines.track.observer import Observer
 from inspector.engines.track.origins import COMPILED
 from inspector.engines.track.storage_watcher import StorageWatcher
 from inspector.engines.watch.models import FoundOwners
 from inspector.runtime import interrupts
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import Region
+from inspector.torch_compat.calls import has_mode, insert_mode, remove_mode
+from inspector.torch_compat.tensors import overrides_off, version_of
 
 PIECE_CALLS = 25_000  # the profiler keeps about 2 KiB for each until it is stopped
 
@@ -36,7 +37,9 @@ class Supervisor(Protocol):
 class ScriptObserver(Observer):
     owners: FoundOwners
 
-    def __init__(self, watcher: StorageWatcher, notebook: Notebook, supervisor: Supervisor) -> None:
+    def __init__(
+        self, watcher: StorageWatcher, notebook: RangeAnnotations, supervisor: Supervisor
+    ) -> None:
         super().__init__(
             FoundOwners(watcher, notebook), watcher, notebook, supervisor.on_many_calls
         )
@@ -51,11 +54,11 @@ class ScriptObserver(Observer):
         """The function mode is what makes each call slow."""
         mode = self._interceptor.mode
         if self._notebook.is_open and not self._is_listening:
-            compat.insert_mode(mode)
+            insert_mode(mode)
             self._is_listening = True
         # Inside its own handler it is off the stack, and torch will put it back.
-        elif not (self._notebook.is_open or self._supervisor.is_waiting) and compat.has_mode(mode):
-            compat.remove_mode(mode)
+        elif not (self._notebook.is_open or self._supervisor.is_waiting) and has_mode(mode):
+            remove_mode(mode)
             self._is_listening = False
 
     def take_calls(self) -> int:
@@ -150,5 +153,5 @@ class ScriptObserver(Observer):
 
 
 def _version(optimizer: Optimizer) -> int:
-    with compat.overrides_off():
-        return sum(compat.version_of(w) for g in optimizer.param_groups for w in g["params"])
+    with overrides_off():
+        return sum(version_of(w) for g in optimizer.param_groups for w in g["params"])

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import torch
 
-from inspector.engines.track.notes import Labels, Notebook
+from inspector.engines.track.notes import Labels, RangeAnnotations
 from inspector.engines.track.profiler import Profiler
 from inspector.engines.track.storage_watcher import StorageWatcher
 from inspector.engines.watch.counters import (
     CpuCounters,
     CudaCounters,
+    FailedAllocation,
     GpuPeaks,
-    Refusal,
     Usage,
     refusal_on,
 )
 from inspector.engines.watch.device_recording import DeviceRecording
-from inspector.engines.watch.replay import Blank, ScriptReplay
-from inspector.runtime import torch_compat as compat
+from inspector.engines.watch.replay import CountersOnlyInterval, ScriptReplay
+from inspector.torch_compat.allocator import on_cuda_out_of_memory, when_cuda_starts
 
 
 class ScriptRecording:
@@ -28,7 +28,7 @@ class ScriptRecording:
     """
 
     def __init__(self) -> None:
-        self.notebook = Notebook()
+        self.notebook = RangeAnnotations()
         self.notebook.begin(Labels([]))  # the trace drops what no range holds
         self.notebook.pause()
         self.watcher = StorageWatcher(self.notebook)
@@ -37,7 +37,7 @@ class ScriptRecording:
         self.main = DeviceRecording(CpuCounters(), self.notebook, self.watcher.addresses)
         self._cpu: DeviceRecording | None = self.main  # None once its counters have a gap
         self._gpus: dict[int, DeviceRecording] = {}
-        self._refusals: dict[int, Refusal] = {}  # by GPU
+        self._refusals: dict[int, FailedAllocation] = {}  # by GPU
         self.may_profile = True
         self.follows_refusal = False  # the GPU that has run out of memory becomes the main one
 
@@ -54,7 +54,7 @@ class ScriptRecording:
         return self.main.blank is None
 
     @property
-    def refusal(self) -> Refusal | None:
+    def refusal(self) -> FailedAllocation | None:
         return self.main.counters.refusal or self._refusals.get(self.device.index)
 
     def others(self) -> list[DeviceRecording]:
@@ -65,7 +65,7 @@ class ScriptRecording:
             self._refusals.pop(index, None)  # the latest comes last
             self._refusals[index] = refusal_on(index, nbytes)
 
-        compat.when_cuda_starts(lambda: compat.on_cuda_refusal(note))
+        when_cuda_starts(lambda: on_cuda_out_of_memory(note))
 
     def forget_refusal(self) -> None:
         for each in self._recorded():
@@ -107,7 +107,7 @@ class ScriptRecording:
             return usage._replace(peak_bytes=self.main.allocated_bytes)
         return usage
 
-    def catch_up(self, step: int, refusal: Refusal | None = None) -> None:
+    def catch_up(self, step: int, refusal: FailedAllocation | None = None) -> None:
         for each in self._recorded():
             each.catch_up(step, refusal if each is self.main else None)
 
@@ -126,4 +126,4 @@ class ScriptRecording:
             ):
                 counters = CudaCounters(torch.device("cuda", index), self.peaks)
                 self._gpus[index] = DeviceRecording(counters, self.notebook, self.watcher.addresses)
-                self._gpus[index].blank = None if in_detail else Blank(set())
+                self._gpus[index].blank = None if in_detail else CountersOnlyInterval(set())

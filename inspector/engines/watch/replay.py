@@ -14,19 +14,19 @@ from inspector.engines.track.replay import Context, Replay
 from inspector.engines.watch.counters import Usage
 from inspector.results.notices import notice
 from inspector.results.schema import UNKNOWN
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.meters.base import Meter
-from inspector.runtime.torch_compat import Entered, Memory
+from inspector.torch_compat.autograd import next_sequence_number
+from inspector.torch_compat.profiler import FAILED_ALLOCATION, Entered, Memory
 
-MOST_EVENTS = 300_000  # past these, only what lasts and what is alive at a high point is kept
+MAX_EVENTS = 300_000  # past these, only what lasts and what is alive at a high point is kept
 _UNSEEN = -1  # the address of a block that stands for all that a GPU holds and we have not seen
 _OWNED = ("parameter", "buffer", "optimizer_state")
-_LEAST_FOREIGN_BYTES = 2**20
+_MIN_FOREIGN_BYTES = 2**20
 _JOINS = ("cat", "concat", "concatenate", "vstack", "hstack")
 
 
 @dataclasses.dataclass
-class Blank:
+class CountersOnlyInterval:
     """A stretch without detail."""
 
     watched: set[int]  # the addresses of the tensors that were known as it began
@@ -36,7 +36,7 @@ class Blank:
 
 
 class ScriptReplay(Replay):
-    def __init__(self, notebook: notes.Notebook, meter: Meter) -> None:
+    def __init__(self, notebook: notes.RangeAnnotations, meter: Meter) -> None:
         super().__init__(notebook, meter, 0, {})
         self._meter = meter
         self._phases.latest = "setup"
@@ -64,7 +64,7 @@ class ScriptReplay(Replay):
     def feed(self, trace: Iterable[Entered | Memory | None]) -> None:
         first_event, first_block, level = len(self._log.events), len(self._log.blocks), self._level
         super().feed(trace)
-        if first_event > MOST_EVENTS and not (self.refused_at and self.refused_at[0] > first_event):
+        if first_event > MAX_EVENTS and not (self.refused_at and self.refused_at[0] > first_event):
             self._thin_out(first_event, first_block, level)
         if self._device.type == "cpu":
             foreign = [block for block in self.alive.values() if block.maker is None]
@@ -81,7 +81,9 @@ class ScriptReplay(Replay):
         self._older = set(self.alive.values())
         self.chains = {block: chain for block, chain in self.chains.items() if not block.is_freed}
 
-    def bridge(self, blank: Blank, blocks: Mapping[int, int], watched: set[int], step: int) -> None:
+    def bridge(
+        self, blank: CountersOnlyInterval, blocks: Mapping[int, int], watched: set[int], step: int
+    ) -> None:
         """Catch up with the allocator's `blocks`. `watched` has the known tensors' addresses."""
         gone = {
             address
@@ -107,7 +109,7 @@ class ScriptReplay(Replay):
         self._resize_unseen(sum(blocks.values()) - self._level)
         self.assign_step(step)
         self._phases.latest = "forward"
-        self._makers[False].claim(compat.next_sequence_number(), None)
+        self._makers[False].claim(next_sequence_number(), None)
 
     def settle(self, usage: Usage) -> None:
         """Another thread may have allocated since the last event."""
@@ -131,7 +133,7 @@ class ScriptReplay(Replay):
         log.step_starts = {kept[index]: step for index, step in log.step_starts.items()}
         log.blocks = [block for block in log.blocks if block not in uncounted]
         log.events = [event for event in log.events if event.block not in uncounted]
-        if self._foreign_bytes >= _LEAST_FOREIGN_BYTES:
+        if self._foreign_bytes >= _MIN_FOREIGN_BYTES:
             self._notice("foreign_memory", bytes=self._foreign_bytes)
         for block in log.blocks:  # a model can be built after a transform or a teacher has run
             maker, is_weight = block.maker, block.label.category in ("parameter", "buffer")
@@ -144,7 +146,7 @@ class ScriptReplay(Replay):
         return self._space.level
 
     def _on_memory(self, event: Memory, context: Context) -> None:
-        if event is compat.REFUSAL:
+        if event is FAILED_ALLOCATION:
             self.mark_refusal(context.source)
         is_own_gpu = event.device == self._device and self._device.type == "cuda"
         if is_own_gpu and event.address not in self.alive and event.nbytes > 0:
@@ -203,7 +205,7 @@ class ScriptReplay(Replay):
         log.events[first_event:] = [event for event in events if event.block not in dropped]
         log.blocks[first_block:] = [b for b in log.blocks[first_block:] if b not in dropped]
         if dropped:
-            self._notice("thinned_trace", events=MOST_EVENTS)
+            self._notice("thinned_trace", events=MAX_EVENTS)
 
 
 def _unknown() -> TrackedOp:

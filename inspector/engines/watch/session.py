@@ -23,7 +23,6 @@ from inspector.engines.watch.steps import Schedule, Steps
 from inspector.results.notices import Notice, notice
 from inspector.results.run import Run
 from inspector.runtime import interrupts
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.interception.patches import profilers_announced
 from inspector.runtime.meters.nvml import has_driver
@@ -31,10 +30,11 @@ from inspector.runtime.ranks.joining import lone_rank_refused
 from inspector.runtime.ranks.placement import Placement
 from inspector.runtime.ranks.playing import played_rank, playing
 from inspector.runtime.ranks.tensor_parallel import tensor_parallel_ranks, undivided_heads
+from inspector.torch_compat.calls import COMPILER
 
-MOST_CALLS = 1_200_000  # in detail, over the whole script
-_MOST_EVALUATION_CALLS = 100_000
-_MOST_SECONDS = 2  # of one stretch without detail: on the CPU, the profiler keeps its events
+MAX_CALLS = 1_200_000  # in detail, over the whole script
+_MAX_EVALUATION_CALLS = 100_000
+_MAX_SECONDS = 2  # of one stretch without detail: on the CPU, the profiler keeps its events
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
@@ -73,7 +73,7 @@ class Session:
     def begin(self) -> None:
         # It takes references to parts of torch as it loads, which must not be our replacements.
         with collector_paused():  # it would walk all that is imported, several times over
-            importlib.import_module(compat.COMPILER)
+            importlib.import_module(COMPILER)
         enter, recording = self._stack.enter_context, self._recording
         for number in (signal.SIGINT, signal.SIGTERM):
             enter(interrupts.deferred(catchable=True, number=number))
@@ -103,10 +103,10 @@ class Session:
         if self._recording.is_in_detail or not self._is_on:
             return
         is_first = is_evaluation and self._evaluation_ends is None
-        if is_first or time.monotonic() - self._resumed_at > _MOST_SECONDS:
+        if is_first or time.monotonic() - self._resumed_at > _MAX_SECONDS:
             with self._paused():
                 if is_first:
-                    self._evaluation_ends = self._calls + _MOST_EVALUATION_CALLS
+                    self._evaluation_ends = self._calls + _MAX_EVALUATION_CALLS
                 self._resume()
 
     def on_work(self) -> None:
@@ -186,9 +186,9 @@ class Session:
 
     def _resume(self) -> None:
         is_wanted = self._is_window or self._calls < (self._evaluation_ends or 0)
-        if is_wanted and self._calls > MOST_CALLS:
-            self._notices[notice("too_many_calls", calls=MOST_CALLS)] = None
-        self._recording.resume(is_wanted and self._calls <= MOST_CALLS, self._steps.current)
+        if is_wanted and self._calls > MAX_CALLS:
+            self._notices[notice("too_many_calls", calls=MAX_CALLS)] = None
+        self._recording.resume(is_wanted and self._calls <= MAX_CALLS, self._steps.current)
         self._resumed_at = time.monotonic()
 
     def _end_step(self) -> None:

@@ -8,7 +8,7 @@ from inspector.engines.watch.counters import Usage
 
 WINDOW = 3  # steps in detail at a time: the fewest that tell a leak from a first step's state
 _ALL_IN_DETAIL = 10
-_MOST_WINDOWS = 6
+_MAX_WINDOWS = 6
 _BACK_OFF = 4
 
 
@@ -59,7 +59,7 @@ class Schedule:
             self._most_blocks = max(self._most_blocks, latest[-1].end_blocks)
         if done < self._end or (self._total and done >= self._total - WINDOW):
             return True
-        if self._windows < _MOST_WINDOWS and done >= _BACK_OFF * self._end and latest:
+        if self._windows < _MAX_WINDOWS and done >= _BACK_OFF * self._end and latest:
             sizes = [row.end_bytes for row in latest]
             if latest[-1].end_blocks > self._most_blocks or sizes == sorted(set(sizes)):
                 self._end, self._windows = done + WINDOW, self._windows + 1

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from inspector.runtime.interception.targets import target_of
-from inspector.runtime.torch_compat import compiler
-from inspector.runtime.torch_compat.compiler import ModulePath
+from inspector.torch_compat import compiler
+from inspector.torch_compat.compiler import ModulePath
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 _DEVICES = ("cpu", "cuda")

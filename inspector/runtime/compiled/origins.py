@@ -21,7 +21,6 @@ from torch.nn import Module
 
 from inspector.results.graph import Origin
 from inspector.results.notices import Notice, notice
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.compiled.graphs import (
     CallReader,
     CompiledGraph,
@@ -30,10 +29,18 @@ from inspector.runtime.compiled.graphs import (
     graph_of,
 )
 from inspector.runtime.interception.patches import saves_announced
-from inspector.runtime.source_lines import current_line, is_users, line_at, users_line
 from inspector.runtime.tensors import find_tensors, history_of, parts_of
-from inspector.runtime.torch_compat import GradFn, compiler
-from inspector.runtime.torch_compat.compiler import ModulePath
+from inspector.torch_compat import compiler
+from inspector.torch_compat.autograd import (
+    GradFn,
+    is_compiled_node,
+    is_custom_function_node,
+    leaf_of,
+)
+from inspector.torch_compat.calls import never_compiled
+from inspector.torch_compat.compiler import ModulePath
+from inspector.torch_compat.source_lines import current_line, is_users, line_at, users_line
+from inspector.torch_compat.tensors import base_or_self, has_storage, overrides_off, storage_key_of
 
 # Ask it once the step is over, since it may have to repeat a part of the compiling.
 FindOrigin = Callable[[], Origin | None]
@@ -109,7 +116,7 @@ class _Watcher:
     def on_save(self, ctx: Any, caller: types.FrameType) -> None:
         if compiler.is_tracing():
             return
-        with compat.overrides_off():
+        with overrides_off():
             if not (run := compiler.forward_run(ctx, caller)):
                 self._report_function(ctx, list(compiler.frames_from(caller)))
                 return
@@ -126,13 +133,13 @@ class _Watcher:
                     find = functools.partial(_find, graph, position, place, run.function)
                     self.on_made(tensor, find)
 
-    @compat.never_compiled
+    @never_compiled
     def on_node(self, node: GradFn) -> None:
         """For the calls that run eagerly, at a graph break or in code that Dynamo leaves out."""
-        if compiler.is_tracing() or compat.is_compiled_node(node):
+        if compiler.is_tracing() or is_compiled_node(node):
             return
-        with compat.overrides_off():
-            if compat.leaf_of(node) is not None:
+        with overrides_off():
+            if leaf_of(node) is not None:
                 return
             origin = self._eager_origin(node, list(compiler.frames_from(sys._getframe(1))))
             find = node.metadata[_ORIGIN] = lambda: origin
@@ -152,7 +159,7 @@ class _Watcher:
                     self.on_made(tensor, lambda: origin)
 
     def report_eager(self, tensor: Tensor) -> None:
-        node = history_of(compat.base_or_self(tensor))
+        node = history_of(base_or_self(tensor))
         if node is not None and _ORIGIN in node.metadata:
             self.on_made(tensor, node.metadata[_ORIGIN])
 
@@ -175,7 +182,7 @@ class _Watcher:
         own = next(filter(compiler.is_rewritten, frames), None)
         if own is None:
             return _Place(self._running(frames), None, self.line, {})
-        scope = compiler.scope_of(own)
+        scope = compiler.coverage_of(own)
         found = ((path, _evaluate(path[0], scope)) for path in paths)
         return _Place(
             self._running(frames),
@@ -188,7 +195,7 @@ class _Watcher:
 def _op_of(node: GradFn) -> str:
     """`native_layer_norm` for NativeLayerNormBackward0, and a custom `Function`'s own name."""
     name = re.sub(r"Backward\d*$", "", type(node).__name__)
-    return name if compat.is_custom_function_node(node) else _WORD.sub("_", name).lower()
+    return name if is_custom_function_node(node) else _WORD.sub("_", name).lower()
 
 
 def _find(graph: CompiledGraph, position: int, place: _Place, function: type) -> Origin | None:
@@ -197,7 +204,7 @@ def _find(graph: CompiledGraph, position: int, place: _Place, function: type) ->
 
 
 def _keys(tensor: Tensor) -> list[int]:
-    return [compat.storage_key_of(part) for part in parts_of(tensor) if compat.has_storage(part)]
+    return [storage_key_of(part) for part in parts_of(tensor) if has_storage(part)]
 
 
 def _evaluate(path: str, scope: dict[str, Any]) -> Any:

@@ -23,11 +23,27 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from inspector.results.errors import InspectorError
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.replacements import Handler, Replacements
-from inspector.runtime.source_lines import current_line, warnings_at_the_models_line
-from inspector.runtime.torch_compat import compiler, distributed, zero
+from inspector.torch_compat import compiler, distributed, zero
+from inspector.torch_compat.allocator import PEAK_RESETTERS, STATISTICS_READERS
+from inspector.torch_compat.autograd import ENGINE_ENTRY, checkpoint_functions
+from inspector.torch_compat.calls import (
+    AFTER_OPTIMIZER_STEP,
+    COMPILER,
+    FUNCTION_BASE,
+    SCRIPT_CALLABLES,
+    SCRIPT_COMPILER,
+    apply_function,
+    is_jit_tracing,
+    never_compiled,
+    remove_mode,
+    without_mode,
+    wrapper_codes,
+    wrapper_factories,
+)
+from inspector.torch_compat.profiler import PROFILER_STARTS
+from inspector.torch_compat.source_lines import current_line, warnings_at_the_models_line
 
 COLLECTIVE_OPERATORS = ("torch.ops.c10d", "torch.ops._c10d", "torch.ops._dtensor")
 _COLLECTIVES = (
@@ -121,8 +137,8 @@ def peak_statistics_shared(on_read: Handler, on_reset: Handler) -> Iterator[None
     """So that a script's peaks on a GPU and ours can be reset without touching each other."""
     with Replacements(all_threads=True) as replace:
         for places, handler in (
-            (compat.STATISTICS_READERS, on_read),
-            (compat.PEAK_RESETTERS, on_reset),
+            (STATISTICS_READERS, on_read),
+            (PEAK_RESETTERS, on_reset),
         ):
             for owner, name in places:
                 if hasattr(owner, name):
@@ -137,7 +153,7 @@ def profilers_announced(before: Callable[[], None]) -> Iterator[None]:
         return original(*args, **kwargs)
 
     with Replacements() as replace:
-        for owner, name in compat.PROFILER_STARTS:
+        for owner, name in PROFILER_STARTS:
             replace.attribute(owner, name, start)
         yield
 
@@ -151,7 +167,7 @@ def saves_announced(on_save: Callable[[Any, types.FrameType], None]) -> Iterator
     owner: Any = compiler.FUNCTION_CONTEXT
     original, thread = owner.save_for_backward, threading.get_ident()
 
-    @compat.never_compiled
+    @never_compiled
     def save_for_backward(ctx: Any, *tensors: Any) -> None:
         original(ctx, *tensors)
         if threading.get_ident() == thread:
@@ -201,7 +217,7 @@ class CallbackMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if compat.is_jit_tracing():  # even reading a shape would add to the trace
+        if is_jit_tracing():  # even reading a shape would add to the trace
             return func(*args, **(kwargs or {}))
         return self._on_call(func, args, kwargs or {})
 
@@ -209,7 +225,7 @@ class CallbackMode(TorchFunctionMode):
 def _aliases_of_apply() -> dict[int, tuple[Any, Any]]:
     """`alias = MyFunction.apply` goes round the class where `apply` is native."""
     return {
-        id(item): (item, vars(compat.FUNCTION_BASE)["apply"].__get__(None, item.__self__))
+        id(item): (item, vars(FUNCTION_BASE)["apply"].__get__(None, item.__self__))
         for item in gc.get_objects()
         if type(item) is types.BuiltinMethodType
         and item.__name__ == "apply"
@@ -244,19 +260,17 @@ class Interceptor:
             replace.attribute(torch.nn.Module, "__call__", self._listener.on_module)
             replace.attribute(torch.overrides, "has_torch_function", self._as_if_absent)
             # The rest are regions, whose beginning and end no mode or hook is told of.
-            replace.class_method(
-                compat.FUNCTION_BASE, "apply", compat.apply_function, self._custom_function
-            )
+            replace.class_method(FUNCTION_BASE, "apply", apply_function, self._custom_function)
             if find_aliases:
                 replace.references(_aliases_of_apply())
-            for cls in compat.SCRIPT_CALLABLES:
+            for cls in SCRIPT_CALLABLES:
                 replace.attribute(cls, "__call__", self._script)
-            replace.function(compat.SCRIPT_COMPILER, self._undisturbed)
-            for function in compat.checkpoint_functions():
+            replace.function(SCRIPT_COMPILER, self._undisturbed)
+            for function in checkpoint_functions():
                 replace.function(function, self._region_handler("checkpoint"))
             replace.function(torch.func.jvp, self._region_handler("jvp"))
             replace.function(torch.func.vjp, self._vjp)
-            if compat.COMPILER not in sys.modules:
+            if COMPILER not in sys.modules:
                 replace.function(torch.compile, self._first_compile)
             self._divert_factories()
             self._divert_existing_closures()
@@ -264,15 +278,15 @@ class Interceptor:
             try:
                 yield
             finally:
-                compat.remove_mode(self.mode)  # a script can leave modes on, or ours off
+                remove_mode(self.mode)  # a script can leave modes on, or ours off
 
     @contextlib.contextmanager
     def installed_for_training(self, on_backward: Handler, after_step: Handler) -> Iterator[None]:
         with self.installed():
             # Modes are off inside backward, where a checkpoint starts another.
-            self._replace.function(compat.ENGINE_ENTRY, on_backward)
+            self._replace.function(ENGINE_ENTRY, on_backward)
             # A global hook runs after the optimizer's own, which may have offloaded its state.
-            self._replace.attribute(torch.optim.Optimizer, compat.AFTER_OPTIMIZER_STEP, after_step)
+            self._replace.attribute(torch.optim.Optimizer, AFTER_OPTIMIZER_STEP, after_step)
             yield
 
     def follow_deepspeed(self, on_step: Handler, on_gather: Handler, on_reduce: Handler) -> bool:
@@ -288,14 +302,14 @@ class Interceptor:
 
     def _divert_factories(self) -> None:
         """Catch the closures that `torch.compile` and `torch.func` return from now on."""
-        for op, factory in compat.wrapper_factories().items():
+        for op, factory in wrapper_factories().items():
             if factory not in self._factories:
                 self._factories[factory] = code = factory.__code__
-                self._closures.update((id(inner), op) for inner in compat.wrapper_codes(code))
+                self._closures.update((id(inner), op) for inner in wrapper_codes(code))
                 self._replace.function(factory, self._factory)
 
     def blind(self) -> contextlib.AbstractContextManager[None]:
-        return compat.without_mode(self.mode)
+        return without_mode(self.mode)
 
     def _as_if_absent(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         """torch's transformer layers ask this, and leave their fused path if any mode is on."""
@@ -347,14 +361,14 @@ class Interceptor:
 
     def _first_compile(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         """`torch.cond` and others compile in mid-forward, perhaps for the first time."""
-        importlib.import_module(compat.COMPILER)
+        importlib.import_module(COMPILER)
         self._divert_factories()
         return original(*args, **kwargs)
 
     def _divert_existing_closures(self) -> None:
         """The model could hold these anywhere, so search the heap, if there are any to find."""
-        codes = [c for f in self._factories.values() for c in compat.wrapper_codes(f)]
-        codes += compat.wrapper_codes(_never_called.__code__)
+        codes = [c for f in self._factories.values() for c in wrapper_codes(f)]
+        codes += wrapper_codes(_never_called.__code__)
         *counts, without_closures = map(sys.getrefcount, codes)
         for holder in gc.get_referrers(*codes) if max(counts) > without_closures else ():
             self._divert_closure(holder)

@@ -14,7 +14,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
-from inspector.runtime.torch_compat import is_jit_tracing
+from inspector.torch_compat.calls import is_jit_tracing
 
 Handler = Callable[[Function, Args, Kwargs], Any]
 

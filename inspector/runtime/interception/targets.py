@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from inspector.results.graph import Target
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import FUNCTION_NAMESPACES, operator_may_write, operator_name
 
 _NAMESPACES = {
     "F": torch.nn.functional,
@@ -19,7 +19,7 @@ _NAMESPACES = {
     "torch.special": torch.special,
     "torch.sparse": torch.sparse,
     "torch.nn.init": torch.nn.init,
-    **compat.FUNCTION_NAMESPACES,
+    **FUNCTION_NAMESPACES,
 }
 _COMPUTED_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _QUESTIONS = frozenset(
@@ -52,7 +52,7 @@ _READS_VALUES = frozenset(
 @functools.lru_cache(maxsize=4096)
 def target_of(func: Any) -> Target | None:
     """None for a call that only asks a tensor about itself, or sets one of its flags."""
-    if operator := compat.operator_name(func):
+    if operator := operator_name(func):
         return Target(operator.split(".")[1], "function", f"torch.ops.{operator}")
     name = getattr(func, "__name__", type(func).__name__)
     if name == "__get__":
@@ -90,7 +90,7 @@ def object_target(op: str) -> Target:
 def may_write(func: Any, target: Target, kwargs: dict[str, Any]) -> bool:
     name = target.path.rpartition(".")[2]
     if target.path.startswith("torch.ops."):
-        return compat.operator_may_write(func)
+        return operator_may_write(func)
     return (
         (name.endswith("_") and not name.endswith("__"))
         or name in _IN_PLACE_OPERATORS

@@ -74,10 +74,10 @@ def check_meter(name: str) -> None:
 
 
 def choose_meter(name: str, device: torch.device) -> _Choice:
-    from inspector.runtime import torch_compat as compat
+    from inspector.torch_compat.allocator import profiler_is_running
 
     check_meter(name)
-    if compat.profiler_is_running():
+    if profiler_is_running():
         raise InspectorError(
             "A torch profiler is running, and an inspection would disturb it and be disturbed by "
             "it. Inspect before or after the profiler's block."

@@ -8,15 +8,15 @@ import re
 import torch
 
 from inspector.results.schema import AllocatorRecord
-from inspector.runtime import torch_compat as compat
 from inspector.simulation.allocator import Allocator
+from inspector.torch_compat.allocator import cuda_allocator_settings
 
 _KIB, _MIB = 2**10, 2**20
 _LARGE_WORKSPACE_CAPABILITIES = (9, 10, 12)
 
 
 def allocator_record(device: torch.device) -> AllocatorRecord:
-    settings = compat.cuda_allocator_settings()
+    settings = cuda_allocator_settings()
     divisions = settings["roundup_power2_divisions"]
     # The snapshot has no fields for these two.
     given = dict(re.findall(r"(\w+_mb)\s*:\s*(\d+)", settings["PYTORCH_CUDA_ALLOC_CONF"]))

@@ -7,8 +7,13 @@ from collections.abc import Iterator
 
 import torch
 
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.meters.base import Meter, Reading
+from inspector.torch_compat.allocator import (
+    mark_allocator_events,
+    profiler_is_running,
+    start_allocator_events,
+    stop_allocator_events,
+)
 
 
 class CpuAllocatorMeter(Meter):
@@ -21,11 +26,11 @@ class CpuAllocatorMeter(Meter):
         readings: list[Reading] = []
         events: list[int | None] = []
         try:
-            compat.start_allocator_events()
+            start_allocator_events()
             yield readings
         finally:
-            if compat.profiler_is_running():
-                events = compat.stop_allocator_events()
+            if profiler_is_running():
+                events = stop_allocator_events()
         used = peak = 0
         changes: list[int] = []
         for change in events:
@@ -38,7 +43,7 @@ class CpuAllocatorMeter(Meter):
                 changes.append(change)
 
     def mark(self) -> None:
-        compat.mark_allocator_events()
+        mark_allocator_events()
 
     def works(self) -> bool:
         """Whether this build of torch reports an allocation of a known size."""

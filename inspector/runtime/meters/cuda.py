@@ -12,9 +12,9 @@ import torch
 from inspector.emulation import estimated_seconds
 from inspector.results.errors import InspectorError
 from inspector.results.sizes import round_up
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.meters.base import Meter, Reading
+from inspector.torch_compat.allocator import cuda_changes, cuda_history_is_on
 
 _BLOCK = 512
 
@@ -37,11 +37,11 @@ class CudaAllocatorMeter(Meter):
         readings, positions = self._readings, self._positions
         self.synchronize()
         self._counters.reset_peak_memory_stats(self.device)
-        if self._counters is not torch.cuda or compat.cuda_history_is_on():
+        if self._counters is not torch.cuda or cuda_history_is_on():
             yield readings  # the user's history is not ours to clear
             return
         first = _position(self._counters.memory_stats_as_nested_dict(self.device))
-        with compat.cuda_changes(self.device) as changes:
+        with cuda_changes(self.device) as changes:
             yield readings
         for at, (start, end) in enumerate(itertools.pairwise(positions), 1):
             between = tuple(changes[start - first : end - first])

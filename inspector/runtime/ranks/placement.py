@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from inspector.results.errors import InspectorError
 
-MOST_RANKS = 65_536
+MAX_RANKS = 65_536
 _GPUS_PER_NODE = 8
 
 
@@ -76,8 +76,8 @@ def choose_placement(ranks: int | None, rank: int | None, gpus: int | None) -> P
             "--ranks plays one rank in one process, but a launcher has started several, or RANK "
             "and WORLD_SIZE are set. Leave out either --ranks or the launcher."
         )
-    if not 1 <= ranks <= MOST_RANKS:
-        raise InspectorError(f"Cannot play {ranks} ranks. Give --ranks from 1 to {MOST_RANKS:,}.")
+    if not 1 <= ranks <= MAX_RANKS:
+        raise InspectorError(f"Cannot play {ranks} ranks. Give --ranks from 1 to {MAX_RANKS:,}.")
     if not 0 <= (rank or 0) < ranks:
         raise InspectorError(
             f"There is no rank {rank} in a world of {ranks} ranks. Give --rank from 0 to "

@@ -18,34 +18,34 @@ from torch import Tensor
 from inspector import emulation
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice, notice
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import other_ranks_replaced, rendezvous_replaced
-from inspector.runtime.ranks import twins
+from inspector.runtime.ranks import fake_collectives
 from inspector.runtime.ranks.placement import Placement
-from inspector.runtime.source_lines import current_line
-from inspector.runtime.torch_compat import distributed
-from inspector.runtime.torch_compat.distributed import Collective
+from inspector.torch_compat import distributed
+from inspector.torch_compat.dispatcher import unobserved
+from inspector.torch_compat.distributed import Collective
+from inspector.torch_compat.source_lines import current_line
 
 # For each group that is used on a GPU. github.com/NVIDIA/nccl/issues/964 measured 544 MB for two
 # A100s and 688 MB for four.
 NCCL_BYTES = 700 * 2**20
-_MOST_SLEEP_SECONDS = 30
+_MAX_SLEEP_SECONDS = 30
 _PIPELINES = ("torch.distributed.pipelining", "deepspeed.runtime.pipe")
-_MOST_ECHOED = 256  # integers of a message, which may be a size
+_MAX_ECHOED = 256  # integers of a message, which may be a size
 
-_playing: list[PlayedRank] = []
+_playing: list[SimulatedRank] = []
 
 
-def played_rank() -> PlayedRank | None:
+def played_rank() -> SimulatedRank | None:
     return _playing[-1] if _playing else None
 
 
 @contextlib.contextmanager
-def playing(placement: Placement) -> Iterator[PlayedRank]:
+def playing(placement: Placement) -> Iterator[SimulatedRank]:
     if not dist.is_available():
         raise InspectorError("This build of torch has no torch.distributed. Leave --ranks out.")
-    played = PlayedRank(placement)
+    played = SimulatedRank(placement)
     with (
         rendezvous_replaced(played.on_rendezvous),
         other_ranks_replaced(played),
@@ -59,7 +59,7 @@ def playing(placement: Placement) -> Iterator[PlayedRank]:
             played.close()
 
 
-class PlayedRank:
+class SimulatedRank:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self._has_joined = False
@@ -128,9 +128,9 @@ class PlayedRank:
         if not is_gloo and group.size() > 1 and group.group_name not in self._communicators:
             self._communicators[group.group_name] = call.device
             emulation.set_aside(call.device, NCCL_BYTES)
-        with compat.unobserved():
-            scratch = twins.backends_scratch(call, is_gloo)
-            twins.fill_outputs(call)
+        with unobserved():
+            scratch = fake_collectives.backends_scratch(call, is_gloo)
+            fake_collectives.fill_outputs(call)
             if call.kind == "send":
                 self._sent.update(((t.shape, t.dtype), _echo_of(t)) for t in call.inputs)
         if call.kind == "receive":
@@ -142,7 +142,7 @@ class PlayedRank:
         """A twin sends what this rank has sent, as in a ring. A pipeline's stages are not twins."""
         awaited, self._awaited = self._awaited, []
         for tensor, sender in awaited:
-            with compat.unobserved():
+            with unobserved():
                 if (key := (tensor.shape, tensor.dtype)) not in self._sent:
                     self._refuse_to_wait(f"a message from {sender}")
                 echo = self._sent[key]
@@ -178,7 +178,7 @@ class PlayedRank:
         """A loop may poll for a file or a counter. One long sleep is no such loop."""
         line, (earlier_line, seconds) = current_line(), self._slept
         seconds = seconds if line == earlier_line else 0
-        if seconds >= _MOST_SLEEP_SECONDS and self._has_joined:
+        if seconds >= _MAX_SLEEP_SECONDS and self._has_joined:
             self._refuse_to_wait(f"{seconds:.0f} seconds already, it seems for another rank")
         self._slept = line, seconds + args[0]
         original(*args, **kwargs)
@@ -206,5 +206,5 @@ def _is_in_pipeline() -> bool:
 
 def _echo_of(message: Tensor) -> Any:
     """As numbers, because a copy would take memory."""
-    is_echoed = not message.is_floating_point() and message.numel() <= _MOST_ECHOED
+    is_echoed = not message.is_floating_point() and message.numel() <= _MAX_ECHOED
     return message.tolist() if is_echoed else None

@@ -16,14 +16,14 @@ from torch.nn import Module
 from inspector.emulation import emulated_at
 from inspector.results.errors import InspectorError, describe, listed, suggestion
 from inspector.results.notices import Notice
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.devices import is_sharded
 from inspector.runtime.headroom import is_out_of_memory
 from inspector.runtime.ranks.tensor_parallel import split_layers
-from inspector.runtime.torch_compat import distributed
-from inspector.runtime.torch_compat.compiler import compile_in_place
 from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import fill_randomly, parse_dtype
+from inspector.torch_compat import distributed
+from inspector.torch_compat.compiler import compile_in_place
+from inspector.torch_compat.tensors import convert_module
 
 # By kind, the keywords of --shard-set.
 _OPTIONS = {
@@ -148,7 +148,7 @@ def _materialize(model: Module, device: torch.device) -> None:
 
     if any(weight.is_meta for weight in model.parameters()):
         tied = _tied_weights(model)
-        compat.convert_module(model, with_memory)
+        convert_module(model, with_memory)
         for first, *others in tied:  # converting from 'meta' gives each place a weight of its own
             for module, name in others:
                 setattr(module, name, getattr(*first))

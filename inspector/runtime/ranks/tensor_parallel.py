@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from inspector.results.errors import InspectorError, listed
 from inspector.results.notices import Notice, notice
-from inspector.runtime.torch_compat import distributed
+from inspector.torch_compat import distributed
 
 _HEADS = (
     "num_attention_heads num_key_value_heads num_heads num_kv_heads n_heads n_head n_kv_heads heads"

@@ -9,7 +9,7 @@ import torch
 from inspector.results.errors import InspectorError
 from inspector.runtime.workloads.step import Step
 
-MOST_REAL_TOKENS = 32
+MAX_REAL_TOKENS = 32
 _TOKENS_AT_EACH_END = 3
 _HOPS = 32
 
@@ -37,7 +37,7 @@ def generate(step: Step, tokens: int) -> bool:
         with torch.autocast("cuda", step.autocast, enabled=step.autocast is not None):
             return model.generate(**given | options | lengths, return_dict_in_generate=True)
 
-    if tokens <= MOST_REAL_TOKENS or not is_text or model.config.is_encoder_decoder:
+    if tokens <= MAX_REAL_TOKENS or not is_text or model.config.is_encoder_decoder:
         run(tokens, **inputs)
         return False
     start = run(_TOKENS_AT_EACH_END, **inputs)

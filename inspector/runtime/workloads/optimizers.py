@@ -10,8 +10,8 @@ import torch
 from torch.optim import Optimizer
 
 from inspector.results.errors import InspectorError, describe, suggestion
-from inspector.runtime.torch_compat import distributed
 from inspector.runtime.workloads.zoo.common import library
+from inspector.torch_compat import distributed
 
 NONE = "none"
 # After a class's name: its keywords, or None for bitsandbytes' class of that name.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from inspector.results.errors import InspectorError
 from inspector.runtime.tensors import field_of, find_tensors
+from inspector.torch_compat.source_lines import outermost, stands_in_for_user
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Step:
         _check_loss(loss)
         return loss
 
+    @outermost
     def loss_of(self, device: torch.device) -> Any:
         model = self.model
         # DDP's forward and its gradient hooks talk to other processes, which may not be listening.
@@ -42,6 +44,7 @@ class Step:
             called = model if self.wrapper is None else self.wrapper
             return (self.loss or default_loss)(called(*self.args, **self.kwargs))
 
+    @outermost
     def train(
         self,
         device: torch.device,
@@ -101,6 +104,7 @@ def step_from(built: Any, factory: str, loss: Any = None) -> Step:
     return make_step(step.model, step.args, step.kwargs, loss)
 
 
+@stands_in_for_user
 def default_loss(output: Any) -> Any:
     if isinstance(output, Tensor) and output.dim() == 0:
         return output

@@ -19,16 +19,16 @@ from inspector.emulation import caveats, emulated_at
 from inspector.emulation.values.contents import is_weight
 from inspector.emulation.values.writing import uploads_unfollowed
 from inspector.results.errors import InspectorError, describe, suggestion
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.devices import input_devices, parse_device
 from inspector.runtime.headroom import available_bytes, failing_allocations, is_out_of_memory
 from inspector.runtime.importing import exit_error, load_function
-from inspector.runtime.source_lines import line_of
-from inspector.runtime.torch_compat.compiler import compile_in_place
 from inspector.runtime.workloads import zoo
 from inspector.runtime.workloads.step import Step, step_from
 from inspector.runtime.workloads.zoo.common import OWN_FACTORY
 from inspector.runtime.workloads.zoo.hf.adapters import ADAPTER_OPTIONS, Adapters
+from inspector.torch_compat.compiler import compile_in_place
+from inspector.torch_compat.source_lines import line_of
+from inspector.torch_compat.tensors import convert_module
 
 _DTYPES = {
     **{name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")},
@@ -294,7 +294,7 @@ def _convert(step: Step, dtype: torch.dtype | None, device: torch.device | None)
     try:
         is_quantized = any(type(w) is not torch.nn.Parameter for w in step.model.parameters())
         with uploads_unfollowed() if is_quantized else contextlib.nullcontext():
-            compat.convert_module(step.model, tensor_to)
+            convert_module(step.model, tensor_to)
         return dataclasses.replace(step, args=convert(step.args), kwargs=convert(step.kwargs))
     except Exception as error:
         remedy = "Use --meta." if is_out_of_memory(error) else "Convert it in its factory instead."

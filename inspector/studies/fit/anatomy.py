@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from inspector import remedies
+from inspector.jobs.job import Job
 from inspector.runtime.ranks.sharding import repeated_blocks
 from inspector.runtime.workloads.step import Step
-from inspector.studies.fit.job import Anatomy, TrainingJob
+from inspector.studies.fit.job import ModelStructure
 
 _SLICES_IN_A_GPU = 48
 # Whether a model's own checkpointing is on, and how to switch it off. The last is diffusers'.
@@ -25,7 +26,7 @@ _SWITCHES = (
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
-def anatomy_of(step: Step, device: torch.device) -> Anatomy:
+def anatomy_of(step: Step, device: torch.device) -> ModelStructure:
     model: Any = step.model
     paths = {module: path for path, module in model.named_modules()}
     blocks = [paths[each] for each in repeated_blocks(model) if any(each.children())]
@@ -46,7 +47,7 @@ def anatomy_of(step: Step, device: torch.device) -> Anatomy:
         ),
         None,
     )
-    return Anatomy(
+    return ModelStructure(
         blocks=blocks,
         head=found.head,
         tokenwise=tokenwise,
@@ -98,7 +99,7 @@ def _float_bytes(weight: torch.Tensor) -> int:
 
 
 @contextlib.contextmanager
-def remedied(model: Any, job: TrainingJob, anatomy: Anatomy) -> Iterator[None]:
+def remedied(model: Any, job: Job, anatomy: ModelStructure) -> Iterator[None]:
     """As the pasted lines would. A factory may give the same model again, so it is undone."""
     with contextlib.ExitStack() as stack:
         if job.checkpointed and anatomy.checkpointing_switch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
+from inspector.jobs.job import Job
 from inspector.results import fit_schema
 from inspector.results.errors import InspectorError
 from inspector.results.notices import add_notices, notice
@@ -12,7 +13,7 @@ from inspector.results.result import document_of
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.workloads.optimizers import find_optimizer
 from inspector.studies.fit.bench import Bench
-from inspector.studies.fit.job import JobOutcome, TrainingJob
+from inspector.studies.fit.job import JobOutcome
 from inspector.studies.fit.pasting import Remedy
 from inspector.studies.fit.search import RemedySearch, TriedRemedy
 from inspector.studies.fit.sizes import largest_of, no_size_remedy, with_sizes
@@ -25,7 +26,7 @@ Progress = Callable[[str, int, int | None], None]
 class Fitting:
     """Each method adds to `document`."""
 
-    def __init__(self, job: TrainingJob, varied: str | None) -> None:
+    def __init__(self, job: Job, varied: str | None) -> None:
         job = job.changed(
             optimizer=find_optimizer(job.optimizer, dict(job.optimizer_keywords)).name
         )
@@ -117,7 +118,7 @@ class Fitting:
 
         self._bench.on_trial = on_trial
 
-    def _remedy(self, job: TrainingJob) -> Remedy:
+    def _remedy(self, job: Job) -> Remedy:
         with contextlib.suppress(InspectorError):
             return Remedy(self._job, job, self._bench.anatomy(job))
         return Remedy(self._job, job, None)
@@ -141,7 +142,7 @@ class Fitting:
             training_arguments=remedy.training_arguments(),
         )
 
-    def _extra_time(self, job: TrainingJob, trial: JobOutcome) -> float | None:
+    def _extra_time(self, job: Job, trial: JobOutcome) -> float | None:
         """For as many examples. A real GPU has no time for the job that does not fit it."""
         if not (trial.seconds and self._trial.seconds):
             return None

@@ -16,11 +16,11 @@ from inspector import emulation
 from inspector.emulation import caveats
 from inspector.emulation.values.writing import uploads_unfollowed
 from inspector.engines.track import track
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError, describe
 from inspector.results.files import without_stderr
 from inspector.results.notices import notice
 from inspector.results.run import Run
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.devices import parse_device
 from inspector.runtime.headroom import is_out_of_memory
 from inspector.runtime.meters.cuda import CudaAllocatorMeter, pinned_bytes
@@ -28,23 +28,25 @@ from inspector.runtime.ranks.placement import Placement
 from inspector.runtime.ranks.playing import played_rank
 from inspector.runtime.ranks.sharding import Sharding
 from inspector.runtime.ranks.targets import rank_of_target
-from inspector.runtime.source_lines import line_of
 from inspector.runtime.tensors import find_tensors
 from inspector.runtime.workloads.generation import check_generates
 from inspector.runtime.workloads.optimizers import find_optimizer
 from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import Workload, build, load_factory
 from inspector.studies.fit.anatomy import anatomy_of, remedied
-from inspector.studies.fit.job import Anatomy, JobOutcome, TrainingJob
-from inspector.studies.fit.steady import MOST_STEPS, SteadyRun
+from inspector.studies.fit.job import JobOutcome, ModelStructure
+from inspector.studies.fit.steady import MAX_STEPS, SteadyRun
+from inspector.torch_compat.allocator import empty_allocators, expandable_segments
+from inspector.torch_compat.autograd import wait_for_engine
+from inspector.torch_compat.source_lines import line_of
 
-_MOST_COLLECTIONS = 3
+_MAX_COLLECTIONS = 3
 _SURVEYED = {"batch": 2, "seq": 64}  # at most; batch norm needs two examples
 
 
 class _Conditions(NamedTuple):
     is_unlimited: bool
-    steps: int = MOST_STEPS
+    steps: int = MAX_STEPS
 
 
 class Bench:
@@ -56,7 +58,7 @@ class Bench:
         CudaAllocatorMeter(self.device).check_backend()
         self.gpu = emulation.emulated_gpu()
         gc.collect()
-        compat.empty_allocators()
+        empty_allocators()
         self._first_reserved_bytes = torch.cuda.memory_reserved(self.device)
         self.leftover_bytes = 0  # the most that one trial has left to the next
         free, total = torch.cuda.mem_get_info(self.device)
@@ -65,10 +67,10 @@ class Bench:
         self.on_trial: Callable[[], None] = lambda: None
         self.run: Run | None = None  # of the latest trial that was tracked
         self._trials: dict[tuple[str, _Conditions], JobOutcome] = {}
-        self._anatomies: dict[str, Anatomy] = {}
+        self._anatomies: dict[str, ModelStructure] = {}
         self._is_warm = False
 
-    def measure(self, job: TrainingJob, is_tracked: bool = False) -> JobOutcome:
+    def measure(self, job: Job, is_tracked: bool = False) -> JobOutcome:
         """Whether it fits, and what it needs."""
         if self.gpu is None:
             return self._trial(job, _Conditions(False), is_tracked)
@@ -83,21 +85,21 @@ class Bench:
                 return tight
         return roomy._replace(fits=False)
 
-    def attempt(self, job: TrainingJob, steps: int = MOST_STEPS) -> JobOutcome:
+    def attempt(self, job: Job, steps: int = MAX_STEPS) -> JobOutcome:
         """Only whether it fits. A job that does not ends early."""
         roomy = self._trials.get((job.key, _Conditions(True)))
         if roomy and (roomy.needed_bytes or 0) <= self.capacity_bytes:
             return roomy
         return self._trial(job, _Conditions(False, steps))
 
-    def anatomy(self, job: TrainingJob) -> Anatomy:
+    def anatomy(self, job: Job) -> ModelStructure:
         """It is found at a small size, in a model that is not wrapped or compiled."""
         sizes = {
             name: min(job.keywords[name], most)
             for name, most in _SURVEYED.items()
             if name in job.keywords
         }
-        small = TrainingJob(job.target, {**job.keywords, **sizes}, job.dtype, job.autocast)
+        small = Job(job.target, {**job.keywords, **sizes}, job.dtype, job.autocast)
         key = repr((job.keywords.get("lora"), job.keywords.get("quantize"), job.dtype))
         if key not in self._anatomies:
             for tried in (small, small.changed(keywords=job.keywords)):
@@ -110,9 +112,7 @@ class Bench:
                         raise _explained(error) from error
         return self._anatomies[key]
 
-    def _trial(
-        self, job: TrainingJob, conditions: _Conditions, is_tracked: bool = False
-    ) -> JobOutcome:
+    def _trial(self, job: Job, conditions: _Conditions, is_tracked: bool = False) -> JobOutcome:
         if (key := (job.key, conditions)) not in self._trials or is_tracked:
             needs_anatomy = job.checkpointed or job.chunk_loss or job.chunk_tokens
             anatomy = self.anatomy(job) if needs_anatomy else None
@@ -125,7 +125,7 @@ class Bench:
         return self._trials[key]
 
     def _run(
-        self, job: TrainingJob, anatomy: Anatomy | None, is_tracked: bool, conditions: _Conditions
+        self, job: Job, anatomy: ModelStructure | None, is_tracked: bool, conditions: _Conditions
     ) -> JobOutcome:
         is_unlimited, steps = conditions
         outside, steady = self._context_bytes, None
@@ -174,7 +174,7 @@ class Bench:
             notices=tuple(notices),
         )
 
-    def _rank_of(self, job: TrainingJob) -> contextlib.AbstractContextManager[tuple[Step, list]]:
+    def _rank_of(self, job: Job) -> contextlib.AbstractContextManager[tuple[Step, list]]:
         if job.ranks is None:
             return contextlib.nullcontext((self._built(job)[0], []))
         sharding = Sharding(job.shard, job.shard_keywords, job.compile) if job.shard else None
@@ -189,7 +189,7 @@ class Bench:
 
         return rank_of_target(built, Placement(0, job.ranks), sharding)
 
-    def _built(self, job: TrainingJob, meta: bool = False) -> tuple[Step, torch.device | None]:
+    def _built(self, job: Job, meta: bool = False) -> tuple[Step, torch.device | None]:
         workload = Workload(job.target, job.keywords, job.dtype, job.autocast, "cuda", meta)
         return build(
             dataclasses.replace(
@@ -199,16 +199,16 @@ class Bench:
 
     def _empty(self) -> int:
         """Gives the bytes that stay. What one collection frees can leave further cycles behind."""
-        compat.wait_for_engine(self.device)
-        for _ in range(_MOST_COLLECTIONS):
+        wait_for_engine(self.device)
+        for _ in range(_MAX_COLLECTIONS):
             gc.collect()
-            compat.empty_allocators()
+            empty_allocators()
             if (left := torch.cuda.memory_reserved(self.device) - self._first_reserved_bytes) <= 0:
                 break
         return left
 
     @contextlib.contextmanager
-    def _emptied(self, job: TrainingJob) -> Iterator[None]:
+    def _emptied(self, job: Job) -> Iterator[None]:
         self.leftover_bytes = max(self.leftover_bytes, self._empty())
         torch.manual_seed(0)
         with contextlib.ExitStack() as stack:
@@ -218,7 +218,7 @@ class Bench:
                 stack.enter_context(without_stderr())
             self._is_warm = True
             if job.expandable:
-                stack.enter_context(compat.expandable_segments())
+                stack.enter_context(expandable_segments())
             if job.offload or job.shard_keywords.get("offload"):
                 stack.enter_context(uploads_unfollowed())
             yield

@@ -6,16 +6,17 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 
-from inspector.runtime import torch_compat as compat
+from inspector.jobs.job import Job
 from inspector.runtime.workloads.optimizers import find_optimizer
-from inspector.studies.fit.job import Anatomy, TrainingJob
+from inspector.studies.fit.job import ModelStructure
+from inspector.torch_compat.allocator import cuda_allocator_settings
 
 LORA_RANK = 16
 
-Change = Callable[[TrainingJob], TrainingJob]
+Change = Callable[[Job], Job]
 
 
-def with_all(job: TrainingJob, changes: Iterable[Change]) -> TrainingJob:
+def with_all(job: Job, changes: Iterable[Change]) -> Job:
     return functools.reduce(lambda changed, change: change(changed), changes, job)
 
 
@@ -26,7 +27,7 @@ def _setting(**fields: object) -> Change:
 class ApplicableChanges:
     """Each list has the cheapest first. Without an `anatomy`, the model itself is left alone."""
 
-    def __init__(self, job: TrainingJob, anatomy: Anatomy | None) -> None:
+    def __init__(self, job: Job, anatomy: ModelStructure | None) -> None:
         self._job, self._anatomy = job, anatomy
         self._optimizer = find_optimizer(job.optimizer, dict(job.optimizer_keywords))
         self._trains = job.generate is None
@@ -71,20 +72,20 @@ class ApplicableChanges:
                 changes.append(lambda each: each.with_keywords(quantize="nf4", **lora))
         return changes
 
-    def with_batch(self, job: TrainingJob, batch: int) -> TrainingJob:
+    def with_batch(self, job: Job, batch: int) -> Job:
         parts = self._job.keywords["batch"] // batch if self._trains else 1
         return job.with_keywords(batch=batch).changed(accumulate=self._job.accumulate * parts)
 
     def _free(self) -> list[Change]:
         changes, optimizer = [], self._optimizer
-        if not compat.cuda_allocator_settings()["expandable_segments"]:
+        if not cuda_allocator_settings()["expandable_segments"]:
             changes.append(_setting(expandable=True))
         is_chosen = optimizer.keywords.keys() & {"fused", "foreach"}
         if self._trains and optimizer.takes("fused") and not is_chosen:
             changes.append(self._fused)
         return changes
 
-    def _fused(self, job: TrainingJob) -> TrainingJob:
+    def _fused(self, job: Job) -> Job:
         is_8bit = job.optimizer.endswith("8bit")
         return job if is_8bit else job.changed(optimizer=f"{self._optimizer.family}-fused")
 
@@ -107,7 +108,7 @@ class ApplicableChanges:
         return [_setting(chunk_tokens=True)] if applies else []
 
 
-def sharded(job: TrainingJob, ranks: int) -> TrainingJob:
+def sharded(job: Job, ranks: int) -> Job:
     """As far as they divide, the new ranks share the batch and the micro-batches among them."""
     factor = ranks // (job.ranks or 1)
     if type(batch := job.keywords.get("batch")) is int:

@@ -6,11 +6,12 @@ import multiprocessing
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 from inspector import emulation
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
-from inspector.studies.fit.job import JobOutcome, TrainingJob
+from inspector.studies.fit.job import JobOutcome
 
 
-def measure_elsewhere(job: TrainingJob, varied: str | None) -> tuple[JobOutcome, int | None]:
+def measure_elsewhere(job: Job, varied: str | None) -> tuple[JobOutcome, int | None]:
     """On `job.gpu`. If it fits there, also the largest size."""
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -19,7 +20,7 @@ def measure_elsewhere(job: TrainingJob, varied: str | None) -> tuple[JobOutcome,
         raise InspectorError(f"The process that emulated {job.gpu} has died.") from error
 
 
-def _measure(job: TrainingJob, varied: str | None) -> tuple[JobOutcome, int | None]:
+def _measure(job: Job, varied: str | None) -> tuple[JobOutcome, int | None]:
     assert job.gpu
     emulation.start(job.gpu)
     from inspector.studies.fit.bench import Bench

@@ -1,48 +1,13 @@
-"""A training job with its remedies, and what running it showed. Plain data, without torch."""
+"""What running a job showed. Plain data, without torch."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from inspector.results.notices import Notice
 
 
-@dataclasses.dataclass(frozen=True)
-class TrainingJob:
-    target: str
-    keywords: Mapping[str, Any]  # batch, seq, lora, quantize and --set
-    dtype: str | None = None
-    autocast: str | None = None
-    compile: bool = False
-    optimizer: str = "adamw"
-    optimizer_keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    accumulate: int = 1
-    ranks: int | None = None
-    shard: str | None = None
-    shard_keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    generate: int | None = None
-    # Only remedies set the rest.
-    expandable: bool = False
-    checkpointed: int = 0  # so many of the first blocks
-    offload: bool = False
-    chunk_loss: bool = False
-    chunk_tokens: bool = False
-    gpu: str | None = None
-
-    def changed(self, **fields: Any) -> TrainingJob:
-        return dataclasses.replace(self, **fields)
-
-    def with_keywords(self, **keywords: Any) -> TrainingJob:
-        return self.changed(keywords={**self.keywords, **keywords})
-
-    @property
-    def key(self) -> str:
-        return repr(self.changed(keywords=dict(sorted(self.keywords.items()))))
-
-
-class Anatomy(NamedTuple):
+class ModelStructure(NamedTuple):
     """What decides which remedies apply. Modules are given by their paths."""
 
     blocks: list[str]

@@ -10,9 +10,9 @@ from inspector.results.errors import InspectorError
 from inspector.studies.fit.job import JobOutcome
 
 NEXT_SHARE = 1.03  # of a large size, the next that counts
-_MOST_SIZE = 2**24
-_MOST_INPUT_BYTES = 2**31  # they are made on the host
-_MOST_GROWTH = 64  # from one guess to the next
+_MAX_SIZE = 2**24
+_MAX_INPUT_BYTES = 2**31  # they are made on the host
+_MAX_GROWTH = 64  # from one guess to the next
 
 
 class Largest(NamedTuple):
@@ -58,7 +58,7 @@ class _Search:
         self.obstacles: dict[int, str] = {}
         self._peaks: dict[int, int] = {}  # of forward and backward, with what is outside
         self._tries = self._misses = 0  # of the law, which knows nothing of fragmentation
-        self.most = _MOST_SIZE
+        self.most = _MAX_SIZE
 
     def bracket(self) -> tuple[int, int | None]:
         low = max(self._fitting)
@@ -79,7 +79,7 @@ class _Search:
                 0, min(trial.lasting_bytes or 0, trial.pass_bytes) + trial.outside_bytes
             )
         if trial.input_bytes:
-            self.most = min(_MOST_SIZE, max(size, size * _MOST_INPUT_BYTES // trial.input_bytes))
+            self.most = min(_MAX_SIZE, max(size, size * _MAX_INPUT_BYTES // trial.input_bytes))
 
     def guess(self, low: int, high: int | None, share: float) -> int:
         # A little below the law's size should fit, and the size after that should not.
@@ -97,7 +97,7 @@ class _Search:
             if by_law is None or by_law <= low:
                 self._misses += 1
                 by_law = next_size(low, 1 + 0.01 * 2**self._misses) if by_law else 8 * low
-            return min(max(by_law, low + 1), _MOST_GROWTH * low, self.most)
+            return min(max(by_law, low + 1), _MAX_GROWTH * low, self.most)
         middle = (low + high) // 2
         if by_law is None or high in self.obstacles:
             return middle

@@ -6,10 +6,11 @@ import collections
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from inspector.jobs.job import Job
 from inspector.results.errors import listed
 from inspector.runtime.workloads.optimizers import find_optimizer
 from inspector.runtime.workloads.workload import parse_dtype
-from inspector.studies.fit.job import Anatomy, TrainingJob
+from inspector.studies.fit.job import ModelStructure
 
 # The comments that say where each part goes.
 AT_THE_TOP = "# Before torch is imported:"
@@ -29,7 +30,7 @@ _TRAINERS_OPTIMIZERS = {
 
 
 class Remedy:
-    def __init__(self, base: TrainingJob, job: TrainingJob, anatomy: Anatomy | None) -> None:
+    def __init__(self, base: Job, job: Job, anatomy: ModelStructure | None) -> None:
         """`anatomy` is of the remedy's model."""
         self._base, self._job, self._anatomy = base, job, anatomy
         before, after = ({**vars(each), **each.keywords} for each in (base, job))
@@ -215,7 +216,7 @@ def _dtype(name: str | None) -> str:
     return str(parse_dtype(name or "float32")).removeprefix("torch.")
 
 
-def _examples(job: TrainingJob) -> int:
+def _examples(job: Job) -> int:
     return job.keywords.get("batch", 1) * job.accumulate * (job.ranks or 1)
 
 

@@ -8,18 +8,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from inspector.emulation.catalogue import CATALOGUE
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
 from inspector.studies.fit.bench import Bench
 from inspector.studies.fit.changes import ApplicableChanges, Change, sharded, with_all
 from inspector.studies.fit.elsewhere import measure_elsewhere
-from inspector.studies.fit.job import JobOutcome, TrainingJob
+from inspector.studies.fit.job import JobOutcome
 
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 _TRIES = 3  # of more ranks, of more checkpointed blocks, and of larger GPUs
 
 
 class TriedRemedy(NamedTuple):
-    job: TrainingJob
+    job: Job
     trial: JobOutcome
     largest: int | None = None  # only if it was found in another process
 
@@ -27,14 +28,14 @@ class TriedRemedy(NamedTuple):
 class RemedySearch:
     """`fitting` gets the remedies to offer, and `short` those that were not enough."""
 
-    def __init__(self, bench: Bench, job: TrainingJob, varied: str | None) -> None:
+    def __init__(self, bench: Bench, job: Job, varied: str | None) -> None:
         self._bench, self._job, self._varied = bench, job, varied
         self._trial = bench.measure(job)
         self._room = bench.capacity_bytes - self._trial.outside_bytes
         self.is_too_large = self._is_too_large(self._trial)
         self.fitting: dict[str, TriedRemedy] = {}
         self.short: dict[str, TriedRemedy] = {}
-        self.failures: dict[str, tuple[TrainingJob, str]] = {}
+        self.failures: dict[str, tuple[Job, str]] = {}
         self.anatomy_error: str | None = None
         try:
             self._changes = ApplicableChanges(job, bench.anatomy(job))
@@ -63,7 +64,7 @@ class RemedySearch:
         if self._varied == "seq":  # the longest that this GPU allows. A batch can be split
             self._offer(with_all(job, changes.at_the_same_batch()))
 
-    def _measure(self, job: TrainingJob) -> JobOutcome | None:
+    def _measure(self, job: Job) -> JobOutcome | None:
         if job.key not in self.failures:
             try:
                 return self._bench.measure(job)
@@ -71,11 +72,11 @@ class RemedySearch:
                 self.failures[job.key] = job, str(error)
         return None
 
-    def _fits(self, job: TrainingJob) -> bool:
+    def _fits(self, job: Job) -> bool:
         trial = self._measure(job)
         return trial is not None and trial.fits
 
-    def _offer(self, job: TrainingJob, is_alone: bool = False) -> bool:
+    def _offer(self, job: Job, is_alone: bool = False) -> bool:
         if job == self._job or (trial := self._measure(job)) is None:
             return False
         if trial.fits:
@@ -88,7 +89,7 @@ class RemedySearch:
     def _is_too_large(self, trial: JobOutcome) -> bool:
         return (trial.lasting_bytes or 0) > self._room
 
-    def _with_largest_micro_batch(self, job: TrainingJob) -> TrainingJob:
+    def _with_largest_micro_batch(self, job: Job) -> Job:
         """`job` fits. If it has split the batch, that was into the smallest parts."""
         if (
             job.keywords.get("batch") == self._job.keywords.get("batch")
@@ -99,7 +100,7 @@ class RemedySearch:
         first_failing = bisect.bisect_left(jobs, True, lo=1, key=lambda each: not self._fits(each))
         return jobs[first_failing - 1]
 
-    def _combine(self, start: TrainingJob, changes: list[Change], prunes: bool) -> None:
+    def _combine(self, start: Job, changes: list[Change], prunes: bool) -> None:
         """Add remedies until it fits. Then leave out those that it can do without."""
         if (trial := self._measure(start)) is None or self._is_too_large(trial):
             return
@@ -142,11 +143,11 @@ class RemedySearch:
                 if self._offer(sharded(job, ranks)):
                     return
 
-    def _ranks_to_try(self, job: TrainingJob) -> list[int]:
+    def _ranks_to_try(self, job: Job) -> list[int]:
         """Those at which a rank's share of the weights and of the batch could fit."""
         now, trial = job.ranks or 1, self._measure(job)
-        counts = [now * 2**power for power in range(job.shard != "ddp", _MOST_RANKS.bit_length())]
-        counts = [count for count in counts if 1 < count <= _MOST_RANKS]
+        counts = [now * 2**power for power in range(job.shard != "ddp", _MAX_RANKS.bit_length())]
+        counts = [count for count in counts if 1 < count <= _MAX_RANKS]
         if trial is None or trial.pass_bytes is None or trial.lasting_bytes is None:
             return counts[:_TRIES]
         whole = trial.lasting_bytes * (now if job.shard == "fsdp" else 1)
@@ -177,7 +178,7 @@ class RemedySearch:
             if gpu.capability[0] >= 8:  # an older one lacks kernels, and may need far more
                 need = max(need, trial.allocated_bytes or 0)
 
-    def _changing_results(self) -> Iterator[TrainingJob]:
+    def _changing_results(self) -> Iterator[Job]:
         """Each alone, and then each on top of the last, while the weights are too large."""
         job, shrinking = self._job, self._changes.shrinking_weights()
         for change in (*self._changes.autocast(), *shrinking):

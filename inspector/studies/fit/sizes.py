@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import inspect
 
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
 from inspector.runtime.workloads.zoo.common import BATCH
 from inspector.runtime.workloads.zoo.hf.text import TOKENS
 from inspector.studies.fit.bench import Bench
-from inspector.studies.fit.job import TrainingJob
 from inspector.studies.fit.largest import NEXT_SHARE, Largest, find_largest
-from inspector.studies.fit.steady import MOST_STEPS
+from inspector.studies.fit.steady import MAX_STEPS
 
 NO_SIZE = "Give its function a keyword {name} with a default, as in: def build({name}={default})"
 _SHARES = {"batch": 1.002, "seq": 1.01}  # the largest is exact to this factor
 _DEFAULTS = {"batch": BATCH, "seq": TOKENS}
 
 
-def with_sizes(bench: Bench, job: TrainingJob, asked: str | None) -> tuple[TrainingJob, str | None]:
+def with_sizes(bench: Bench, job: Job, asked: str | None) -> tuple[Job, str | None]:
     """The job with its batch spelled out, and the size to vary if it has one."""
     varied = asked or "batch"
     for name in dict.fromkeys(("batch", varied)):
@@ -35,16 +35,16 @@ def no_size_remedy(name: str) -> str:
     return NO_SIZE.format(name=name, default=_DEFAULTS[name])
 
 
-def _default(bench: Bench, job: TrainingJob, name: str) -> int | None:
+def _default(bench: Bench, job: Job, name: str) -> int | None:
     if bench.function is None:
         return _DEFAULTS[name] if name == "batch" or job.target.startswith("hf:") else None
     parameter = inspect.signature(bench.function).parameters.get(name)
     return parameter.default if parameter and type(parameter.default) is int else None
 
 
-def largest_of(bench: Bench, job: TrainingJob, varied: str, is_rough: bool = False) -> Largest:
+def largest_of(bench: Bench, job: Job, varied: str, is_rough: bool = False) -> Largest:
     """A rough one is within 3%, from fewer steps. Expandable segments are steady soonest."""
-    steps = (2 if job.expandable else 3) if is_rough else MOST_STEPS
+    steps = (2 if job.expandable else 3) if is_rough else MAX_STEPS
     return find_largest(
         lambda size: bench.attempt(job.with_keywords(**{varied: size}), steps),
         job.keywords[varied],

@@ -10,21 +10,21 @@ import torch
 from torch.optim import Optimizer
 
 from inspector.emulation import emulated_gpu, estimated_seconds
+from inspector.jobs.job import Job
 from inspector.results.notices import Notice, notice
 from inspector.runtime.workloads.generation import generate
 from inspector.runtime.workloads.step import Step
-from inspector.studies.fit.job import TrainingJob
 
-MOST_STEPS = 6
-_MOST_MICRO_BATCHES = 2  # the second has the gradients beside it, and so has each later one
+MAX_STEPS = 6
+_MAX_MICRO_BATCHES = 2  # the second has the gradients beside it, and so has each later one
 
 
 class SteadyRun:
     def __init__(
-        self, job: TrainingJob, step: Step, optimizer: Optimizer | None, device: torch.device
+        self, job: Job, step: Step, optimizer: Optimizer | None, device: torch.device
     ) -> None:
         self._job, self._step, self._optimizer, self._device = job, step, optimizer, device
-        self._micro_batches = min(job.accumulate, _MOST_MICRO_BATCHES)
+        self._micro_batches = min(job.accumulate, _MAX_MICRO_BATCHES)
         self.allocated_bytes = torch.cuda.memory_allocated(device)
         self.reserved_bytes = torch.cuda.memory_reserved(device)
         self.lasting_bytes = self.allocated_bytes
@@ -58,8 +58,8 @@ class SteadyRun:
                     return
                 layouts.append(layout)
         # Under pressure the blocks can move about for ever. Only growth is a reason for doubt.
-        if most_steps == MOST_STEPS and ends[-1] > ends[-2] > ends[-3]:
-            self.notices[notice("not_steady", steps=MOST_STEPS, bytes=ends[-1] - ends[-2])] = None
+        if most_steps == MAX_STEPS and ends[-1] > ends[-2] > ends[-3]:
+            self.notices[notice("not_steady", steps=MAX_STEPS, bytes=ends[-1] - ends[-2])] = None
 
     def _measured_step(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._device)

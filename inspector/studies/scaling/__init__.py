@@ -12,13 +12,13 @@ from torch import Tensor
 from inspector.engines.inspect import inspect_step
 from inspector.results.errors import InspectorError, describe
 from inspector.results.result import document_of
-from inspector.results.schema import Document
+from inspector.results.schema import ProfileDocument
 from inspector.runtime.importing import exit_error
 from inspector.runtime.preserve import PythonState
-from inspector.runtime.source_lines import line_of
 from inspector.runtime.workloads.step import step_from
 from inspector.studies.scaling.fitting import fit
 from inspector.studies.scaling.result import Scaling
+from inspector.torch_compat.source_lines import line_of
 
 
 def fit_scaling(
@@ -44,7 +44,7 @@ def fit_scaling(
     axes = {name: _sizes(name, value) for name, value in values.items() if _is_list(value)}
     fixed = {name: value for name, value in values.items() if name not in axes}
 
-    def measure(point: Mapping[str, Any]) -> Document:
+    def measure(point: Mapping[str, Any]) -> ProfileDocument:
         generators = PythonState()  # building a model draws from them
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
         generators.add_default_generators(torch.device(device))

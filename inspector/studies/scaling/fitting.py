@@ -9,18 +9,18 @@ from typing import Any
 
 from inspector.results.errors import InspectorError
 from inspector.results.notices import notice
-from inspector.results.schema import Document
+from inspector.results.schema import ProfileDocument
 from inspector.studies.scaling.law import Law
 from inspector.studies.scaling.polynomials import Point
 from inspector.studies.scaling.result import Box, Scaling, point_text
 from inspector.studies.scaling.samples import Sample, difference, sample_of
 
-MOST_POINTS = 256
+MAX_POINTS = 256
 _TOLERANCE = 0.02
 # From this many values on, a size can spare its largest for the check, and still show a square.
 _PLENTY = 4
 
-Measure = Callable[[Mapping[str, Any]], Document]
+Measure = Callable[[Mapping[str, Any]], ProfileDocument]
 
 
 def fit(measure: Measure, sizes: Mapping[str, Sequence[int]], fixed: Mapping[str, Any]) -> Scaling:
@@ -32,9 +32,9 @@ def fit(measure: Measure, sizes: Mapping[str, Sequence[int]], fixed: Mapping[str
         )
     if low := [name for name, values in axes.items() if values[0] < 1]:
         raise InspectorError(f"{low[0]} cannot be {axes[low[0]][0]}. Give sizes from 1 up.")
-    if (count := math.prod(map(len, axes.values()))) > MOST_POINTS:
+    if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
         raise InspectorError(
-            f"These values make {count:,} points, and the limit is {MOST_POINTS}. Three or four "
+            f"These values make {count:,} points, and the limit is {MAX_POINTS}. Three or four "
             "values of each size are enough."
         )
     return _Fitter(measure, axes, fixed).run()
@@ -94,7 +94,7 @@ class _Fitter:
 
     def _laws(self, box: Box) -> Iterator[Law]:
         """Each size is checked at its largest value, which is then not fitted, or at a new one."""
-        plans = (tuple(len(run) >= least for run in box) for least in (_PLENTY, MOST_POINTS + 1, 2))
+        plans = (tuple(len(run) >= least for run in box) for least in (_PLENTY, MAX_POINTS + 1, 2))
         for spares in dict.fromkeys(plans):
             roles = list(zip(box, spares, strict=True))
             axes = [run[:-1] if spare else run for run, spare in roles]

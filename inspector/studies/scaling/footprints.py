@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy
 
-from inspector.results.budget import Scope
-from inspector.results.screen.text import pattern
+from inspector.results.budget import BudgetCoverage
+from inspector.results.names import pattern
 from inspector.results.sizes import round_up
 from inspector.simulation.allocator import BlockSizes
 from inspector.simulation.budgeted import cuda_overheads
@@ -48,7 +48,7 @@ class FootprintLaw:
     def peak_bytes(self, values: numpy.ndarray) -> int:
         return max(self._levels(values, round_up, round_up)[:-3])
 
-    def needed_bytes(self, values: numpy.ndarray, scope: Scope) -> int:
+    def needed_bytes(self, values: numpy.ndarray, scope: BudgetCoverage) -> int:
         requests: collections.Counter[int] = collections.Counter()
         for size, count in zip(values[self._sizes], values[self._totals], strict=True):
             requests[max(size, 0)] += max(count, 0)

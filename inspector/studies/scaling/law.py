@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy
 
-from inspector.results.budget import Overheads, Scope
+from inspector.results.budget import BudgetCoverage, Overheads
 from inspector.studies.scaling.footprints import FootprintLaw
 from inspector.studies.scaling.polynomials import Point, approximate, interpolate
 from inspector.studies.scaling.samples import Sample, matched_levels
@@ -74,7 +74,7 @@ class Law:
             return self._footprints.peak_bytes(values)
         return (values[self._alive] + values[self._scratch]).max()
 
-    def needed_bytes(self, point: Point, scope: Scope) -> int:
+    def needed_bytes(self, point: Point, scope: BudgetCoverage) -> int:
         values = self._polynomials.at(point)
         if self._footprints:
             return self._footprints.needed_bytes(values, scope)

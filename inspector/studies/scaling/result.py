@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from inspector.results.budget import Scope, budget_bytes, scope_of
+from inspector.present.screen import text
+from inspector.results.budget import BudgetCoverage, budget_bytes, coverage_of
 from inspector.results.errors import BudgetError, InspectorError, suggestion
 from inspector.results.notices import notice, texts
 from inspector.results.provenance import cpu_notices, origin_text
 from inspector.results.result import Result
-from inspector.results.screen import text
 from inspector.results.sizes import format_enough, format_size
 from inspector.studies.scaling.law import Law
 from inspector.studies.scaling.polynomials import Point
@@ -95,7 +95,7 @@ class Scaling(Result):
         Raises:
             BudgetError: No value fits.
         """
-        limit, scope = budget_bytes(budget), scope_of(total, optimizer)
+        limit, scope = budget_bytes(budget), coverage_of(total, optimizer)
         if name in fixed or name not in self._names:
             raise InspectorError(
                 f"Cannot look for the largest {name}.{suggestion(name, set(self._names) - {name})} "
@@ -122,7 +122,7 @@ class Scaling(Result):
         at: Callable[[int], Point],
         position: int,
         limit: int,
-        scope: Scope,
+        scope: BudgetCoverage,
         too_large: int = _LARGEST_SIZE + 1,
         shortfall: int = 0,
     ) -> int:
@@ -217,7 +217,7 @@ class Scaling(Result):
                 raise InspectorError(f"{name} {found}. Give it as a whole number from 1 up.")
         return tuple(int(given[name]) for name in self._names)
 
-    def _needed(self, point: Point, scope: Scope) -> int:
+    def _needed(self, point: Point, scope: BudgetCoverage) -> int:
         if point not in self._known:
             return self._law(point).needed_bytes(point, scope)
         return self._known[point].needed_bytes(scope)
@@ -284,11 +284,11 @@ class Scaling(Result):
         return notice("missed_check", error=law.peak_error).text if is_off else None
 
 
-def needed_bytes(scaling: Scaling, scope: Scope, point: Mapping[str, Any]) -> int:
+def needed_bytes(scaling: Scaling, scope: BudgetCoverage, point: Mapping[str, Any]) -> int:
     return scaling._needed(scaling._point(point), scope)
 
 
-def covers(scaling: Scaling, scope: Scope) -> str:
+def covers(scaling: Scaling, scope: BudgetCoverage) -> str:
     return scope.covers(any(sample.census for sample in scaling._known.values()))
 
 

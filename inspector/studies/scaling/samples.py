@@ -8,16 +8,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inspector.results.budget import Overheads, Scope, all_scopes
+from inspector.results.budget import BudgetCoverage, Overheads, all_coverages
 from inspector.results.graph import COMPILED_OPS
+from inspector.results.names import line_text, pattern
 from inspector.results.notices import texts
 from inspector.results.provenance import is_emulated
 from inspector.results.random_paths import random_path_notices
-from inspector.results.schema import RESIDENT_KINDS, Document, Environment
-from inspector.results.screen.text import line_text, pattern
+from inspector.results.schema import RESIDENT_KINDS, Environment, ProfileDocument
 from inspector.simulation.allocator import Allocator
 from inspector.simulation.budgeted import BudgetedStep, is_sized
-from inspector.simulation.step import Extra, levels_of
+from inspector.simulation.step import LiveRange, levels_of
 
 _MANY_SAVED = 12  # beyond it the call loops, as a GRU does, and saves more for a longer input
 
@@ -72,7 +72,7 @@ class Sample(NamedTuple):
     shapes: dict[tuple[Site, int], int]  # by site and dimension, of its first node
     # The sites, each with whether it allocates, and how many of its storages are saved.
     path: frozenset[tuple[Site, bool, int]]
-    overheads: dict[Scope, Overheads]
+    overheads: dict[BudgetCoverage, Overheads]
     peak_in_blocks: int
     census: Census | None  # on CUDA
     sites: list[Site]  # by node
@@ -81,11 +81,11 @@ class Sample(NamedTuple):
     notices: list[str]  # those that hold at every size
     environment: Environment
 
-    def needed_bytes(self, scope: Scope) -> int:
+    def needed_bytes(self, scope: BudgetCoverage) -> int:
         return self.overheads[scope].needed(self.peak_in_blocks)
 
 
-def sample_of(document: Document) -> Sample:
+def sample_of(document: ProfileDocument) -> Sample:
     step = BudgetedStep(document)
     saved = collections.Counter(row["node"] for row in document["saved"])
     held: collections.Counter[Site] = collections.Counter()
@@ -105,7 +105,7 @@ def sample_of(document: Document) -> Sample:
         _by_site(step, sites, places),
         shapes,
         frozenset(path),
-        {scope: step.overheads(scope) for scope in all_scopes()},
+        {scope: step.overheads(scope) for scope in all_coverages()},
         int(step.levels.max()),
         Census(step.blocks.allocator, *_rows(step, places)) if step.blocks else None,
         sites,
@@ -119,7 +119,9 @@ def sample_of(document: Document) -> Sample:
 
 
 def _places(step: BudgetedStep) -> list[Place]:
-    lives = (Extra(born, step.death[n], step.storages[n]["bytes"]) for n, born in step.born.items())
+    lives = (
+        LiveRange(born, step.death[n], step.storages[n]["bytes"]) for n, born in step.born.items()
+    )
     levels, places = levels_of(lives, range(step.end)).tolist(), []
     for stage, (start, stop) in enumerate(itertools.pairwise([*step.stage_starts, step.end])):
         own = [level - levels[start] for level, _ in itertools.groupby(levels[start:stop])]

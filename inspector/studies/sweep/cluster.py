@@ -23,9 +23,9 @@ except ImportError as error:
 
 _CONNECT_SECONDS = 5
 # Enough for an adaptive cluster to grow, and few enough that their files do not fill the scheduler.
-_MOST_SUBMITTED = 512
+_MAX_SUBMITTED = 512
 # The scheduler gives up on a task that has lost a few workers, as a queue's time limit can cause.
-_MOST_SUBMISSIONS = 3
+_MAX_SUBMISSIONS = 3
 _ALL_LOST = (
     "Every worker that ran it was lost. Give the workers more memory or time, or set --memory and "
     "--timeout below theirs."
@@ -59,7 +59,7 @@ def _run_on(client: Any, tasks: Sequence[Task]) -> Generator[tuple[int, Outcome]
     finished = distributed.as_completed(loop=client.loop)
     try:
         while waiting or indices:
-            while waiting and len(indices) < _MOST_SUBMITTED:
+            while waiting and len(indices) < _MAX_SUBMITTED:
                 index = waiting.popleft()
                 future = client.submit(_inspector_point, tasks[index], pure=False)
                 indices[future] = index
@@ -69,7 +69,7 @@ def _run_on(client: Any, tasks: Sequence[Task]) -> Generator[tuple[int, Outcome]
             try:
                 yield index, future.result()
             except (distributed.KilledWorker, UnwantedError):
-                if submissions[index] < _MOST_SUBMISSIONS:
+                if submissions[index] < _MAX_SUBMISSIONS:
                     waiting.append(index)
                 else:
                     yield index, Outcome("error", _ALL_LOST)

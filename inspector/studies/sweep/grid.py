@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from inspector.results.errors import InspectorError, suggestion
 from inspector.results.sweep_table import Point, canonical
 
-MOST_POINTS = 10_000
+MAX_POINTS = 10_000
 _LAYOUT = 'Write targets = ["models.py:build"], then [grid] with lines such as batch = [2, 4].'
 
 
@@ -49,9 +49,9 @@ def read_grid(path: Path) -> Grid:
             )
     grid = Grid(_distinct(targets), dict(_axes(table, "", path)))
     count = len(grid.targets) * math.prod(map(len, grid.axes.values()))
-    if count > MOST_POINTS:
+    if count > MAX_POINTS:
         raise InspectorError(
-            f"{path} makes {count:,} points, and the limit is {MOST_POINTS:,}. Give fewer values, "
+            f"{path} makes {count:,} points, and the limit is {MAX_POINTS:,}. Give fewer values, "
             "or split it into several sweeps."
         )
     return grid

@@ -7,9 +7,9 @@ import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from inspector.loading import load
 from inspector.results.errors import InspectorError
 from inspector.results.files import csv_text, unguarded
-from inspector.results.loading import load
 from inspector.results.sweep_table import (
     COLUMNS,
     Row,

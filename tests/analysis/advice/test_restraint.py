@@ -156,11 +156,11 @@ def test_files_of_earlier_releases_get_what_they_show(name, has_figure):
 @given(st.lists(st.integers(1, 2**26), min_size=1, max_size=40))
 def test_expandable_segments_reserve_what_torchs_allocator_does(requests):
     """A third of the numbers free a block instead."""
-    from inspector.runtime import torch_compat as compat
+    from inspector.torch_compat.allocator import expandable_segments
 
     gpu_oracle.cold_allocator()
     ours, alive = ExpandableAllocator(), {}
-    with compat.expandable_segments(), torch.cuda.stream(torch.cuda.Stream()):
+    with expandable_segments(), torch.cuda.stream(torch.cuda.Stream()):
         before = torch.cuda.memory_reserved()
         for key, nbytes in enumerate(requests):
             if nbytes % 3:

@@ -16,13 +16,13 @@ from torch import nn
 import inspector
 from inspector.engines.track import gap
 from inspector.engines.track.categories import category_of
-from inspector.engines.track.notes import Notebook, TorchCall
+from inspector.engines.track.notes import RangeAnnotations, TorchCall
 from inspector.engines.track.replay import replay
 from inspector.results.files import write_files
 from inspector.results.run import files_of
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.meters import nvml
 from inspector.runtime.meters.cuda import CudaAllocatorMeter
+from inspector.torch_compat.profiler import Entered, Memory
 from tests.support.paths import DATA
 
 RELEASED = DATA / "run-v1.json"
@@ -176,13 +176,13 @@ def test_the_gap_without_a_driver(monkeypatch):
 
 
 def test_events_as_a_gpu_would_give_them():
-    gpu, notebook = torch.device("cuda", 0), Notebook()
+    gpu, notebook = torch.device("cuda", 0), RangeAnnotations()
     notebook.add(TorchCall("linear", "model.py:1", 0, []))
     trace = [
-        compat.Entered(Notebook.FIRST_RANGE, False, -1),
-        compat.Memory(0x100, 32 * MIB, gpu),  # cuBLAS's workspace
-        compat.Memory(0x200, 64, torch.device("cpu")),
-        compat.Memory(0x300, 512, torch.device("cuda", 1)),
+        Entered(RangeAnnotations.FIRST_RANGE, False, -1),
+        Memory(0x100, 32 * MIB, gpu),  # cuBLAS's workspace
+        Memory(0x200, 64, torch.device("cpu")),
+        Memory(0x300, 512, torch.device("cuda", 1)),
         None,
     ]
     log = replay(trace, notebook, CudaAllocatorMeter(gpu), 0)

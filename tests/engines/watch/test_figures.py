@@ -260,7 +260,7 @@ def test_a_watched_run_is_compared_reported_and_exported(tmp_path):
 
 LONG = """
 from inspector.engines.watch import observer, replay, session
-observer.PIECE_CALLS, replay.MOST_EVENTS, session.MOST_CALLS = {limits}
+observer.PIECE_CALLS, replay.MAX_EVENTS, session.MAX_CALLS = {limits}
 
 class Long(nn.Linear):
     def forward(self, x):

@@ -90,7 +90,7 @@ def test_collectives_give_what_twins_would_send(tmp_path):
         ("dist.FileStore('store', 4).wait(['a'])", "another rank to set 'a'"),
         (
             "import sys, time\n"
-            "sys.modules['inspector.runtime.ranks.playing']._MOST_SLEEP_SECONDS = 0.1\n"
+            "sys.modules['inspector.runtime.ranks.playing']._MAX_SLEEP_SECONDS = 0.1\n"
             "while not os.path.exists('done'): time.sleep(0.05)",
             "it seems for another rank",
         ),

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from typing import Any
 
 from inspector.analysis.estimators.formulas.layers import dropout_mask
-from inspector.analysis.estimators.formulas.products import kept_by_matmul, kept_by_product
+from inspector.analysis.estimators.formulas.matmuls import kept_by_matmul, kept_by_product
 from inspector.analysis.estimators.formulas.registry import Kept, NotCoveredError, Op, formula
 from inspector.analysis.estimators.symbols import Symbol
 from inspector.results.sizes import round_up

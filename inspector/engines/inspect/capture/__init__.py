@@ -12,25 +12,26 @@ import torch
 from inspector.emulation import caveats
 from inspector.engines.inspect.capture.attempt import Attempt, StartOverError
 from inspector.engines.inspect.capture.meta_weights import MissingValuesError
-from inspector.engines.inspect.capture.recorder import Recorder, Setting
+from inspector.engines.inspect.capture.recorder import CaptureConfig, Recorder
 from inspector.engines.inspect.capture.recording import Recording
 from inspector.results.errors import InspectorError, describe
 from inspector.results.graph import Graph
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.devices import input_devices, misplaced_inputs
 from inspector.runtime.importing import exit_error
-from inspector.runtime.source_lines import line_of
 from inspector.runtime.tensors import contents, find_tensors, layout_of
 from inspector.runtime.workloads.step import Step
+from inspector.torch_compat.autograd import current_pack_hook
+from inspector.torch_compat.source_lines import line_of
+from inspector.torch_compat.tensors import is_missing_values_error
 
 __all__ = ["Recording", "Setting", "record", "revisit"]
 
 _EVERY_MODULE_HAS = frozenset(vars(torch.nn.Module()))
 
 
-def record(step: Step, setting: Setting) -> Recording:
+def record(step: Step, setting: CaptureConfig) -> Recording:
     # Under the caller's own saved-tensor hooks, ours would hide them.
-    attempt = Attempt(drops_saved=compat.current_pack_hook() is None)
+    attempt = Attempt(drops_saved=current_pack_hook() is None)
     while True:
         with contextlib.suppress(StartOverError):
             return _record_once(step, setting, attempt)
@@ -40,14 +41,14 @@ def record(step: Step, setting: Setting) -> Recording:
             gc.collect()  # the compiler leaves cycles that hold the tensors it was given
 
 
-def revisit(step: Step, setting: Setting, recording: Recording) -> None:
+def revisit(step: Step, setting: CaptureConfig, recording: Recording) -> None:
     """Run the recorded forward again, as far as the live calls at `setting.turns`."""
     assert recording.attempt
     with contextlib.suppress(StartOverError):
         _record_once(step, setting, dataclasses.replace(recording.attempt))
 
 
-def _record_once(step: Step, setting: Setting, attempt: Attempt) -> Recording:
+def _record_once(step: Step, setting: CaptureConfig, attempt: Attempt) -> Recording:
     recorder = Recorder(setting, attempt)
     graph, registry = recorder.recording.graph, recorder.registry
     graph.on_meta = setting.on_meta
@@ -125,7 +126,7 @@ def _register_attributes(recorder: Recorder, model: torch.nn.Module) -> range:
     return range(first, len(recorder.recording.graph.storages))
 
 
-def _run_forward(step: Step, setting: Setting, recorder: Recorder) -> torch.Tensor:
+def _run_forward(step: Step, setting: CaptureConfig, recorder: Recorder) -> torch.Tensor:
     attempt = recorder.attempt
     torch.clear_autocast_cache()
     try:
@@ -150,9 +151,9 @@ def _run_forward(step: Step, setting: Setting, recorder: Recorder) -> torch.Tens
     return loss
 
 
-def _explain(error: Exception, step: Step, setting: Setting) -> InspectorError:
+def _explain(error: Exception, step: Step, setting: CaptureConfig) -> InspectorError:
     line = line_of(error)
-    if isinstance(error, MissingValuesError) or compat.is_missing_values_error(error):
+    if isinstance(error, MissingValuesError) or is_missing_values_error(error):
         return InspectorError(
             f"The model reads the values of a tensor at {line}, and on 'meta' that tensor has "
             "none. Inspect it with real weights and inputs, using fewer layers if it does not fit."

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.runtime import torch_compat as compat
+from inspector.torch_compat.dispatcher import attention_choice
 
 _ALIGNMENT = 16  # elements
 
@@ -84,7 +84,7 @@ _CHOICES: dict[str, Any] = {
 
 
 def _choice(*args: Any, **options: Any) -> str | None:
-    name = compat.attention_choice(*args, **options)
+    name = attention_choice(*args, **options)
     if name == "EFFICIENT_ATTENTION" and torch.__version__ < (2, 14):  # type: ignore[operator]
         return "EFFICIENT_WITH_SEED_ON_HOST"
     is_narrow = name == "MATH" and torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()

@@ -11,15 +11,13 @@ from torch import Tensor
 
 from inspector.emulation import caveats
 from inspector.engines.inspect.capture.description import describe_call
-from inspector.engines.inspect.capture.recording import Job, LiveOperand, Recording
+from inspector.engines.inspect.capture.recording import LiveOperand, NodeJob, Recording
 from inspector.engines.inspect.capture.registry import Registry
 from inspector.engines.inspect.capture.saves import Saver, Saves
 from inspector.engines.inspect.capture.snippet import flat_view, write_snippet
 from inspector.results.errors import InspectorError
 from inspector.results.graph import Call, Layout, Node, Operand, Output, Target, Value
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception.arguments import Arguments
-from inspector.runtime.source_lines import current_line
 from inspector.runtime.tensors import (
     edge_of,
     layout_of,
@@ -28,7 +26,17 @@ from inspector.runtime.tensors import (
     stashed_tensors,
     walk_graph,
 )
-from inspector.runtime.torch_compat import Edge, GradFn
+from inspector.torch_compat.autograd import (
+    Edge,
+    GradFn,
+    is_custom_function_node,
+    leaf_of,
+    made_since,
+    next_sequence_number,
+    sequence_number,
+)
+from inspector.torch_compat.source_lines import current_line
+from inspector.torch_compat.tensors import base_of, is_fake, version_of
 
 MAX_NODES = 200_000
 
@@ -70,7 +78,7 @@ class Builder:
         self._registry = registry
         self._saves = saves
         self._calls: dict[Call, int] = {}
-        self._first_grad_fn = compat.next_sequence_number()
+        self._first_grad_fn = next_sequence_number()
         self.module = ""
         self.earlier_histories: set[Edge] = set()  # of inputs and attributes
         self.executed_slots: list[int] = []  # by a backward inside forward
@@ -80,12 +88,12 @@ class Builder:
         for index, tensor in enumerate(arguments.tensors):
             self.add_operand(draft, tensor)
             if may_write:
-                base = compat.base_of(tensor)
+                base = base_of(tensor)
                 usable = base is not None and _is_plain_view(tensor, base)
                 base_value = self.value_of(base) if usable and base is not None else None
-                draft.writable.append((index, compat.version_of(tensor), base_value))
+                draft.writable.append((index, version_of(tensor), base_value))
         draft.first_storage = len(self._graph.storages)
-        draft.first_grad_fn = compat.next_sequence_number()
+        draft.first_grad_fn = next_sequence_number()
         draft.first_save = self._saves.position()
         return draft
 
@@ -107,7 +115,7 @@ class Builder:
         slot = self._registry.find_slot(edge)
         if slot is not None:
             return slot
-        base = None if tensor is None else compat.base_of(tensor)
+        base = None if tensor is None else base_of(tensor)
         if tensor is not None and base is not None and self._is_remade_view(edge, tensor, base):
             # After a write to their storage, autograd makes views anew from their base.
             offset = tensor.storage_offset() - base.storage_offset()
@@ -134,19 +142,19 @@ class Builder:
     def _add_inner_slot(self, edge: Edge, owner: int) -> None:
         self._graph.slots[self._registry.add_slot(edge)].inside = owner
         exits = walk_graph([edge[0]], self._first_grad_fn, self._registry.slots_of)[1]
-        if any(compat.leaf_of(grad_fn) is None for grad_fn, _ in exits):
+        if any(leaf_of(grad_fn) is None for grad_fn, _ in exits):
             self._graph.note("inner_gradient", source=self._graph.nodes[owner].source)
 
     def add_implicit(self, target: Target, arguments: Arguments, output: Tensor) -> None:
         """A node for a call that torch made by itself."""
         draft = self.begin(target, arguments)
         draft.outputs, draft.first_grad_fn = [output], 0
-        draft.priority = compat.sequence_number(output.grad_fn) + 1
+        draft.priority = sequence_number(output.grad_fn) + 1
         self.commit(draft)
 
     def _add_untraced(self, edge: Edge, tensor: Tensor | None) -> None:
         """A node for a differentiable result that came out of nothing that we saw."""
-        if compat.is_custom_function_node(edge[0]):
+        if is_custom_function_node(edge[0]):
             self._saves.attempt.need_aliases()
         draft = self.begin(Target("untraced", "object", "untraced"), Arguments((), {}))
         draft.outputs, draft.first_grad_fn = [] if tensor is None else [tensor], 0
@@ -173,18 +181,18 @@ class Builder:
             if draft.target.form != "object" and self._only_aliases_the_destination(draft, tensor):
                 continue
             grew = self._registry.renew_if_resized(tensor)
-            if compat.version_of(tensor) == version and not (grew or tensor.is_inference()):
+            if version_of(tensor) == version and not (grew or tensor.is_inference()):
                 continue
             written.append(tensor)
             for saver in self._saves.spoiled_by(tensor):
                 self._graph.spoiled[saver] = current_line()
             draft.operands[index] = draft.operands[index]._replace(written=True)
-            base = compat.base_of(tensor)
+            base = base_of(tensor)
             if (
                 base_value
                 and base is not None
                 and base.grad_fn
-                and compat.made_since(base.grad_fn, draft.first_grad_fn)
+                and made_since(base.grad_fn, draft.first_grad_fn)
             ):
                 bases[id(tensor)] = base
                 draft.values[index] = base_value
@@ -240,7 +248,7 @@ class Builder:
         edges = {operand.edge for operand in draft.live}
         slots = {value.slot for value in draft.values}
         for edge in self.walk(draft)[1]:
-            leaf = compat.leaf_of(edge[0])
+            leaf = leaf_of(edge[0])
             if (
                 leaf is None
                 and edge not in edges
@@ -259,7 +267,7 @@ class Builder:
                 draft.live.append(LiveOperand(storage=storage))
 
     def _add_edge_operand(self, draft: Draft, edge: Edge) -> None:
-        if (leaf := compat.leaf_of(edge[0])) is not None:
+        if (leaf := leaf_of(edge[0])) is not None:
             self.add_operand(draft, leaf)
             return
         draft.values.append(Value((), self._slot_of(edge)))
@@ -273,7 +281,7 @@ class Builder:
         storage = self._graph.storages[index]
         return storage.kind == "activation" and storage.maker is None
 
-    def commit(self, draft: Draft) -> Job | None:
+    def commit(self, draft: Draft) -> NodeJob | None:
         """Append the node. Returns the job for its call, if no earlier node made the same one."""
         graph, index = self._graph, len(self._graph.nodes)
         if index >= MAX_NODES:
@@ -284,7 +292,7 @@ class Builder:
         draft.saver.node = index
         outputs = [self._claim_output(draft, tensor, index) for tensor in draft.outputs]
         for position, tensor in enumerate(draft.outputs):
-            base = compat.base_of(tensor) if outputs[position][0].is_new else None
+            base = base_of(tensor) if outputs[position][0].is_new else None
             if base is not None and self._new_edge(draft, base):
                 output, value = self._claim_output(draft, base, index)
                 outputs.append((output._replace(base_of=position), value))
@@ -313,7 +321,7 @@ class Builder:
                 tuple([value for _, value in outputs]),
                 self.module if draft.module is None else draft.module,
                 draft.source or current_line(),
-                draft.priority or compat.next_sequence_number(),
+                draft.priority or next_sequence_number(),
                 saved,
                 tuple(internal),
                 tuple(draft.stashed),
@@ -339,11 +347,11 @@ class Builder:
 
     def _new_edge(self, draft: Draft, tensor: Tensor) -> Edge | None:
         edge = edge_of(tensor)
-        if edge and compat.made_since(edge[0], draft.first_grad_fn):
+        if edge and made_since(edge[0], draft.first_grad_fn):
             return edge if self._registry.find_slot(edge) is None else None
         return None
 
-    def _add_job(self, draft: Draft, call: Call, index: int) -> Job:
+    def _add_job(self, draft: Draft, call: Call, index: int) -> NodeJob:
         examples = [
             _example(operand.tensor, spec)
             for operand, spec in zip(draft.live, call.operands, strict=True)
@@ -351,7 +359,7 @@ class Builder:
         shown = len(draft.arguments.tensors)
         with caveats.ignored():
             snippet = write_snippet(call, examples, draft.arguments.objects, shown)
-        job = Job(call, snippet, index, describe_call(call, draft.arguments))
+        job = NodeJob(call, snippet, index, describe_call(call, draft.arguments))
         job.values = {i: flat_view(t).clone() for i, t in enumerate(examples) if t is not None}
         self._graph.calls.append(call)
         self._jobs.append(job)
@@ -368,7 +376,7 @@ def _is_plain_view(view: Tensor, base: Tensor) -> bool:
 
 def _example(tensor: Tensor | None, operand: Operand) -> Tensor | None:
     """The tensor, if it holds indices or a mask, whose values cannot be made up."""
-    if tensor is None or tensor.dtype not in _INDEX_DTYPES or compat.is_fake(tensor):
+    if tensor is None or tensor.dtype not in _INDEX_DTYPES or is_fake(tensor):
         return None
     return (
         tensor if operand.layout.kind == "dense" and operand.layout == layout_of(tensor) else None

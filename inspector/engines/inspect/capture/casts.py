@@ -12,10 +12,16 @@ from torch import Tensor
 from inspector.engines.inspect.capture.builder import Builder, Draft
 from inspector.engines.inspect.capture.registry import Registry
 from inspector.results.graph import Graph, Target
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.autocast import cached_copy, has_open_block
 from inspector.runtime.interception.arguments import Arguments
-from inspector.runtime.torch_compat import GradFn
+from inspector.torch_compat.autograd import (
+    GradFn,
+    leaf_of,
+    next_sequence_number,
+    result_dtype,
+    sequence_number,
+)
+from inspector.torch_compat.tensors import base_of
 
 
 class CachedCasts:
@@ -32,22 +38,22 @@ class CachedCasts:
         is_on = torch.is_autocast_enabled(self._device.type)
         if not (torch.is_autocast_cache_enabled() and (is_on or (is_region and has_open_block()))):
             return []
-        end = compat.next_sequence_number()
+        end = next_sequence_number()
         inside, exits = self._builder.walk(draft)
         made = {}  # nodes, by the number of their autograd node
         for grad_fn in (*inside, *(edge[0] for edge in exits)):
             if not self._registry.slots_of(grad_fn) and (found := _cast_behind(grad_fn)):
-                made[compat.sequence_number(grad_fn)] = self._add(*found)
+                made[sequence_number(grad_fn)] = self._add(*found)
         weights = list(filter(_is_cacheable, (*draft.arguments.tensors, *hidden)))
         used: list[int | None] = []
         may_hide_casts = is_on and (is_region or not torch.is_grad_enabled())
         if may_hide_casts and end - draft.first_grad_fn > len(inside):
             for weight, cast in self._unconnected(weights, end):
-                made[compat.sequence_number(cast.grad_fn)] = self._add(weight, cast)
+                made[sequence_number(cast.grad_fn)] = self._add(weight, cast)
                 used.append(self._latest[id(weight)])
 
         inside, exits = self._builder.walk(draft)
-        numbers = list(map(compat.sequence_number, inside))
+        numbers = list(map(sequence_number, inside))
         for number, node in made.items():
             if number >= draft.first_grad_fn:
                 draft.casts.append((node, sum(other > number for other in numbers)))
@@ -80,7 +86,7 @@ class CachedCasts:
         for weight in weights:
             cast = cached_copy(weight, dtype)
             # One from an earlier look into the cache is taken to be in use by now.
-            is_new = cast.grad_fn and compat.sequence_number(cast.grad_fn) < end
+            is_new = cast.grad_fn and sequence_number(cast.grad_fn) < end
             if is_new and not self._registry.slots_of(cast.grad_fn):
                 yield weight, cast
 
@@ -94,7 +100,7 @@ class CachedCasts:
 
 
 def _is_cacheable(tensor: Tensor) -> bool:
-    is_weight = tensor.is_leaf and tensor.requires_grad and compat.base_of(tensor) is None
+    is_weight = tensor.is_leaf and tensor.requires_grad and base_of(tensor) is None
     return is_weight and tensor.dtype is torch.float32 and tensor.layout is torch.strided
 
 
@@ -102,7 +108,7 @@ def _cast_behind(grad_fn: GradFn) -> tuple[Tensor, Tensor] | None:
     """The weight and its cached copy, if this is the autograd node of such a copy."""
     if grad_fn.name() != "ToCopyBackward0":
         return None
-    weight, dtype = compat.leaf_of(grad_fn.next_functions[0][0]), compat.result_dtype(grad_fn)
+    weight, dtype = leaf_of(grad_fn.next_functions[0][0]), result_dtype(grad_fn)
     if weight is None or not _is_cacheable(weight) or dtype not in (torch.float16, torch.bfloat16):
         return None
     cast = cached_copy(weight, dtype)

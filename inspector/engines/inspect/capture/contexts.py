@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.attention import ATTENTION_BACKENDS, attention_backends
+from inspector.torch_compat.dispatcher import attention_priority
 
 
 def current_contexts(op: str, device: torch.device) -> tuple[str, ...]:
@@ -20,7 +20,7 @@ def current_contexts(op: str, device: torch.device) -> tuple[str, ...]:
         enabled = attention_backends()
         # On CUDA the first that suits the call is taken, and a model may have set their order.
         if is_ordered := device.type == "cuda":
-            enabled.sort(key=compat.attention_priority().index)
+            enabled.sort(key=attention_priority().index)
         if is_ordered or len(enabled) < len(ATTENTION_BACKENDS):
             backends = ", ".join(f"torch.nn.attention.SDPBackend.{name}" for name in enabled)
             priority = ", set_priority=True" * is_ordered

@@ -15,8 +15,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import attributes_of, contents
+from inspector.torch_compat.tensors import attributes_but_buffers, has_storage
 
 _OBJECT_DEPTH = 2
 _BY_VALUE = (bool, int, str, bytes, type(None))
@@ -24,7 +24,7 @@ _PLAIN_DATA = (*_BY_VALUE, float, list, dict, set, collections.deque, torch.Tens
 
 
 def module_state(module: torch.nn.Module) -> list[Any]:
-    attributes = compat.attributes_but_buffers(module)
+    attributes = attributes_but_buffers(module)
     functions = (
         inspect.unwrap(f)
         for f in (inspect.getattr_static(type(module), "forward"), *attributes.values())
@@ -76,7 +76,7 @@ def _values(attributes: dict[str, Any]) -> list[Any]:
     small = (
         t for t in plain if t.is_cpu and not (t.is_nested or t.is_quantized) and t.numel() <= 64
     )
-    return [repr(tensor.tolist()) for tensor in small if compat.has_storage(tensor)]
+    return [repr(tensor.tolist()) for tensor in small if has_storage(tensor)]
 
 
 def _mark(value: Any) -> Any:

@@ -15,10 +15,15 @@ from torch import Tensor
 from inspector.engines.inspect.capture.registry import Registry
 from inspector.results.errors import InspectorError
 from inspector.results.graph import Target
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception.arguments import Arguments, tensors_in
-from inspector.runtime.source_lines import current_line
 from inspector.runtime.tensors import layout_of
+from inspector.torch_compat.source_lines import current_line
+from inspector.torch_compat.tensors import (
+    base_of,
+    fake_tensor_maker,
+    is_fake,
+    is_missing_values_error,
+)
 
 _NEEDS_VALUES = frozenset(
     (
@@ -59,7 +64,7 @@ class MetaWeights:
     def __init__(self, device: torch.device, registry: Registry) -> None:
         self._device = device
         self._registry = registry
-        self._make_fake = compat.fake_tensor_maker(device)
+        self._make_fake = fake_tensor_maker(device)
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
         self._invented: set[int] = set()  # real storages whose values are not the model's
         self.computes_indices = False
@@ -98,7 +103,7 @@ class MetaWeights:
         self._invented.update(storages)
 
     def lacks_values(self, tensor: Tensor) -> bool:
-        return compat.is_fake(tensor) or not self._invented.isdisjoint(
+        return is_fake(tensor) or not self._invented.isdisjoint(
             self._registry.storages(tensor, "input")
         )
 
@@ -122,7 +127,7 @@ class MetaWeights:
         if not unknown:
             return func(*args, **kwargs)
 
-        fakes = list(filter(compat.is_fake, unknown))
+        fakes = list(filter(is_fake, unknown))
         self.computes_indices |= any(fake.dtype in (torch.int64, torch.int32) for fake in fakes)
         if self._reads(target, operands, unknown):
             raise MissingValuesError
@@ -131,7 +136,7 @@ class MetaWeights:
             result = func(*args, **kwargs)
         except RuntimeError as error:
             custom = target.form == "object" or target.path.startswith("torch.ops.")
-            if custom or not fakes or compat.is_missing_values_error(error):
+            if custom or not fakes or is_missing_values_error(error):
                 raise
             result = self._without_fake_kernel(func, target, args, kwargs)
         _refuse_unless_dense(tensors_in(result))
@@ -139,7 +144,7 @@ class MetaWeights:
         for output in tensors_in(operands[0] if target.op == "setitem" else result):
             # A conversion that returns its operand has not learned anything unknown.
             unchanged = converts and any(output is operand for operand in operands)
-            if not (compat.is_fake(output) or unchanged):
+            if not (is_fake(output) or unchanged):
                 self.note_invented(self._registry.storages(output, "activation"))
         return result
 
@@ -155,7 +160,7 @@ class MetaWeights:
         layouts = tuple(map(layout_of, arguments.tensors))
         key = (target, arguments.positional, arguments.keywords, layouts)
         if key not in self._results:
-            fakes = filter(compat.is_fake, arguments.tensors)
+            fakes = filter(is_fake, arguments.tensors)
             self.stand_ins = {id(fake): self._zeros(fake) for fake in fakes}
             try:
                 real_args, real_kwargs = self.substitute((args, kwargs))
@@ -163,7 +168,7 @@ class MetaWeights:
                     result = func(*real_args, **real_kwargs)
             finally:
                 self.stand_ins = {}
-            if not isinstance(result, Tensor) or compat.base_of(result) is not None:
+            if not isinstance(result, Tensor) or base_of(result) is not None:
                 raise RuntimeError(f"{target.op} cannot run without real weights")
             self._results[key] = torch.empty_strided(
                 result.shape, result.stride(), dtype=result.dtype, device="meta"

@@ -13,10 +13,10 @@ from inspector.engines.inspect.capture.saves import Saves
 from inspector.remedies.offloading import movable
 from inspector.results.graph import Graph, ModuleCall
 from inspector.results.schema import ArgumentsRecord
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.recompute import small_buffers
 from inspector.runtime.tensors import find_tensors
+from inspector.torch_compat.tensors import overrides_off
 
 
 class Modules:
@@ -42,7 +42,7 @@ class Modules:
         """`args` begins with the module."""
         name, given = self.names[id(args[0])], (*args[1:], *kwargs.values())
         judge = None if inside_region else self._repeatability
-        with compat.overrides_off():
+        with overrides_off():
             inputs = self._storages(given)
             passed = self._arguments(args[1:], given) if judge else None
             entry = judge and judge.enter(name, given, self._saves.users_hook() is not None)
@@ -59,7 +59,7 @@ class Modules:
             self._builder.module = outer
             record = ModuleCall(name, start, len(self._graph.nodes), inputs, inside_region)
             if judge and entry:
-                with compat.overrides_off():
+                with overrides_off():
                     buffers = list(small_buffers(args[0]).values())
                     record = record._replace(
                         outputs=self._storages((result, *buffers)),

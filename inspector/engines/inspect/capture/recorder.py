@@ -22,13 +22,12 @@ from inspector.engines.inspect.capture.casts import CachedCasts
 from inspector.engines.inspect.capture.contexts import current_contexts
 from inspector.engines.inspect.capture.meta_weights import MetaWeights, needs_real_weights
 from inspector.engines.inspect.capture.modules import Modules
-from inspector.engines.inspect.capture.recording import Job, Live, Recording
+from inspector.engines.inspect.capture.recording import Live, NodeJob, Recording
 from inspector.engines.inspect.capture.region_log import RegionLog
 from inspector.engines.inspect.capture.registry import Registry
 from inspector.engines.inspect.capture.saves import Examine, Saves
 from inspector.results.errors import InspectorError
 from inspector.results.graph import COMPILED_OPS, Target
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.compiled.origins import origins_reported, region_line
 from inspector.runtime.headroom import (
     OutOfRoomError,
@@ -52,9 +51,18 @@ from inspector.runtime.interception.patches import (
     refuse_collective,
 )
 from inspector.runtime.preserve import Guard, PythonState
-from inspector.runtime.source_lines import current_line
 from inspector.runtime.tensors import contents, edge_of, layout_of
-from inspector.runtime.torch_compat.compiler import compilation_count
+from inspector.torch_compat.calls import is_inside_function_forward
+from inspector.torch_compat.compiler import compilation_count
+from inspector.torch_compat.dispatcher import kernel_switches
+from inspector.torch_compat.source_lines import current_line
+from inspector.torch_compat.tensors import (
+    has_backward_hooks,
+    initialize_lazy,
+    is_pending_lazy,
+    outside_transforms,
+    overrides_off,
+)
 
 _AUTOGRAD_GRAD = Region("autograd_grad", sealed=True)
 # TorchScript profiles its first runs and then changes its graph; inductor compiles backward late.
@@ -62,7 +70,7 @@ _WARM_UPS = {"script": 3, **dict.fromkeys(COMPILED_OPS, 1)}
 
 
 @dataclass(frozen=True)
-class Setting:
+class CaptureConfig:
     """What stays the same over the attempts to record one step."""
 
     model: torch.nn.Module
@@ -79,7 +87,7 @@ class Setting:
 
 
 def _repeats_a_tensor(args: Args) -> bool:
-    with compat.overrides_off():
+    with overrides_off():
         ids = [id(arg) for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
     return len(set(ids)) < len(ids)
 
@@ -91,7 +99,7 @@ def _sharing(draft: Draft) -> tuple[int, ...]:
 
 
 class Recorder:
-    def __init__(self, setting: Setting, attempt: Attempt) -> None:
+    def __init__(self, setting: CaptureConfig, attempt: Attempt) -> None:
         self._setting = setting
         self._device, self._guard = setting.device, setting.guard
         self.attempt = attempt
@@ -114,7 +122,7 @@ class Recorder:
             self.builder,
             setting.for_planning,
         )
-        self._switches = compat.kernel_switches()
+        self._switches = kernel_switches()
         self._watch: RegionLog | None = None
         self._busy = False  # inside a call that is already being recorded or replayed
         self._sealed_seen: set[object] = set()
@@ -153,9 +161,9 @@ class Recorder:
         if self._busy:
             return call(*args, **kwargs)
         name = self.modules.names.get(id(module))
-        if name is None or compat.is_pending_lazy(module):
+        if name is None or is_pending_lazy(module):
             self._meet(module, name, args[1:], kwargs)
-        if compat.has_backward_hooks(module):
+        if has_backward_hooks(module):
             self._graph.note_unrun_hook(f"of the module {name or type(module).__name__}")
         if name is None:
             return call(*args, **kwargs)
@@ -167,8 +175,8 @@ class Recorder:
     def _meet(self, module: torch.nn.Module, name: str | None, args: Args, kwargs: Kwargs) -> None:
         """Take in a module from outside the model, or one that has yet to make its weights."""
         with self._occupied(), self.interceptor.blind():
-            if compat.is_pending_lazy(module):
-                compat.initialize_lazy(module, args, kwargs)
+            if is_pending_lazy(module):
+                initialize_lazy(module, args, kwargs)
             held = [item for m in module.modules() for item in contents(vars(m), object_depth=0)]
             # One that forward has just built must be free to go.
             if not any(isinstance(item, Tensor) and self._is_activation(item) for item in held):
@@ -224,7 +232,7 @@ class Recorder:
             self._guard.protect(kwargs["generator"])
         if self._watch:
             return self._watch_call(self._watch, func, target, args, kwargs, writes)
-        if compat.is_inside_function_forward():
+        if is_inside_function_forward():
             self.attempt.need_aliases()
         if func is torch.autograd.grad:
             return self._record_grad(args, kwargs)
@@ -235,7 +243,7 @@ class Recorder:
     def _keep_values(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if not self._is_activation(tensor):
-                self._guard.before_write(compat.outside_transforms(tensor))
+                self._guard.before_write(outside_transforms(tensor))
 
     def _is_activation(self, tensor: Tensor) -> bool:
         known = [] if torch.nn.parameter.is_lazy(tensor) else self.registry.known_storages(tensor)
@@ -267,7 +275,7 @@ class Recorder:
             or any(operand.layout.kind != "dense" for operand in draft.operands)
             or any(layout_of(tensor).kind != "dense" for tensor in draft.outputs)
             or self.saves.users_hook() is not None
-            or compat.kernel_switches() != self._switches
+            or kernel_switches() != self._switches
         )
         self._finish(draft, func, live=live)
         return result
@@ -288,7 +296,7 @@ class Recorder:
 
     def on_region(self, region: Region, func: Function, args: Args, kwargs: Kwargs) -> Any:
         if self.meta_weights:
-            with compat.overrides_off():
+            with overrides_off():
                 args, kwargs = self.meta_weights.substitute((args, kwargs))
         if self._busy:
             return func(*args, **kwargs)
@@ -371,12 +379,12 @@ class Recorder:
         self._sealed_seen.add(region)
         module = self.modules.running[-1][0]
         with contextlib.ExitStack() as stack:
-            with compat.overrides_off():
+            with overrides_off():
                 stack.enter_context(
                     self._guard.unseen_writes([*module.parameters(), *module.buffers()])
                 )
             yield
-            with compat.overrides_off(), caveats.ignored():
+            with overrides_off(), caveats.ignored():
                 stack.close()
 
     def _watch_call(
@@ -419,7 +427,7 @@ class Recorder:
         if live:
             self.builder.add_hidden_operands(draft, hidden)
             draft.traits += [*map(identity, draft.arguments.objects.values()), identity(users_hook)]
-            draft.traits += [compat.kernel_switches(), _sharing(draft)]
+            draft.traits += [kernel_switches(), _sharing(draft)]
             if draft.target.form == "object":
                 draft.traits.append(identity(func))
                 draft.arguments.objects[draft.target.path] = func
@@ -454,7 +462,7 @@ class Recorder:
             if turn == max(revisited):
                 self.attempt.end_early()
 
-    def _measure_now(self, job: Job, runs_model_code: bool) -> None:
+    def _measure_now(self, job: NodeJob, runs_model_code: bool) -> None:
         """Measure a call on its real operands, and leave no trace on the rest of the forward."""
         assert job.live
         self._guard.protect_gradients(

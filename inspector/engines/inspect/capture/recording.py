@@ -15,7 +15,7 @@ from inspector.results.graph import Call, Graph
 from inspector.results.schema import CallRecord
 from inspector.runtime.compiled.origins import FindOrigin
 from inspector.runtime.settings import SettingsLog
-from inspector.runtime.torch_compat import Edge
+from inspector.torch_compat.autograd import Edge
 
 
 class LiveOperand(NamedTuple):
@@ -45,7 +45,7 @@ class Live:
 
 
 @dataclass
-class Job:
+class NodeJob:
     """All that is needed to run one distinct call."""
 
     call: Call
@@ -63,7 +63,7 @@ class Job:
 @dataclass
 class Recording:
     graph: Graph = field(default_factory=Graph)
-    jobs: list[Job] = field(default_factory=list)  # one for each of `graph.calls`
+    jobs: list[NodeJob] = field(default_factory=list)  # one for each of `graph.calls`
     attempt: Attempt | None = None  # the way of recording that worked
     origins: dict[int, FindOrigin] = field(default_factory=dict)  # by storage
     settings: SettingsLog = field(default_factory=SettingsLog)

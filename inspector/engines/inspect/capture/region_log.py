@@ -9,8 +9,8 @@ from torch import Tensor
 from inspector.engines.inspect.capture.registry import Registry
 from inspector.engines.inspect.capture.snippet import flat_view
 from inspector.results.graph import Graph, Target
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import layout_of, shape_of
+from inspector.torch_compat.tensors import outside_transforms
 
 
 class RegionLog:
@@ -41,7 +41,7 @@ class RegionLog:
         for wrapped in tensors:
             if id(wrapped) in self._made:
                 continue
-            tensor = compat.outside_transforms(wrapped)
+            tensor = outside_transforms(wrapped)
             is_old = any(
                 number < self._first_storage or self._graph.storages[number].kind != "activation"
                 for number in self._registry.storages(tensor, "activation")

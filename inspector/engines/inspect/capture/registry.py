@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from inspector.results.graph import Graph, Slot, Storage
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.compiled.origins import FindOrigin
 from inspector.runtime.tensors import (
     allocated_bytes,
@@ -23,7 +22,9 @@ from inspector.runtime.tensors import (
     shape_of,
     storages_of,
 )
-from inspector.runtime.torch_compat import Edge, GradFn
+from inspector.torch_compat.autograd import Edge, GradFn, leaf_of
+from inspector.torch_compat.calls import never_compiled
+from inspector.torch_compat.tensors import base_or_self, storage_key
 
 _TAG, _OWNER = "inspector: slots", "inspector: node"
 
@@ -55,15 +56,15 @@ class Registry:
         return tuple([self._storage(part, kind, name) for part in parts_of(tensor)])
 
     def known_storages(self, tensor: Tensor) -> list[int]:
-        keys = [compat.storage_key(part.untyped_storage()) for part in parts_of(tensor)]
+        keys = [storage_key(part.untyped_storage()) for part in parts_of(tensor)]
         return [self._alive[key] for key in keys if key in self._alive]
 
     def _storage(self, part: Tensor, kind: str, name: str | None) -> int:
         storage = part.untyped_storage()
-        key = compat.storage_key(storage)
+        key = storage_key(storage)
         if (known := self._alive.get(key)) is not None:
             return known
-        if isinstance(compat.base_or_self(part), torch.nn.Parameter) and kind != "buffer":
+        if isinstance(base_or_self(part), torch.nn.Parameter) and kind != "buffer":
             kind = "parameter"
         nbytes = allocated_bytes(part, self._device, self._graph.on_meta)
         if kind != "activation" and part.device == self._device:
@@ -81,7 +82,7 @@ class Registry:
     def note_origin(self, tensor: Tensor, find: FindOrigin) -> None:
         """A storage gets no number by this, since it may be gone before its region ends."""
         for storage in storages_of(tensor):
-            key = compat.storage_key(storage)
+            key = storage_key(storage)
             if key in self._alive:
                 self.origins.setdefault(self._alive[key], find)
             elif key not in self._reported or self._reported[key][0]() is not storage:
@@ -94,7 +95,7 @@ class Registry:
         """`resize_` and `out=` put a new allocation behind the same storage object."""
         grew = False
         for part in parts_of(tensor):
-            key = compat.storage_key(part.untyped_storage())
+            key = storage_key(part.untyped_storage())
             known = self._alive.get(key)
             size = allocated_bytes(part, self._device, self._graph.on_meta)
             if known is not None and size > self._graph.storages[known].nbytes:
@@ -103,7 +104,7 @@ class Registry:
                 grew = True
         return grew
 
-    @compat.never_compiled
+    @never_compiled
     def _release(self, key: int, reference: object = None) -> None:
         index = self._alive.pop(key)
         if not self._forward_is_over:
@@ -132,7 +133,7 @@ class Registry:
         return tag.slots if tag and tag.registry is self else {}
 
     def find_slot(self, edge: Edge) -> int | None:
-        if (leaf := compat.leaf_of(edge[0])) is not None:
+        if (leaf := leaf_of(edge[0])) is not None:
             return self.leaf_slot(leaf)
         return self.slots_of(edge[0]).get(edge[1])
 

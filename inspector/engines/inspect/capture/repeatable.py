@@ -15,10 +15,16 @@ from inspector.engines.inspect.capture.fingerprints import (
     global_generators,
     module_state,
 )
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.attention import attention_backends
 from inspector.runtime.recompute import as_now, small_buffers
 from inspector.runtime.tensors import contents, find_tensors, storages_of
+from inspector.torch_compat.dispatcher import kernel_switches
+from inspector.torch_compat.tensors import (
+    attributes_but_buffers,
+    has_forward_hooks,
+    storage_key,
+    version_of,
+)
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _COULD_CHANGE = "takes tensors in an object, which could change before backward"
@@ -52,7 +58,7 @@ class Repeatability:
     def enter(self, name: str, arguments: Any, under_users_hooks: bool) -> StateAtEntry:
         module, obstacle = self._modules[name], None
         self._compare(name)
-        if compat.has_forward_hooks(module):
+        if has_forward_hooks(module):
             obstacle = "has hooks of its own"
         elif under_users_hooks or _settings() != self._settings:
             obstacle = "runs under settings that backward would not have"
@@ -63,7 +69,7 @@ class Repeatability:
                 obstacle = obstacle or _COULD_CHANGE
         buffers = small_buffers(module).values()
         sizes = [buffer.numel() * buffer.element_size() for buffer in buffers]
-        versions = [compat.version_of(buffer) for buffer in buffers]
+        versions = [version_of(buffer) for buffer in buffers]
         return StateAtEntry(obstacle, global_generators(), fingerprint(arguments), sizes, versions)
 
     def leave(
@@ -75,7 +81,7 @@ class Repeatability:
         if global_generators() != entry.generators:
             return "draws from Python's or NumPy's random generator"
         pairs = zip(buffers, entry.versions, strict=False)
-        written = [buffer for buffer, version in pairs if compat.version_of(buffer) != version]
+        written = [buffer for buffer, version in pairs if version_of(buffer) != version]
         if written and _has_aliases(self._modules[name], buffers, written):
             return "updates a buffer that it also reaches under another name"
         return entry.obstacle
@@ -141,13 +147,13 @@ def _has_aliases(module: torch.nn.Module, buffers: list[Tensor], written: list[T
     """A recomputation runs on copies of the buffers, which would not be each other's views."""
     reached = list(buffers)
     for part in module.modules():
-        reached += find_tensors(compat.attributes_but_buffers(part))
-    keys = collections.Counter(compat.storage_key(s) for t in reached for s in storages_of(t))
-    return any(keys[compat.storage_key(s)] > 1 for buffer in written for s in storages_of(buffer))
+        reached += find_tensors(attributes_but_buffers(part))
+    keys = collections.Counter(storage_key(s) for t in reached for s in storages_of(t))
+    return any(keys[storage_key(s)] > 1 for buffer in written for s in storages_of(buffer))
 
 
 def _settings() -> tuple[Any, ...]:
-    return compat.kernel_switches(), attention_backends()
+    return kernel_switches(), attention_backends()
 
 
 def _shows_device(module: torch.nn.Module, arguments: Any) -> bool:

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from inspector.engines.inspect.capture.attempt import Attempt
 from inspector.engines.inspect.capture.registry import Registry
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import storages_of
+from inspector.torch_compat.autograd import current_pack_hook
+from inspector.torch_compat.calls import never_compiled
+from inspector.torch_compat.tensors import base_or_self, overrides_off
 
 Examine = Callable[[int, Tensor], None]  # given the number of the storage
 
@@ -32,7 +34,7 @@ class _Dropped:
     __slots__ = ("__weakref__", "borrower", "owner", "saver", "storages")
 
     def __init__(self, tensor: Tensor, storages: tuple[int, ...]) -> None:
-        self.owner = weakref.ref(compat.base_or_self(tensor))
+        self.owner = weakref.ref(base_or_self(tensor))
         self.storages = storages
         self.saver: Saver | None = None
         # Memory that came back from NumPy or DLPack may be another tensor's, and keeps it alive.
@@ -68,9 +70,9 @@ class Saves:
             finally:
                 self._unexamined.clear()
 
-    @compat.never_compiled
+    @never_compiled
     def _pack(self, tensor: Tensor) -> _Dropped:
-        with compat.overrides_off():
+        with overrides_off():
             dropped = _Dropped(tensor, self._registry.storages(tensor, "activation"))
             if self.on_pack:
                 self.on_pack(tensor)
@@ -81,7 +83,7 @@ class Saves:
 
     def users_hook(self) -> object:
         """The pack hook in force, unless it is ours."""
-        hook = compat.current_pack_hook()
+        hook = current_pack_hook()
         return None if getattr(hook, "__self__", None) is self else hook
 
     @staticmethod
@@ -109,7 +111,7 @@ class Saves:
     def show(self, tensor: Tensor) -> None:
         """Let an audit see the real values of a tensor that is kept."""
         if self._examine:
-            with compat.overrides_off():
+            with overrides_off():
                 for storage in self._registry.known_storages(tensor):
                     self._examine(storage, tensor)
 
@@ -117,5 +119,5 @@ class Saves:
         """The nodes that had saved this tensor. Under a pack hook autograd no longer checks."""
         storages = self._registry.known_storages(written)
         handles = [reference() for s in storages for reference in self._taken.pop(s, ())]
-        owner = compat.base_or_self(written)
+        owner = base_or_self(written)
         return [h.saver.node for h in handles if h and h.saver and h.owner() is owner]

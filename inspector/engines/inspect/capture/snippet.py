@@ -22,7 +22,7 @@ _OPERATORS = {
 }
 _LONGEST_LITERAL = 64
 # Random numbers keep the timing of sorts and pools honest, but cost more than most large ops do.
-_MOST_RANDOM_ELEMENTS = 2**20
+_MAX_RANDOM_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _make_tensor(layout: Layout, example: Tensor | None, invertible: bool) -> st
 def _fill(shape: tuple[int, ...], dtype: str, options: str, example: Tensor | None) -> str:
     count = math.prod(shape)
     if dtype.startswith(("float", "bfloat", "complex")):
-        if count > _MOST_RANDOM_ELEMENTS or dtype.startswith(("float8", "float4")):
+        if count > _MAX_RANDOM_ELEMENTS or dtype.startswith(("float8", "float4")):
             return f"torch.full({shape}, 0.5{options})"
         return f"torch.rand({shape}{options})"
     if example is None or count == 0:

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
-from inspector.engines.inspect.capture.recording import Job
+from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.measure.trial import Trial
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.tensors import (
     allocated_bytes,
     dtype_name,
@@ -24,8 +23,10 @@ from inspector.runtime.tensors import (
     stashed_tensors,
     walk_graph,
 )
-from inspector.runtime.torch_compat import GradFn
 from inspector.simulation.costs import Keep, LocalStorage
+from inspector.torch_compat.autograd import GradFn
+from inspector.torch_compat.calls import never_compiled
+from inspector.torch_compat.tensors import is_fake, is_wrapper, storage_key, storage_key_of
 
 
 class MismatchError(Exception):
@@ -58,7 +59,7 @@ class LocalStorages:
         ]
 
     def add(self, storage: UntypedStorage, local: LocalStorage) -> int:
-        key = compat.storage_key(storage)
+        key = storage_key(storage)
         known = self._numbers.get(key)
         # `resize_` and `out=` put a new, larger allocation behind an operand's storage object.
         if known is None or not self.is_alive(known) or local.nbytes > self.all[known].nbytes:
@@ -70,12 +71,12 @@ class LocalStorages:
     def find(self, tensor: Tensor) -> int | None:
         """The number of a dense tensor's storage, if it has one already."""
         is_dense = layout_of(tensor).kind == "dense"
-        number = self._numbers.get(compat.storage_key_of(tensor)) if is_dense else None
+        number = self._numbers.get(storage_key_of(tensor)) if is_dense else None
         return number if number is not None and self.is_alive(number) else None
 
     def add_twin(self, tensor: Tensor, number: int) -> Callable[[], object]:
         """The tensor has another storage over the same memory. Returns what undoes this."""
-        key = compat.storage_key_of(tensor)
+        key = storage_key_of(tensor)
         self._numbers[key] = number
         return functools.partial(self._numbers.pop, key, None)
 
@@ -89,7 +90,7 @@ class LocalStorages:
 class Inventory:
     """Every trial of a job gives its locals the same numbers. Close it before the trial."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
+    def __init__(self, job: NodeJob, device: torch.device) -> None:
         self._job = job
         self._aliases: list[weakref.ref[Tensor]] = []
         self.hooked = job.live is None or job.live.allows_hooks
@@ -150,14 +151,14 @@ class Inventory:
         for node in self.saved_by:
             tensors += (*saved_tensors(node), *stashed_tensors(node))
         # Backward reads a wrapper through the tensors inside it.
-        tensors = [p for t in tensors for p in (parts_of(t) if compat.is_wrapper(t) else [t])]
+        tensors = [p for t in tensors for p in (parts_of(t) if is_wrapper(t) else [t])]
         by_local = collections.defaultdict(list)
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
             for number in self.locals.of(tensor, "internal"):
                 by_local[number].append(tensor)
         return by_local
 
-    @compat.never_compiled
+    @never_compiled
     def _alias(self, tensor: Tensor) -> Tensor:
         """Saving an alias costs no memory, shows what is saved, and survives emptying `.data`."""
         alias = tensor.detach()
@@ -180,7 +181,7 @@ class Inventory:
         for position, (output, spec) in enumerate(zip(trial.outputs, expected, strict=True)):
             if not parts_of(output):
                 raise MismatchError(f"it gave a {output.layout} tensor, whose memory is hidden")
-            if compat.is_fake(output):
+            if is_fake(output):
                 raise MismatchError("it still depends on tensors that have no memory")
             known = len(self.locals.all)
             self.locals.of(output, "output", position)

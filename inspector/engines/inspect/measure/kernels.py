@@ -8,19 +8,22 @@ from typing import Any
 
 import torch
 
-from inspector.engines.inspect.capture.recording import Job
+from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.measure.trial import Namespace, Trial
 from inspector.results.schema import KernelsRecord, ProductRecord
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception.arguments import tensors_in
 from inspector.runtime.meters.base import Meter
 from inspector.runtime.recompute import label
 from inspector.runtime.tensors import storages_of
+from inspector.torch_compat.dispatcher import intercepting_kernels, operator_may_write
+from inspector.torch_compat.tensors import storage_key
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
 
-def probe_kernels(job: Job, operands: Namespace, meter: Meter, plain_peak: int) -> KernelsRecord:
+def probe_kernels(
+    job: NodeJob, operands: Namespace, meter: Meter, plain_peak: int
+) -> KernelsRecord:
     """Under a dispatch mode some functions work out of place, so the peak is taken again."""
     count = 0
     products: list[tuple[ProductRecord, int]] = []  # each with the storage of its first result
@@ -30,7 +33,7 @@ def probe_kernels(job: Job, operands: Namespace, meter: Meter, plain_peak: int) 
     def on_kernel(op: Any, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         nonlocal count
         count += 1
-        if compat.operator_may_write(op):
+        if operator_may_write(op):
             spoiled.update(_keys(args[:1]))
         name = label(op, args)
         is_attention = name.startswith("_scaled_dot_product")
@@ -53,7 +56,7 @@ def probe_kernels(job: Job, operands: Namespace, meter: Meter, plain_peak: int) 
 
     with meter.session() as readings, Trial(job, operands).opened() as trial:
         meter.mark()
-        with compat.intercepting_kernels(on_kernel):
+        with intercepting_kernels(on_kernel):
             trial.run()
         meter.mark()
         trial.find_outputs()
@@ -70,7 +73,7 @@ def probe_kernels(job: Job, operands: Namespace, meter: Meter, plain_peak: int) 
 
 
 def _keys(value: Any) -> list[int]:
-    return [compat.storage_key(s) for tensor in tensors_in(value) for s in storages_of(tensor)]
+    return [storage_key(s) for tensor in tensors_in(value) for s in storages_of(tensor)]
 
 
 def _random_state(device: torch.device) -> list[int]:

@@ -13,32 +13,38 @@ from typing import Any
 
 from torch import Tensor
 
-from inspector.engines.inspect.capture.recording import Job
+from inspector.engines.inspect.capture.recording import NodeJob
+from inspector.engines.inspect.measure.aliases import AliasWatcher, sole_owner
 from inspector.engines.inspect.measure.inventory import Inventory
 from inspector.engines.inspect.measure.trial import Leaving, Trial, make_operands
-from inspector.engines.inspect.measure.twins import Loan, sole_owner
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.meters.base import Meter, Reading
 from inspector.runtime.tensors import is_plain, layout_of, walk_graph
-from inspector.runtime.torch_compat import GradFn
 from inspector.simulation.costs import (
     CLOSURE,
     UNDEFINED,
+    BackwardContext,
     Changes,
     Cost,
     Gradient,
     Keep,
     LocalStorage,
     Stage,
-    Surroundings,
     layout_bytes,
     peak_of,
 )
+from inspector.torch_compat.autograd import (
+    GradFn,
+    is_compiled_node,
+    is_recomputed,
+    sequence_number,
+    wrap_boxed_backward,
+)
+from inspector.torch_compat.tensors import base_of
 
-_MOST_CHANGES = 4096  # in a stage. More are a long loop's, and would swell the profile
+_MAX_CHANGES = 4096  # in a stage. More are a long loop's, and would swell the profile
 
 
-def measure_memory(job: Job, surroundings: Surroundings, meter: Meter) -> Cost:
+def measure_memory(job: NodeJob, surroundings: BackwardContext, meter: Meter) -> Cost:
     probe = _Probe(job, surroundings, meter)
     with meter.session() as readings, Trial(job, make_operands(job)).opened() as trial:
         probe.observe(trial)
@@ -48,7 +54,7 @@ def measure_memory(job: Job, surroundings: Surroundings, meter: Meter) -> Cost:
     return cost
 
 
-def _changes_with_casts(job: Job, cost: Cost, casts: frozenset[int], meter: Meter) -> Changes:
+def _changes_with_casts(job: NodeJob, cost: Cost, casts: frozenset[int], meter: Meter) -> Changes:
     """Of a forward that makes its casts when it comes to them, as the model's did."""
     with meter.session() as readings, Trial(job, make_operands(job), casts).opened() as trial:
         meter.mark()
@@ -73,7 +79,7 @@ class _Interval:
 
 
 class _Probe:
-    def __init__(self, job: Job, surroundings: Surroundings, meter: Meter) -> None:
+    def __init__(self, job: NodeJob, surroundings: BackwardContext, meter: Meter) -> None:
         self._job, self._surroundings, self._meter = job, surroundings, meter
         self._inventory = inventory = Inventory(job, meter.device)
         self._locals, self._keeps = inventory.locals, inventory.keeps
@@ -85,7 +91,7 @@ class _Probe:
         self._open = _Interval()
         self._ranks: dict[int, int] = {}  # by sequence number
         self._recomputing: set[GradFn] = set()  # nodes that still need a checkpoint's function
-        self._loans: dict[int, Loan] | None = None  # by local, while compiled code runs
+        self._loans: dict[int, AliasWatcher] | None = None  # by local, while compiled code runs
         # Gradients from one graph of a region to another, each with the interval that let go.
         self._passed: dict[int, _Interval | None] = {}
         self._diverted: list[Tensor] = []
@@ -98,7 +104,7 @@ class _Probe:
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             inventory.run(trial, meter.mark, self._lend)
-            numbers = sorted(map(compat.sequence_number, inventory.saved_by), reverse=True)
+            numbers = sorted(map(sequence_number, inventory.saved_by), reverse=True)
             self._ranks = {number: rank for rank, number in enumerate(numbers)}
             trial.seed(self._surroundings.incoming, self._number_incoming)
             meter.mark()
@@ -134,12 +140,12 @@ class _Probe:
         nodes, exits = walk_graph(trial.seeded_roots, trial.first_grad_fn)
         for node in nodes:
             self._savers_left.update(self._inventory.saved_by[node])
-            if compat.is_compiled_node(node):
-                compat.wrap_boxed_backward(node, self._lend_all)
+            if is_compiled_node(node):
+                wrap_boxed_backward(node, self._lend_all)
         outside = {(None, 0), *exits}
         edges = [edge for node in nodes for edge in node.next_functions if edge not in outside]
         self._adds_gradients = len(set(edges)) < len(edges) or len(trial.seeded_roots) > 1
-        self._recomputing = set(filter(compat.is_recomputed, nodes)) if self._job.live else set()
+        self._recomputing = set(filter(is_recomputed, nodes)) if self._job.live else set()
 
         def finish() -> None:
             accumulated = self._describe(trial.accumulated())
@@ -151,8 +157,8 @@ class _Probe:
     def _before_node(self, node: GradFn) -> None:
         self._settle_passed()
         self._close_interval()
-        self._open.rank = self._ranks[compat.sequence_number(node)]
-        self._loans = {} if compat.is_compiled_node(node) else None
+        self._open.rank = self._ranks[sequence_number(node)]
+        self._loans = {} if is_compiled_node(node) else None
 
     def _after_node(self, node: GradFn, leaving: Leaving) -> None:
         gradients = self._describe(leaving)
@@ -190,7 +196,7 @@ class _Probe:
             return tensor
         if number not in self._loans:
             on_return = functools.partial(self._on_return, number)
-            self._loans[number] = Loan(tensor.untyped_storage(), on_return)
+            self._loans[number] = AliasWatcher(tensor.untyped_storage(), on_return)
         twin = self._loans[number].twin_of(tensor)
         weakref.finalize(twin.untyped_storage(), self._locals.add_twin(twin, number))
         return twin
@@ -230,7 +236,7 @@ class _Probe:
             self._open.born += range(known, len(self._locals.all))
             if id(tensor) not in self._tensors or self._tensors[id(tensor)][0]() is not tensor:
                 self._tensors[id(tensor)] = (weakref.ref(tensor), next(self._next_tensor))
-            is_view = compat.base_of(tensor) is not None
+            is_view = base_of(tensor) is not None
             identity = self._tensors[id(tensor)][1]
             gradients.append(Gradient(operand, numbers, layout_of(tensor), is_view, identity))
         return gradients
@@ -316,7 +322,7 @@ class _Probe:
 
 def _changes(before: Reading, after: Reading, made: list[int], freed: list[int]) -> Changes:
     """The meter's own, or else an order of these sizes that has the same peak and the same end."""
-    if after.changes is not None and len(after.changes) <= _MOST_CHANGES:
+    if after.changes is not None and len(after.changes) <= _MAX_CHANGES:
         return after.changes
     peak, net = after.requested_peak - before.requested, after.requested - before.requested
     rest = net - sum(made) + sum(freed)

@@ -6,26 +6,28 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from inspector.engines.inspect.capture import Recording, Setting, revisit
+from inspector.engines.inspect.capture import CaptureConfig, Recording, revisit
 from inspector.engines.inspect.measure.schedule import Scheduler
 from inspector.results.errors import InspectorError
 from inspector.results.graph import Call
 from inspector.runtime.headroom import OutOfRoomError
 from inspector.runtime.workloads.step import Step
-from inspector.simulation.costs import Cost, Surroundings
+from inspector.simulation.costs import BackwardContext, Cost
 from inspector.simulation.ledger import Ledger
 
 # One call's new gradients can change what the call before it gets. That settles in a few rounds.
-_MOST_ROUNDS = 4
+_MAX_ROUNDS = 4
 
 
 class Revisits:
     def __init__(
-        self, step: Step, setting: Setting, recording: Recording, scheduler: Scheduler
+        self, step: Step, setting: CaptureConfig, recording: Recording, scheduler: Scheduler
     ) -> None:
         self._step, self._setting = step, setting
         self._recording, self._scheduler = recording, scheduler
-        self._tried: dict[tuple[int, Surroundings], Cost | None] = {}  # by call; None if it failed
+        self._tried: dict[
+            tuple[int, BackwardContext], Cost | None
+        ] = {}  # by call; None if it failed
         self._rounds = 0
 
     def improve(self, costs: list[Cost], ledger: Ledger) -> bool:
@@ -34,7 +36,7 @@ class Revisits:
         misfits = dict(self._misfits(costs, ledger))
         wanted = {index: (graph.nodes[index].call, real) for index, real in misfits.items()}
         self._rounds += 1
-        if self._rounds <= _MOST_ROUNDS:
+        if self._rounds <= _MAX_ROUNDS:
             self._measure([key for key in dict.fromkeys(wanted.values()) if key not in self._tried])
             found = {index: cost for index, key in wanted.items() if (cost := self._tried[key])}
             if found:
@@ -44,7 +46,7 @@ class Revisits:
             graph.note("guessed_gradients", op=graph.op_of(index), source=graph.nodes[index].source)
         return False
 
-    def _misfits(self, costs: list[Cost], ledger: Ledger) -> Iterator[tuple[int, Surroundings]]:
+    def _misfits(self, costs: list[Cost], ledger: Ledger) -> Iterator[tuple[int, BackwardContext]]:
         graph = self._recording.graph
         for index, (node, cost) in enumerate(zip(graph.nodes, costs, strict=True)):
             if not self._recording.jobs[node.call].measured:
@@ -56,11 +58,11 @@ class Revisits:
                 if len(abandoned) in (0, histories) and not (graph.own_casts(node) or cost.failure):
                     continue
                 nothing = (None,) * len(node.outputs)
-                real = Surroundings(nothing, frozenset(), abandoned, graph.own_casts(node))
+                real = BackwardContext(nothing, frozenset(), abandoned, graph.own_casts(node))
             if not cost.holds_for(real):
                 yield index, real
 
-    def _measure(self, wanted: list[tuple[int, Surroundings]]) -> None:
+    def _measure(self, wanted: list[tuple[int, BackwardContext]]) -> None:
         by_turn = collections.defaultdict(list)
         for number, real in wanted:
             self._tried[number, real] = None

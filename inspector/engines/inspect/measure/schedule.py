@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from inspector.emulation import caveats
-from inspector.engines.inspect.capture.recording import Job, Recording
+from inspector.engines.inspect.capture.recording import NodeJob, Recording
 from inspector.engines.inspect.measure.inventory import MismatchError
 from inspector.engines.inspect.measure.kernels import probe_kernels
 from inspector.engines.inspect.measure.memory import measure_memory
@@ -27,9 +27,9 @@ from inspector.runtime.headroom import (
 from inspector.runtime.meters.base import Meter
 from inspector.simulation.costs import (
     UNDEFINED,
+    BackwardContext,
     Cost,
     Incoming,
-    Surroundings,
     layout_bytes,
     peak_of,
     summed_layout,
@@ -60,10 +60,10 @@ class Scheduler:
         )
         exclusive = frozenset(position for position, layout in enumerate(incoming) if layout)
         job.measured = True
-        self._live[number] = self.measure_in(Surroundings(incoming, exclusive), recording, job)
+        self._live[number] = self.measure_in(BackwardContext(incoming, exclusive), recording, job)
         return self._live[number]
 
-    def measure_in(self, surroundings: Surroundings, recording: Recording, job: Job) -> Cost:
+    def measure_in(self, surroundings: BackwardContext, recording: Recording, job: NodeJob) -> Cost:
         """The job is live."""
         with contextlib.ExitStack() as stack:
             if job.live and job.live.has_function and not recording.graph.on_meta:
@@ -88,7 +88,7 @@ class Scheduler:
             elif (node.call, incoming) in measured:
                 cost = measured[node.call, incoming]
             else:
-                cost = self._measure(graph, job, index, Surroundings(incoming))
+                cost = self._measure(graph, job, index, BackwardContext(incoming))
                 measured[node.call, incoming] = cost
                 if cost.failure:
                     self.failed_on_made_up_operands.add(job.call.target)
@@ -111,7 +111,9 @@ class Scheduler:
         graph.notices.update(dict.fromkeys(caveats.workspace_notices(lines)))
         return costs[::-1]
 
-    def _measure(self, graph: Graph, job: Job, index: int, surroundings: Surroundings) -> Cost:
+    def _measure(
+        self, graph: Graph, job: NodeJob, index: int, surroundings: BackwardContext
+    ) -> Cost:
         meter, incoming = self._meter, surroundings.incoming
         needed = _least_bytes(job, incoming)
         if needed > _ALWAYS_FITS and needed > (free := available_bytes(meter.device)):
@@ -138,7 +140,7 @@ class Scheduler:
             graph.locate(index), needed, meter.device, available_bytes(meter.device)
         )
 
-    def _time(self, job: Job, incoming: Incoming, cost: Cost) -> None:
+    def _time(self, job: NodeJob, incoming: Incoming, cost: Cost) -> None:
         operands = operand_supply(job)
         cost.time_fwd_ms, cost.time_bwd_ms = measure_time(job, operands, incoming, self._meter)
         if not job.live:
@@ -162,7 +164,7 @@ def training_mode() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def neutral(job: Job, device: torch.device) -> Iterator[None]:
+def neutral(job: NodeJob, device: torch.device) -> Iterator[None]:
     """The state that a snippet assumes. The recording has already shown its warnings."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -196,7 +198,7 @@ def _refuse_spoiled(graph: Graph, index: int, gets_gradient: bool) -> None:
     graph.note("overwritten_save", source=source, node=node)
 
 
-def _least_bytes(job: Job, incoming: Incoming) -> int:
+def _least_bytes(job: NodeJob, incoming: Incoming) -> int:
     """A lower bound on what a trial allocates."""
     lent = job.live.operands if job.live else [None] * len(job.call.operands)
     operands = sum(

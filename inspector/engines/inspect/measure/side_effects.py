@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from inspector.engines.inspect.capture.recording import Job
+from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.capture.snippet import flat_view
 from inspector.engines.inspect.measure.trial import Trial, make_operands
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.interception import targets
 from inspector.runtime.interception.arguments import tensors_in
 from inspector.runtime.tensors import is_plain
 from inspector.simulation.costs import Incoming
+from inspector.torch_compat.tensors import overrides_off, set_version, storage_key, version_of
 
 
 class _Writes(TorchFunctionMode):
@@ -40,22 +40,20 @@ class _Writes(TorchFunctionMode):
         if self.in_backward and targets.may_write(func, target, kwargs):
             for key, tensor in _by_storage(kwargs.get("out", args[:1])).items():
                 if key not in self._own:
-                    self.copies.append(
-                        (tensor, flat_view(tensor).clone(), compat.version_of(tensor))
-                    )
+                    self.copies.append((tensor, flat_view(tensor).clone(), version_of(tensor)))
         result = func(*args, **kwargs)
         self._own |= _by_storage(result).keys() - _by_storage((args, kwargs)).keys()
         return result
 
 
 def _by_storage(values: Any) -> dict[int, Tensor]:
-    with compat.overrides_off():
+    with overrides_off():
         plain = filter(is_plain, tensors_in(values))
-        return {compat.storage_key(tensor.untyped_storage()): tensor for tensor in plain}
+        return {storage_key(tensor.untyped_storage()): tensor for tensor in plain}
 
 
 @contextlib.contextmanager
-def side_effects_undone(job: Job, incoming: Incoming) -> Iterator[None]:
+def side_effects_undone(job: NodeJob, incoming: Incoming) -> Iterator[None]:
     """Run a live call once, to learn what it changes. That is put back when the block ends."""
     assert job.live
     attributes = [
@@ -85,6 +83,6 @@ def side_effects_undone(job: Job, incoming: Incoming) -> Iterator[None]:
         with torch.no_grad():
             for tensor, values, version in reversed(writes.copies):
                 flat_view(tensor).copy_(values)
-                compat.set_version(tensor, version)
+                set_version(tensor, version)
         for now, before in attributes:
             now.update(before)

@@ -8,19 +8,19 @@ from collections.abc import Callable
 
 import torch
 
-from inspector.engines.inspect.capture.recording import Job
+from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.measure.trial import Namespace, Trial, make_gradient, make_operands
 from inspector.runtime.headroom import available_bytes
 from inspector.runtime.meters.base import Meter
 from inspector.simulation.costs import Cost, Incoming, Sum, layout_bytes
 
 # Slow calls are steady and dominate the cost of an inspection, so they get the fewest runs.
-_FEWEST_RUNS, _MOST_RUNS = 3, 7
+_FEWEST_RUNS, _MAX_RUNS = 3, 7
 _ENOUGH_SECONDS = 0.02
 
 
 def run_once(
-    job: Job, operands: Namespace, incoming: Incoming, meter: Meter
+    job: NodeJob, operands: Namespace, incoming: Incoming, meter: Meter
 ) -> tuple[float, float]:
     """The seconds that forward and backward take."""
     stamps = []
@@ -41,14 +41,14 @@ def run_once(
     return stamps[1] - stamps[0], stamps[3] - stamps[2]
 
 
-def operand_supply(job: Job) -> Callable[[], Namespace]:
+def operand_supply(job: NodeJob) -> Callable[[], Namespace]:
     """The same operands each time, unless the call writes to them."""
     reusable = None if any(operand.written for operand in job.call.operands) else make_operands(job)
     return lambda: reusable or make_operands(job)
 
 
 def measure_time(
-    job: Job, operands: Callable[[], Namespace], incoming: Incoming, meter: Meter
+    job: NodeJob, operands: Callable[[], Namespace], incoming: Incoming, meter: Meter
 ) -> tuple[float, float]:
     """Median milliseconds of forward and of backward. The run for memory was the warm-up."""
     forward, backward = _medians(lambda: run_once(job, operands(), incoming, meter), meter)
@@ -82,6 +82,6 @@ def _medians(once: Callable[[], tuple[float, ...]], meter: Meter) -> list[float]
     if meter.has_steady_clock:
         return [round(1000 * seconds, 9) for seconds in once()]
     samples = [once() for _ in range(_FEWEST_RUNS)]
-    while len(samples) < _MOST_RUNS and sum(map(sum, samples)) < _ENOUGH_SECONDS:
+    while len(samples) < _MAX_RUNS and sum(map(sum, samples)) < _ENOUGH_SECONDS:
         samples.append(once())
     return [1000 * statistics.median(column) for column in zip(*samples, strict=True)]

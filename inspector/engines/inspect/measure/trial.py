@@ -11,15 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.engines.inspect.capture.recording import Job, LiveOperand
+from inspector.engines.inspect.capture.recording import LiveOperand, NodeJob
 from inspector.engines.inspect.capture.snippet import flat_view
 from inspector.results.graph import Layout, Operand
-from inspector.runtime import torch_compat as compat
 from inspector.runtime.autocast import blocks_closed, cached_copy, has_open_block, switched_off
 from inspector.runtime.interception.patches import autocast_cache_off
 from inspector.runtime.tensors import edge_of, outputs_of, walk_graph
-from inspector.runtime.torch_compat import Edge, GradFn
 from inspector.simulation.costs import UNDEFINED, Incoming
+from inspector.torch_compat.autograd import (
+    Edge,
+    GradFn,
+    drain_engine,
+    is_custom_function_node,
+    leaf_of,
+    made_since,
+    next_sequence_number,
+    run_backward,
+)
+from inspector.torch_compat.tensors import base_of, base_or_self, is_fake, overrides_off
 
 Namespace = dict[str, Any]
 Leaving = Sequence[tuple[int, Tensor | None]]  # gradients on their way out, each with its operand
@@ -36,10 +45,10 @@ def is_made(operand: Operand, live: LiveOperand | None) -> bool:
     if live is None:
         return True
     dense = operand.layout.kind == "dense"
-    return live.tensor is not None and dense and (operand.written or compat.is_fake(live.tensor))
+    return live.tensor is not None and dense and (operand.written or is_fake(live.tensor))
 
 
-def make_operands(job: Job) -> Namespace:
+def make_operands(job: NodeJob) -> Namespace:
     namespace: Namespace = dict(job.live.objects) if job.live else {}
     exec(_compiled(job.snippet.header), namespace)
     for index, operand in enumerate(job.call.operands):
@@ -48,7 +57,7 @@ def make_operands(job: Job) -> Namespace:
         if is_made(operand, live):
             exec(_compiled(job.snippet.operands[index]), namespace)
             made, values = namespace[f"x{index}"], job.values.get(index)
-            if live and real is not None and not compat.is_fake(real):
+            if live and real is not None and not is_fake(real):
                 values = flat_view(real) if live.values is None else live.values
             if values is not None and values.shape == flat_view(made).shape:
                 flat_view(made).copy_(values)
@@ -79,7 +88,7 @@ class _Seed(torch.autograd.Function):
 class Trial:
     """Call `run`, then `seed`, `forget` and `backward`, inside `opened`."""
 
-    def __init__(self, job: Job, operands: Namespace, uncached: Container[int] = ()) -> None:
+    def __init__(self, job: NodeJob, operands: Namespace, uncached: Container[int] = ()) -> None:
         """`uncached` are the casts among the operands that the call must make for itself."""
         self._job = job
         self._namespace = dict(operands)
@@ -101,7 +110,7 @@ class Trial:
         # Older than the snippet's autograd nodes and younger than all others, so the engine
         # reaches it exactly when the snippet's backward is over.
         self._finish_line = torch.empty(0, device="cpu", requires_grad=True).clone()
-        self.first_grad_fn = compat.next_sequence_number()
+        self.first_grad_fn = next_sequence_number()
 
     def _fill_cache(self, uncached: Container[int]) -> None:
         """Casts are nodes of their own, so the call must find them made."""
@@ -145,7 +154,7 @@ class Trial:
                 stand_ins = {
                     id(operand.tensor): self._namespace[f"x{index}"]
                     for index, operand in enumerate(live.operands)
-                    if operand.tensor is not None and compat.is_fake(operand.tensor)
+                    if operand.tensor is not None and is_fake(operand.tensor)
                 }
                 stack.enter_context(live.surround(stand_ins))
             yield self
@@ -157,9 +166,9 @@ class Trial:
         self.outputs = outputs_of(self._namespace["out"], self._written, self._bases)
         for spec in self._job.call.outputs:
             if spec.base_of is not None and spec.base_of < len(self.outputs):
-                self.outputs.append(compat.base_or_self(self.outputs[spec.base_of]))
+                self.outputs.append(base_or_self(self.outputs[spec.base_of]))
         self.roots = [
-            t.grad_fn if t.grad_fn and compat.made_since(t.grad_fn, self.first_grad_fn) else None
+            t.grad_fn if t.grad_fn and made_since(t.grad_fn, self.first_grad_fn) else None
             for t in self.outputs
         ]
 
@@ -175,7 +184,7 @@ class Trial:
         if seeded:
             outputs = [self.outputs[index] for index in seeded]
             given = list(map(gradients.get, seeded))
-            with compat.overrides_off():
+            with overrides_off():
                 self._root = _Seed.apply(given, self._finish_line, *outputs)
         return gradients
 
@@ -191,7 +200,7 @@ class Trial:
                 and spec.layout.kind == "dense"
                 and not output.is_inference()
             ):
-                for tensor in (output, compat.base_of(output)):
+                for tensor in (output, base_of(output)):
                     if tensor is not None:
                         tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         self.outputs = []
@@ -211,7 +220,7 @@ class Trial:
         """
         assert self._root is not None
         nodes, exits = walk_graph(self.seeded_roots, self.first_grad_fn)
-        has_history = any(compat.leaf_of(grad_fn) is None for grad_fn, _ in exits)
+        has_history = any(leaf_of(grad_fn) is None for grad_fn, _ in exits)
 
         def finish(gradients: object) -> None:
             on_finish()
@@ -226,7 +235,7 @@ class Trial:
                 if after_node or any(way is not None for way in ways_out):
                     cut = functools.partial(_cut, node, ways_out, after_node)
                     stack.enter_context(node.register_hook(cut))
-            if on_direct and any(map(compat.is_custom_function_node, nodes)):
+            if on_direct and any(map(is_custom_function_node, nodes)):
                 for index, leaf in self._leaves.items():
                     accumulator = torch.autograd.graph.get_gradient_edge(leaf).node
                     divert = functools.partial(_divert, accumulator, index, on_direct)
@@ -236,17 +245,17 @@ class Trial:
             stack.enter_context(self._finish_line.grad_fn.register_prehook(finish))  # type: ignore[union-attr]
             stack.enter_context(self._outside_autocast())
             try:
-                compat.run_backward(self._root, torch.empty(0, device="cpu"))
+                run_backward(self._root, torch.empty(0, device="cpu"))
             except BaseException as error:
-                compat.drain_engine()
+                drain_engine()
                 if not isinstance(error, _StopBackwardError):
                     raise
 
     def _way_out(self, edge: Edge) -> int | None:
         """The operand that an edge leads to; -1 for another way out, and None for none."""
-        if edge[0] is None or compat.made_since(edge[0], self.first_grad_fn):
+        if edge[0] is None or made_since(edge[0], self.first_grad_fn):
             return None
-        leaf = compat.leaf_of(edge[0])
+        leaf = leaf_of(edge[0])
         return self._exits.get(edge, -1) if leaf is None else self._exits.get(id(leaf))
 
     def accumulated(self) -> list[tuple[int, Tensor]]:

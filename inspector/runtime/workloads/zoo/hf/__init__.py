@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from inspector.results.errors import InspectorError, describe
-from inspector.runtime.source_lines import line_of
 from inspector.runtime.workloads.zoo.common import BATCH, OWN_FACTORY, Factory, library
 from inspector.runtime.workloads.zoo.hf.adapters import ADAPTER_OPTIONS
 from inspector.runtime.workloads.zoo.hf.audio import audio_input
@@ -27,6 +26,7 @@ from inspector.runtime.workloads.zoo.hf.inputs import (
 )
 from inspector.runtime.workloads.zoo.hf.spec import ModelSpec
 from inspector.runtime.workloads.zoo.hf.text import check_length
+from inspector.torch_compat.source_lines import line_of
 
 _SIZE_OPTIONS = {"image_size": pixel_input, "audio_length": audio_input}
 

@@ -21,7 +21,7 @@ from inspector.runtime.workloads.zoo.hf.spec import Inputs, ModelSpec
 
 _TRIAL_TOKENS = 8
 _NO_LOSS = re.compile(r"NotImplementedError|[Tt]raining is not (yet )?(implemented|supported)")
-_FEATURES, _MOST_PLACEHOLDERS = re.compile(r"tokens:? \d+, features:? (\d+)"), 2**15
+_FEATURES, _MAX_PLACEHOLDERS = re.compile(r"tokens:? \d+, features:? (\d+)"), 2**15
 # A model that takes only these needs no dry run.
 _PLAIN = re.compile(
     r"input_ids|labels|(start|end)_positions|(token_type|position)_ids|logits_to_keep|return_dict"
@@ -158,7 +158,7 @@ def _corrected(recipe: Recipe, error: Exception, batch: int) -> Recipe | None:
         return replace(recipe, has_loss=False)
     if (told := _FEATURES.search(str(error))) and recipe.placeholders:
         *_, (medium, count) = recipe.placeholders.items()
-        if count < (needed := int(told[1]) // batch) <= _MOST_PLACEHOLDERS:
+        if count < (needed := int(told[1]) // batch) <= _MAX_PLACEHOLDERS:
             return replace(recipe, placeholders=recipe.placeholders | {medium: needed})
     return None
 

@@ -1,0 +1,144 @@
+"""Tensors that stay for nothing: leaks, graphs that no backward uses, and collected results."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import statistics
+from collections.abc import Iterator
+
+from inspector.analysis.advice.dataflow import CallGraph
+from inspector.analysis.advice.evidence import Diagnosis, Edit, Evidence
+from inspector.results.schema import LeakRow, StepRow
+from inspector.results.sizes import format_size
+
+_MIN_SHARE = 0.25  # of the peak, for a graph. A forward's own variables can come near less
+_GRAPH = "the graph kept by "
+_JOINS = ("cat", "concat", "concatenate", "vstack", "hstack")
+_MIN_BATCHES = 4
+_MIN_FORWARDS = 3  # two may be a discriminator's, on real and on made-up data
+
+
+def diagnose(evidence: Evidence) -> list[Diagnosis]:
+    return list(_leaks(evidence)) or _unused_graph(evidence) or _collected_results(evidence)
+
+
+def _leaks(evidence: Evidence) -> Iterator[Diagnosis]:
+    by_holder: dict[str, list[LeakRow]] = collections.defaultdict(list)
+    for leak in evidence.document.get("leaks", ()):
+        by_holder[leak["held_by"].removeprefix(_GRAPH)].append(leak)
+    for leaks in by_holder.values():
+        holder = max((leak["held_by"] for leak in leaks), key=len)
+        per_step = sum(leak["bytes_per_step"] for leak in leaks)
+        advice = (
+            f"Each step leaves {format_size(per_step)} more alive, held by {holder}. "
+            f"{_remedy(holder)}"
+        )
+        is_known = not evidence.has_run_out and "cycle" not in holder
+        saving = _pile_at_peak(evidence.document["steps"], per_step) if is_known else None
+        # However small, it ends a long run.
+        weight = evidence.level + per_step
+        yield Diagnosis("leak", leaks[0]["source"], advice, weight, saving)
+
+
+def _remedy(holder: str) -> str:
+    if holder.startswith(_GRAPH):
+        return "Call `.detach()` or `.item()` on what you keep there."
+    if "cycle" in holder:
+        return "Break the cycle, or keep no tensor in it."
+    return "Keep only a number from `.item()`, or only the latest tensors."
+
+
+def _pile_at_peak(steps: list[StepRow], per_step: int) -> int | None:
+    """Each step's peak has what the steps before it have left."""
+    peaks, ends = [s["peak_bytes"] for s in steps], [s["end_bytes"] for s in steps]
+    if not steps or None in peaks or None in ends:
+        return None
+    grown = [0, *(max((end or 0) - (ends[0] or 0) + per_step, 0) for end in ends)]
+    piles = [min(per_step * before, grown[before]) for before in range(len(steps))]
+    without = ((peak or 0) - pile for peak, pile in zip(peaks, piles, strict=True))
+    return max(peak or 0 for peak in peaks) - max(without)
+
+
+def _unused_graph(evidence: Evidence) -> list[Diagnosis]:
+    """A forward with gradients on, whose saved tensors no backward came to free."""
+    graph, edit = evidence.graph, Edit(evidence.graph)
+    backwards = [call.start for call in graph.calls if call.phase == "backward"]
+    if evidence.is_profile or not (backwards or "script" in evidence.document):
+        return []  # a tracked block may be meant to end after forward
+    forwards = collections.Counter[object]()
+    for number in evidence.alive():
+        maker, end = graph.maker.get(number), graph.freed[number]
+        if not (maker and maker.phase == "forward" and maker.has_gradient) or maker.backward:
+            continue
+        following = bisect.bisect(backwards, maker.stop)
+        is_seen = end == graph.trace.end or graph.trace.event_rows[end]["phase"] != "unknown"
+        if is_seen and (following == len(backwards) or backwards[following] > end):
+            edit.free_by(number, graph.last_use(number))
+            forwards[maker.module, maker.source, maker.op, maker.made.index(number)] += 1
+    passes = statistics.median_high(forwards.values() or [0])
+    edit.is_exact = False  # the script's variables would keep some of them a little longer
+    if passes >= _MIN_FORWARDS:
+        advice = (
+            f"{passes:,} passes through these lines are alive with all that they saved, and no "
+            "backward has freed any. To evaluate, run them under `torch.no_grad()`. To train, call "
+            "backward after each, and `.detach()` what you keep."
+        )
+    elif evidence.settings.get("evaluates_with_gradients") or not _may_be_training(evidence):
+        advice = (
+            "This forward saves its activations, but no backward follows. `model.eval()` does not "
+            "stop that: run it under `torch.no_grad()`."
+        )
+    else:
+        return []
+    return evidence.diagnosis_if_large("unused_graph", edit, advice, _MIN_SHARE)
+
+
+def _may_be_training(evidence: Evidence) -> bool:
+    """The forward that was cut short would perhaps have had its backward."""
+    ending = evidence.document.get("script", {}).get("ending")
+    return not evidence.is_whole or ending not in ("finished", None)
+
+
+def _collected_results(evidence: Evidence) -> list[Diagnosis]:
+    """What one call makes without gradients, batch after batch: in a list, or joined by `cat`."""
+    graph, piles = evidence.graph, collections.defaultdict(list)
+    for number in evidence.alive():
+        maker, is_result = (
+            graph.maker.get(number),
+            graph.storages[number]["category"] == "activation",
+        )
+        if maker and is_result and not maker.has_gradient and not _is_saved(graph, number):
+            piles[maker.module, maker.source, maker.op].append(number)
+    grown = {
+        key: numbers
+        for key, numbers in piles.items()
+        if max(len(numbers), _times_joined(graph, numbers[-1])) >= _MIN_BATCHES
+    }
+    if not grown or evidence.is_profile:
+        return []
+    (_, source, _), numbers = max(grown.items(), key=lambda pair: graph.trace.size_of(pair[1]))
+    advice = (
+        "The results of batch after batch are collected here. Reduce each to what you need, such "
+        "as its argmax, or move it to the CPU. With Trainer, pass `preprocess_logits_for_metrics` "
+        "or set `eval_accumulation_steps`."
+    )
+    size = graph.trace.size_of(numbers)
+    found = evidence.diagnosis_without_saving("collected_results", source, advice, size)
+    return [found] * evidence.matters(size, _MIN_SHARE)
+
+
+def _is_saved(graph: CallGraph, number: int) -> bool:
+    """A frozen layer's result may be an input of one that trains."""
+    return any(call.has_gradient for call in graph.readers.get(number, ()))
+
+
+def _times_joined(graph: CallGraph, number: int) -> int:
+    """How often one line has made it longer."""
+    count, source = 0, graph.maker[number].source
+    while (maker := graph.maker.get(number)) and maker.op in _JOINS and maker.source == source:
+        earlier = [n for n in maker.reads if graph.born[n] < graph.born[number]]
+        if not earlier:
+            break
+        count, number = count + 1, max(earlier, key=graph.size)
+    return count

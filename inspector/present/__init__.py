@@ -1,0 +1,1 @@
+"""Showing a result: `screen` for a terminal or a notebook, and `report` as an HTML page."""

@@ -1,0 +1,137 @@
+"""What the page's scripts draw from, as JSON's data."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from inspector.present.report.contents import Contents
+from inspector.present.report.sampling import sampled
+from inspector.present.report.totals import capacity_of, highest_name, reserved_of
+from inspector.present.screen import text
+from inspector.present.screen.peak import place_text
+from inspector.present.screen.script import shown_moment, when_text
+from inspector.results.holdings import held_tensors
+from inspector.results.names import tensor_text
+from inspector.results.schema import ProfileDocument, RunDocument, StepRow
+from inspector.results.trace import Trace, owner_of
+
+
+class MarkedMoment(NamedTuple):
+    """The moment that the page takes apart first."""
+
+    time: int
+    words: str
+    is_failure: bool
+
+
+def marked_moment(run: RunDocument | None, trace: Trace) -> MarkedMoment:
+    failure = run.get("out_of_memory") if run else None
+    if failure and "event" in failure:
+        return MarkedMoment(failure["event"], "when memory ran out", True)
+    if run and "script" in run and (time := shown_moment(run, trace)[0]) != trace.peak:
+        return MarkedMoment(time, "at the highest moment that was recorded in detail", False)
+    return MarkedMoment(trace.peak, "at the peak", False)
+
+
+def steps_of(contents: Contents) -> list[StepRow]:
+    """One tracked step would only repeat the totals."""
+    if not contents.run:
+        return []
+    if "steps" in contents.run:
+        return contents.run["steps"]
+    steps = contents.traces["run"].step_rows()
+    return steps if len(steps) > 1 else []
+
+
+def lines_of(contents: Contents) -> dict[str, str]:
+    documents = reversed(contents.documents)
+    return {key: line for each in documents for key, line in each.get("lines", {}).items()}
+
+
+def chart_data(contents: Contents) -> dict[str, Any]:
+    profile, trace = contents.profile, contents.trace
+    if profile:
+        types = [(row["module"], row["type"]) for row in profile["modules"]]
+    else:
+        types = list(contents.run["module_types"].items()) if contents.run else []
+    return {
+        "types": types,
+        "lines": lines_of(contents),
+        "highestName": highest_name(contents),
+        "steps": steps_of(contents),
+        "trace": trace and _trace_data(contents, trace),
+        "profile": profile and _profile_data(profile),
+    }
+
+
+def _trace_data(contents: Contents, trace: Trace) -> dict[str, Any]:
+    storages = (
+        {
+            **{key: row.get(key) for key in ("category", "bytes", "source")},
+            "born": row["allocated_at"],
+            "freed": row["freed_at"] or trace.end,
+            "module": owner_of(row),
+            "op": row["op"] or row["name"],
+            "tensor": tensor_text(row["shape"], row["dtype"]),
+        }
+        for row in trace.tensor_rows()
+    )
+    marked, step_count = marked_moment(contents.run, trace), len(steps_of(contents))
+    samples = sampled(trace, marked.time)
+    return {
+        **samples,
+        # What follows the last step of a script is no step, unless memory ran out in it.
+        "steps": [
+            (start, f"step {step}" if step <= step_count + marked.is_failure else "")
+            for start, step in (samples["steps"] if step_count else [])
+        ],
+        "omitsSteps": sum(step <= step_count for _, step in samples["steps"]) < step_count,
+        "places": [_place(contents.run, trace, time) for time in samples["moments"]],
+        "markedWords": marked.words,
+        "ranOut": marked.is_failure,
+        "limits": {"reserved": reserved_of(contents), "capacity": capacity_of(contents)},
+        "storages": _packed(storages),
+    }
+
+
+def _place(run: RunDocument | None, trace: Trace, time: int) -> str:
+    if run and "script" in run:
+        return when_text(run, trace, time)
+    return f"in {place_text(trace.event_rows[time])}"
+
+
+def _profile_data(document: ProfileDocument) -> dict[str, Any]:
+    resident = (row for row in document["saved"] if row["kind"] != "activation")
+    rows = [*held_tensors(document), *resident]
+    named = {name for row in rows for name in (row["node"], *row["saved_by"])}
+    nodes = [node for node in document["nodes"] if node["node"] in named]
+    numbers = {node["node"]: number for number, node in enumerate(nodes)}
+    return {
+        "nodes": _packed(
+            {key: node.get(key) for key in ("node", "op", "module", "source", "code")}
+            for node in nodes
+        ),
+        "tensors": _packed(
+            {
+                **{
+                    key: row.get(key) for key in ("bytes", "kind", "name", "op", "module", "source")
+                },
+                "tensor": text.held_text(row),
+                "maker": numbers.get(row["node"] or ""),
+                "keepers": tuple(numbers[name] for name in row["saved_by"]),
+            }
+            for row in rows
+        ),
+    }
+
+
+def _packed(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """By column: its distinct values, and which each row has. Paths and snippets repeat a lot."""
+    distinct: dict[str, dict[Any, int]] = collections.defaultdict(dict)
+    picks = collections.defaultdict(list)
+    for row in rows:
+        for key, value in row.items():
+            picks[key].append(distinct[key].setdefault(value, len(distinct[key])))
+    return {key: (list(distinct[key]), picks[key]) for key in picks}

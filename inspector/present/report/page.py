@@ -1,0 +1,126 @@
+"""Filling the page's template. The scripts in `assets` draw the charts and the long tables."""
+
+from __future__ import annotations
+
+import importlib.resources
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from inspector.present.report.chart_data import chart_data, marked_moment
+from inspector.present.report.contents import Contents, gather
+from inspector.present.report.curve import curve_of
+from inspector.present.report.findings import shown_findings
+from inspector.present.report.origin import origins_of
+from inspector.present.report.sentence import sentence_of
+from inspector.present.report.totals import gpu_use, highest_name, totals_of
+from inspector.present.screen import text
+from inspector.present.screen.advice import SHOWN
+from inspector.present.screen.audit import audit_heading, code_to_paste
+from inspector.present.screen.fit import largest_text
+from inspector.present.screen.rank_tables import spread_tables
+from inspector.present.screen.run import gap_figures
+from inspector.present.screen.script import leaks_text
+from inspector.results.files import write_files
+from inspector.results.names import line_text
+from inspector.results.provenance import is_emulated, is_from_snapshot
+from inspector.results.schema import AuditDocument
+from inspector.results.sizes import format_size
+from inspector.runtime.host_memory import collector_paused
+
+# Each comes after those that it imports.
+_SCRIPTS = "common view chart table details tree icicle timeline search tensors steps curve main"
+_MODULE_SYNTAX = re.compile(r"^import \{[^}]*\} from .*\n|^export ", re.MULTILINE)
+
+
+@collector_paused()  # it would walk a large profile again and again
+def save_page(sources: Sequence[Any], path: Path, frontier: bool | None) -> list[str]:
+    """Gives the notices that arose in gathering the sources."""
+    contents = gather(sources)
+    write_files({path: page_of(contents, frontier)})
+    return contents.notices
+
+
+def page_of(contents: Contents, frontier: bool | None) -> str:
+    profile, run, audit, fit = contents.profile, contents.run, contents.audit, contents.fit
+    curve, first = curve_of(profile, frontier), contents.documents[0]
+    data = {
+        **chart_data(contents),
+        "curve": curve.points,
+        "hasRun": bool(run),
+        "estimatesTimes": bool(profile and is_emulated(profile["environment"])),
+    }
+    notices = [notice for each in contents.documents for notice in each["notices"]]
+    return _template().render(
+        model=first["model"],
+        environment={k: value for k, value in first["environment"].items() if value is not None},
+        sentence=sentence_of(contents),
+        advice=contents.advice,
+        shown_advice=SHOWN,
+        origins=origins_of(contents),
+        totals=totals_of(contents),
+        use=gpu_use(contents),
+        unmeasured=profile["unmeasured"] if profile else [],
+        notices=dict.fromkeys([*contents.notices, *notices]),
+        fit=fit,
+        largest=fit and largest_text(fit),
+        has_profile=bool(profile),
+        marked=contents.trace and marked_moment(run, contents.trace),
+        run=run and _run_parts(contents),
+        audit=audit and _audit_parts(audit),
+        curve=curve,
+        data=data,
+        plotly=get_plotlyjs() if profile or run else "",
+        script=_script(),
+    )
+
+
+def _run_parts(contents: Contents) -> dict[str, Any]:
+    run, name = contents.run, highest_name(contents)
+    assert run
+    return {
+        "is_snapshot": is_from_snapshot(run["environment"]),
+        "failure": run.get("out_of_memory"),
+        "leaks": run.get("leaks", []),
+        "on_leaks": leaks_text(run) if "script" in run else "",
+        # Their `peak` counts everything alive.
+        "spread": {
+            title: [{name if k == "peak" else k: cell for k, cell in row.items()} for row in rows]
+            for title, rows in spread_tables(run).items()
+        },
+        # A script has no block, and a verdict's step may have run on a GPU without a limit.
+        "gap": None if contents.fit or "script" in run else gap_figures(run),
+    }
+
+
+def _audit_parts(audit: AuditDocument) -> dict[str, Any]:
+    return {
+        "heading": audit_heading(audit),
+        "findings": shown_findings(audit["findings"]),
+        "code": code_to_paste(audit["findings"]),
+        "unchecked": audit["unchecked"],
+    }
+
+
+def _script() -> str:
+    """The modules as one script, since a page that is one file has nowhere to import from."""
+    assets = importlib.resources.files("inspector.present.report") / "assets"
+    sources = ((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS.split())
+    return _MODULE_SYNTAX.sub("", "\n".join(sources))
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("inspector.present.report", "assets"),
+        autoescape=jinja2.select_autoescape(["html"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(size=format_size, line=line_text, op=text.op_text)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.get_template("page.html")

@@ -1,0 +1,91 @@
+"""What a report found, in one sentence."""
+
+from __future__ import annotations
+
+import collections
+
+from inspector.present.report.contents import Contents
+from inspector.results.fit_schema import FitDocument
+from inspector.results.holdings import held_tensors, holds_by_calls
+from inspector.results.names import line_text
+from inspector.results.schema import OutOfMemory, ProfileDocument, RunDocument
+from inspector.results.sizes import format_size
+
+
+def sentence_of(contents: Contents) -> str:
+    if contents.fit:
+        return _fit_sentence(contents.fit)
+    if failure := contents.run and contents.run.get("out_of_memory"):
+        return _failure_sentence(failure)
+    if contents.profile:
+        return profile_sentence(contents.profile)
+    assert contents.run
+    return _run_sentence(contents.run)
+
+
+def _fit_sentence(document: FitDocument) -> str:
+    size = f" at {document['varied']} {document['size']:,}" if document["varied"] else ""
+    needed, capacity = document["needed_bytes"], format_size(document["capacity_bytes"])
+    verdict = f"The job{size} {'fits' if document['fits'] else 'does not fit'}"
+    if needed is None:
+        return f"{verdict}: it needs more than the GPU's {capacity}."
+    return f"{verdict}: it needs {format_size(needed)}, and the GPU has {capacity}."
+
+
+def _failure_sentence(failure: OutOfMemory) -> str:
+    step = f" in step {failure['step']:,}" if failure["step"] else ""
+    size = failure["requested_bytes"]
+    return (
+        f"Memory ran out{step}, when {line_text(failure['source']) or 'an unknown line'} "
+        f"asked for {'more' if size is None else format_size(size)}."
+    )
+
+
+def profile_sentence(document: ProfileDocument) -> str:
+    held = document["held_bytes"]
+    if not held:
+        return "Forward leaves nothing in memory for backward."
+    lines: collections.Counter[str] = collections.Counter()
+    for row in held_tensors(document):
+        lines[row["source"] or ""] += row["bytes"]
+    source, by_line = lines.most_common(1)[0]
+    where, size = _home(document)
+    return (
+        f"Of the {format_size(held)} held at the end of forward, {size / held:.0%} is made in "
+        f"{where}, and {by_line / held:.0%} by one line, {line_text(source)}."
+    )
+
+
+def _home(document: ProfileDocument) -> tuple[str, int]:
+    """The narrowest class of module that holds over half, or else the one that holds most."""
+    types = {row["module"]: row["type"] for row in document["modules"]}
+    sizes: collections.Counter[str] = collections.Counter()
+    members = collections.defaultdict(list)
+    for row in document["modules"]:
+        parts = row["module"].split(".")
+        outer = (types.get(".".join(parts[:depth])) for depth in range(1, len(parts)))
+        if row["module"] and holds_by_calls(row) and row["type"] not in outer:
+            sizes[row["type"]] += row["mem_held"] or 0
+            members[row["type"]].append(row["module"])
+    most = [kind for kind in reversed(sizes) if 2 * sizes[kind] > document["held_bytes"]]
+    kind = (
+        min(most, key=sizes.__getitem__) if most else max(sizes, key=sizes.__getitem__, default="")
+    )
+    own = sum(row["bytes"] for row in held_tensors(document) if not row["module"])
+    if own > sizes[kind] or not kind:
+        return "the model's own forward and the loss", own
+    names = members[kind]
+    where = f"the {kind} module {names[0]}" if len(names) == 1 else f"{len(names):,} {kind} modules"
+    return where, sizes[kind]
+
+
+def _run_sentence(document: RunDocument) -> str:
+    sizes = collections.Counter(document["at_peak"])
+    if not (total := sizes.total()):
+        return "The block had no tensors in memory."
+    shares = [
+        f"{size / total:.0%} is {category.replace('_', ' ')}"
+        for category, size in sizes.most_common(2)
+        if size
+    ]
+    return f"Of the {format_size(total)} in memory at the peak, {' and '.join(shares)}."

@@ -1,0 +1,111 @@
+"""The figures at the top of a report. They are the command line's, and no name is used twice."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from inspector.present.report.contents import Contents
+from inspector.present.screen.fit import verdict_parts
+from inspector.present.screen.profile import profile_totals
+from inspector.present.screen.run import run_totals
+from inspector.present.screen.text import Figures
+from inspector.results.provenance import is_from_snapshot
+from inspector.results.schema import Environment, RunDocument
+from inspector.results.sizes import format_size
+from inspector.results.trace import Trace
+
+
+class GpuUse(NamedTuple):
+    """The fullest measure of the step that is known, against the GPU's memory."""
+
+    name: str
+    nbytes: int
+    capacity_bytes: int
+    left_out: str
+
+
+def highest_name(contents: Contents) -> str:
+    """Of everything alive at the peak. A script is seen from its start, so that is its peak."""
+    return "peak" if contents.run and "script" in contents.run else "total"
+
+
+def totals_of(contents: Contents) -> list[Figures]:
+    """Where two results have a figure, the earlier one's is shown."""
+    groups = []
+    if contents.fit:
+        verdict = next(part for part in verdict_parts(contents.fit) if isinstance(part, Figures))
+        parts = [name.strip() for name, _, _ in verdict.rows if name.startswith(" ")]
+        groups.append(verdict._replace(footer=f"needs = {' + '.join(parts)}" if parts else ""))
+    if contents.run:
+        groups.append(_run_figures(contents.run, contents.traces["run"], bool(contents.fit)))
+    if contents.profile:
+        figures = profile_totals(contents.profile, contents.traces.get("profile"))
+        if contents.run:  # its `peak` and `resident` are of another span than the run's
+            rows = [row for row in figures.rows if row[0] in ("held", "time")]
+            figures = Figures(figures.heading, rows)
+        else:
+            total = contents.profile["resident_bytes"] + contents.profile["peak_bytes"]
+            row = "total", format_size(total), "everything alive at the peak"
+            figures = figures._replace(rows=[*figures.rows[:3], row, *figures.rows[3:]])
+        groups.append(figures)
+    if capacity := capacity_of(contents):
+        rows = [row for row in groups[0].rows if row[0] != "capacity"]
+        rows.append(("capacity", format_size(capacity), "of the GPU"))
+        groups[0] = groups[0]._replace(rows=rows)
+    return _without_repeats(groups)
+
+
+def _run_figures(run: RunDocument, trace: Trace, has_fit: bool) -> Figures:
+    figures = run_totals(run, trace)
+    if has_fit:  # the verdict has the allocator's figures, from all of its steps
+        rows = [row for row in figures.rows if row[0] not in ("allocated", "reserved")]
+        return Figures("The tensors of one step, tracked as a block", rows)
+    if "script" in run or is_from_snapshot(run["environment"]):
+        return figures
+    return figures._replace(heading=f"The tracked block, {figures.heading}")
+
+
+def _without_repeats(groups: list[Figures]) -> list[Figures]:
+    seen: set[str] = set()
+    kept = []
+    for group in groups:
+        named = ((name.strip(), value, meaning) for name, value, meaning in group.rows)
+        rows = [row for row in named if row[0] not in seen]
+        seen.update(row[0] for row in rows)
+        kept.append(group._replace(rows=rows))
+    return kept
+
+
+def _environment(contents: Contents) -> Environment:
+    step = contents.fit or contents.run or contents.profile
+    assert step
+    return step["environment"]
+
+
+def capacity_of(contents: Contents) -> int | None:
+    if contents.fit:
+        return contents.fit["capacity_bytes"]
+    return int(_environment(contents).get("gpu_total_bytes") or 0) or None
+
+
+def reserved_of(contents: Contents) -> int | None:
+    step = contents.fit or contents.run
+    return step.get("reserved_bytes") if step else None
+
+
+def gpu_use(contents: Contents) -> GpuUse | None:
+    if not (capacity := capacity_of(contents)):
+        return None
+    if contents.fit:
+        needed = contents.fit["needed_bytes"]
+        return None if needed is None else GpuUse("what the job needs", needed, capacity, "")
+    if contents.run:
+        total = sum(contents.run["at_peak"].values())
+        if (reserved := reserved_of(contents)) and reserved >= total:
+            return GpuUse("reserved memory", reserved, capacity, "CUDA's context comes on top.")
+        left_out = "The allocator's cache and CUDA's context come on top."
+    else:
+        assert contents.profile
+        total = contents.profile["resident_bytes"] + contents.profile["peak_bytes"]
+        left_out = "An optimizer's state, the allocator's cache and CUDA's context come on top."
+    return GpuUse(f"the {highest_name(contents)}", total, capacity, left_out)

@@ -1,0 +1,97 @@
+"""The answers of `fit` on one screen. The verdict is shown before the rest is known."""
+
+from __future__ import annotations
+
+from inspector.present.screen import text
+from inspector.present.screen.text import Cells
+from inspector.results.fit_schema import FitDocument, RemedyRow
+from inspector.results.provenance import device_text, is_emulated, rank_text
+from inspector.results.sizes import format_size
+
+_NAMES = {"batch": "largest batch", "seq": "longest sequence"}
+_PER_GPU = "With accumulation or sharding, `largest` is of one micro-batch on one GPU."
+
+
+def verdict_parts(document: FitDocument) -> text.Parts:
+    environment, needed = document["environment"], document["needed_bytes"]
+    size = f" at {document['varied']} {document['size']:,}" if document["varied"] else ""
+    verdict = "FITS" if document["fits"] else "DOES NOT FIT"
+    heading = (
+        f"{document['model']}{size} {verdict} on {device_text(environment)}{rank_text(environment)}"
+    )
+    rows = [("capacity", format_size(document["capacity_bytes"]), "of the GPU")]
+    if needed is None or (allocated := document["allocated_bytes"]) is None:
+        return [text.Figures(heading, [("needs", "more", "--gpu NAME tells how much"), *rows])]
+    outside = "CUDA's context" if is_emulated(environment) else "CUDA's context and other processes"
+    outside += ", and NCCL" * bool(environment.get("nccl_bytes"))
+    cached = needed - document["outside_bytes"] - allocated
+    rows += [
+        ("needs", format_size(needed), "in a steady step:"),
+        ("  allocated", format_size(allocated), "at the peak: tensors, and cuBLAS's workspaces"),
+        ("  cached", format_size(cached), "reserved by torch's allocator beyond that"),
+        ("  outside", format_size(document["outside_bytes"]), outside),
+    ]
+    at_peak = sorted((document["at_peak"] or {}).items(), key=lambda pair: -pair[1])
+    total = sum(size for _, size in at_peak)
+    cells = [{**text.size_cells("size", n, total), "category": name} for name, n in at_peak if n]
+    return [text.Figures(heading, rows), {"Tensors at the peak": cells}]
+
+
+def answer_parts(document: FitDocument) -> text.Parts:
+    rows = list(enumerate(document["remedies"], 1))
+    keeping = [(number, row) for number, row in rows if not row["changes_results"]]
+    changing = [(number, row) for number, row in rows if row["changes_results"]]
+    short = [
+        {"needs": _size(row["needed_bytes"]), "remedy": row["remedy"]}
+        for row in document["not_enough"]
+    ]
+    codes = document.get("notice_codes", ())
+    causes = [each["text"] for each in codes if each["code"].startswith("too_large")]
+    return [
+        "\n".join(filter(None, [largest_text(document), *causes])),
+        {
+            "Remedies that keep the results, cheapest first": [_cells(*each) for each in keeping],
+            "Remedies that change the results": [_cells(*each) for each in changing],
+            "Not enough": short,
+        },
+        _PER_GPU * any(row["settings"].keys() & {"accumulate", "ranks"} for _, row in rows),
+        *(part for number, row in rows for part in _code_parts(number, row)),
+        "No remedy that was tried fits. Use a smaller size." * bool(short and not rows),
+        *(f"Note: {each}" for each in document["notices"] if each not in causes),
+    ]
+
+
+def largest_text(document: FitDocument) -> str:
+    if (largest := document["largest"]) is None or document["varied"] is None:
+        return ""
+    if largest == 0:
+        return f"Not even {document['varied']} 1 fits as it is."
+    return f"The {_NAMES[document['varied']]} that fits as it is: {largest:,}"
+
+
+def _size(nbytes: int | None) -> str:
+    return "more" if nbytes is None else format_size(nbytes)
+
+
+def _cells(number: int, row: RemedyRow) -> Cells:
+    time = row["extra_time_percent"]
+    host = f" ({format_size(row['host_bytes'])} of host memory)" * bool(row["host_bytes"])
+    return {
+        "": str(number),
+        "needs": format_size(row["needed_bytes"]),
+        "largest": "" if row["largest"] is None else f"{row['largest']:,}",
+        "time": "" if time is None else f"{round(time):+d}%",
+        "remedy": row["remedy"] + host,
+    }
+
+
+def _code_parts(number: int, row: RemedyRow) -> text.Parts:
+    if "gpu" in row["settings"]:
+        return []
+    lines = [f"# Remedy {number}: {row['remedy']}", row["code"]]
+    if row["training_arguments"]:
+        lines += [
+            "# With Trainer, in place of the lines that it covers:",
+            row["training_arguments"],
+        ]
+    return [text.Code("\n".join(lines))]

@@ -1,0 +1,128 @@
+"""A profile on one screen."""
+
+from __future__ import annotations
+
+import collections
+
+from inspector.present.screen import text
+from inspector.present.screen.advice import advice_table
+from inspector.present.screen.peak import brief_peak_table, place_text
+from inspector.present.screen.text import Cells
+from inspector.results.holdings import held_tensors, holds_by_calls
+from inspector.results.names import counted, line_text, pattern
+from inspector.results.provenance import capacity_text, device_text, is_emulated
+from inspector.results.schema import AdviceRow, ModuleRow, ProfileDocument, SavedRow
+from inspector.results.sizes import format_size
+from inspector.results.trace import Trace
+
+_ROWS_BESIDE_ADVICE = 5  # so that it still fits one screen
+
+
+def profile_parts(
+    document: ProfileDocument, trace: Trace | None, advice: list[AdviceRow]
+) -> text.Parts:
+    held, most = document["held_bytes"], _ROWS_BESIDE_ADVICE if advice else text.ROWS
+    # A loss of a few bytes is not worth a row. A cache is.
+    tensors = held_tensors(document)
+    if sum(row["bytes"] for row in tensors if not row["saved_by"]) <= 1024:
+        tensors = [row for row in tensors if row["saved_by"]]
+    tables = {
+        **advice_table(advice),
+        "Largest saved tensors": _saved_cells(tensors, held, most),
+        "Modules, children included": _module_cells(document["modules"], held, most),
+        **(brief_peak_table(trace) if trace else {}),
+    }
+    unmeasured = text.messages("NOT MEASURED", document["unmeasured"], "the profile's 'unmeasured'")
+    notices = text.messages("Note", document["notices"], "the profile's 'notices'")
+    return [profile_totals(document, trace), tables, unmeasured, notices]
+
+
+def profile_totals(document: ProfileDocument, trace: Trace | None) -> text.Figures:
+    held, peak = document["held_bytes"], document["peak_bytes"]
+    caveat = " (ESTIMATE, see below)" if document["unmeasured"] else ""
+    when = place_text(trace.event_rows[trace.peak]) if trace else "forward and backward"
+    rows = [
+        ("held", format_size(held), f"alive at the end of forward{caveat}"),
+        ("peak", format_size(peak), f"highest in {when}{caveat}"),
+        ("resident", format_size(document["resident_bytes"]), "weights and inputs, on top of both"),
+    ]
+    for root in document["modules"][:1]:
+        forward, backward = root["time_fwd_ms"], root["time_bwd_ms"]
+        if forward is not None and backward is not None:
+            parts = f"forward {forward:,.1f}, backward {backward:,.1f}"
+            if is_emulated(document["environment"]):
+                parts = f"estimated: {parts}"
+            rows.append(("time", f"{forward + backward:,.1f} ms", parts))
+    verified = ""
+    if plain := document["verification"]:
+        verified = (
+            f"A plain step holds {_compared(plain['held_bytes'], held)} "
+            f"and peaks at {_compared(plain['peak_bytes'], peak)}"
+            f"{', in whole blocks' * (document['meter'] == 'cuda-allocator')}."
+        )
+    footer = "\n".join(filter(None, (verified, capacity_text(document))))
+    return text.Figures(_heading(document), rows, footer)
+
+
+def _heading(document: ProfileDocument) -> str:
+    device = device_text(document["environment"])
+    if document["environment"].get("weights") == "meta":
+        device = f"{device}, weights on meta"
+    meter = f"{document['meter']} meter"
+    if document["resolution_bytes"] > 1:
+        meter += f" (resolution {format_size(document['resolution_bytes'])})"
+    count = len(document["nodes"])
+    return f"{document['model']} on {device}: {count:,} node{'s' * (count != 1)}, {meter}"
+
+
+def _compared(plain: int, ours: int) -> str:
+    difference = f"{format_size(abs(plain - ours))} {'more' if plain > ours else 'less'}"
+    return f"{format_size(plain)} ({'the same' if plain == ours else difference})"
+
+
+def _saved_cells(rows: list[SavedRow], held: int, most: int) -> list[Cells]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        key = (pattern(row["module"]), row["op"], row["source"], text.held_text(row))
+        groups[key].append(row)
+    ranked = sorted(groups.values(), key=lambda group: -sum(row["bytes"] for row in group))
+    cells = []
+    for group in ranked[:most]:
+        first = group[0]
+        cells.append(
+            {
+                **text.size_cells("total", sum(row["bytes"] for row in group), held),
+                "made by": counted(len(group), text.op_text(first["op"])),
+                "tensor": text.held_text(first),
+                "module": text.folded([row["module"] or "" for row in group]),
+                "line": line_text(first["source"]),
+            }
+        )
+    if rest := [row["bytes"] for group in ranked[most:] for row in group]:
+        cells.append(
+            {**text.size_cells("total", sum(rest), held), "made by": f"{len(rest):,} others"}
+        )
+    return cells
+
+
+def _module_cells(rows: list[ModuleRow], held: int, most: int) -> list[Cells]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        if row["module"] and holds_by_calls(row):
+            groups[pattern(row["module"]), row["type"]].append(row)
+    totals = {key: sum(row["mem_held"] or 0 for row in group) for key, group in groups.items()}
+    cells = []
+    for key in sorted(groups, key=lambda key: -totals[key])[:most]:
+        names = [row["module"] for row in groups[key]]
+        freed = [row["mem_freed_by_checkpoint"] for row in groups[key]]
+        cells.append(
+            {
+                **text.size_cells("held", totals[key], held),
+                "module": counted(len(names), text.folded(names)),
+                "type": key[1],
+                "checkpointing frees": ""
+                if None in freed
+                else format_size(sum(filter(None, freed))),
+            }
+        )
+    return cells

@@ -1,0 +1,78 @@
+"""The tables of a job's ranks and devices."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+
+from inspector.present.screen import text
+from inspector.present.screen.text import Cells
+from inspector.results.rank_tables import device_rows, runs_of, worst_rank
+from inspector.results.schema import RankRow, RunDocument
+from inspector.results.sizes import format_size
+
+_MAX_CATEGORIES = 4
+_ENDINGS = {"out_of_memory": "OUT OF MEMORY", "raised": "failed", "interrupted": "interrupted"}
+
+
+def spread_tables(document: RunDocument) -> text.Tables:
+    tables = {}
+    if rows := document.get("ranks"):
+        worst, shown = worst_rank(rows), document["environment"].get("rank")
+        where = "is shown here" if worst == shown else "has a file of its own"
+        tables[f"Ranks: the worst is {worst}, which {where}"] = _rank_cells(rows)
+    if document.get("other_devices"):
+        tables["Devices, each at its own peak"] = [
+            {
+                "device": row["device"],
+                "peak": format_size(row["peak_bytes"]),
+                "reserved": _size(row["reserved_bytes"]),
+                "of which": _categories(row["at_peak"], ""),
+            }
+            for row in device_rows(document)
+        ]
+    return tables
+
+
+def _rank_cells(rows: list[RankRow]) -> list[Cells]:
+    """Equal ranks share a line. Each line is set against the lowest rank."""
+    alike = collections.defaultdict(list)
+    for row in sorted(rows, key=lambda row: -row["peak_bytes"]):
+        alike[row["reserved_bytes"], row["ending"], *row["at_peak"].items()].append(row)
+    groups = list(alike.values())
+    lowest = groups[-1][0]["at_peak"]
+    cells = []
+    for group in groups:
+        row = group[0]
+        excess = {name: size - lowest.get(name, 0) for name, size in row["at_peak"].items()}
+        ending, difference = _ENDINGS.get(row["ending"]), _categories(excess, "+")
+        cells.append(
+            {
+                "ranks": runs_of(each["rank"] for each in group),
+                "peak": format_size(row["peak_bytes"]),
+                **(
+                    {}
+                    if row["reserved_bytes"] is None
+                    else {"reserved": _size(row["reserved_bytes"])}
+                ),
+                "against the lowest": "; ".join(filter(None, [ending, difference]))
+                or ("all are equal" if len(groups) == 1 else ""),
+            }
+        )
+    if len(cells) > text.ROWS:
+        hidden = sum(map(len, groups[text.ROWS - 2 : -1]))
+        cells[text.ROWS - 2 : -1] = [{"ranks": f"{hidden:,} others"}]
+    return cells
+
+
+def _size(nbytes: int | None) -> str:
+    return "" if nbytes is None else format_size(nbytes)
+
+
+def _categories(sizes: Mapping[str, int], plus: str) -> str:
+    largest = sorted(sizes.items(), key=lambda pair: -abs(pair[1]))[:_MAX_CATEGORIES]
+    return ", ".join(
+        f"{plus if size > 0 else '-'}{format_size(abs(size))} {name}"
+        for name, size in largest
+        if size
+    )

@@ -1,0 +1,107 @@
+"""What the summaries share: tables, and the folding of repeated blocks."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from inspector.results.names import tensor_text
+from inspector.results.schema import SavedRow
+from inspector.results.sizes import format_size
+
+ROWS = 8
+_MAX_MESSAGES = 3
+_NARROW = 100  # below this width the columns that say least are left out
+_OPTIONAL_COLUMNS = ("share", "tensor", "type")
+_SIZE_COLUMNS = (
+    *"total held size share estimate measured error uncovered points lowest highest covers".split(),
+    *("frees", "largest", "time", "predicted", "modules", "of a step", "before", "after", "change"),
+    *("memory", "context", "SMs", "GB/s", "step", "peak", "at its end", "each step"),
+    *("reserved", "needs", "saves"),
+    "checkpointing frees",
+    "mean error",
+)
+
+Cells = dict[str, str]
+Tables = Mapping[str, list[Cells]]  # by title
+
+
+class Figures(NamedTuple):
+    heading: str
+    rows: Sequence[tuple[str, str, str]]  # name, value and meaning
+    footer: str = ""
+
+
+class Code(NamedTuple):
+    source: str
+
+
+# A summary, for `render` or for a notebook.
+Parts = list[str | Figures | Code | Tables]
+
+
+def render(parts: Parts, width: int) -> str:
+    """Paragraphs and tables, with a blank line between them. Empty ones are left out."""
+    output = io.StringIO()
+    console = Console(file=output, width=width, color_system=None, force_jupyter=False)
+    for part in filter(None, parts):
+        for block in _blocks(part, width):
+            console.print(block, soft_wrap=isinstance(part, Code))
+            console.print()
+    return "\n".join(line.rstrip() for line in output.getvalue().rstrip().splitlines())
+
+
+def _blocks(part: str | Figures | Code | Tables, width: int) -> Sequence[Text | Group]:
+    """Words are given as Text, so that a name with brackets is not read as markup."""
+    if isinstance(part, Figures):
+        longest = max(len(name) for name, _, _ in part.rows)
+        lines = (f"  {name:<{longest + 1}}{value:>11}  {why}" for name, value, why in part.rows)
+        return [Text("\n".join(filter(None, (part.heading, *lines, part.footer))))]
+    if isinstance(part, Code):
+        return [Text(part.source)]
+    if isinstance(part, str):
+        return [Text(part)]
+    return [_table(title, rows, width) for title, rows in part.items() if rows]
+
+
+def _table(title: str, rows: list[Cells], width: int) -> Group:
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
+    headers = [name for name in rows[0] if width >= _NARROW or name not in _OPTIONAL_COLUMNS]
+    for name in headers:
+        is_size = name in _SIZE_COLUMNS
+        table.add_column(
+            name, justify="right" if is_size else "left", no_wrap=is_size, overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(row.get(name, "")) for name in headers))
+    return Group(Text(title), table) if title else Group(table)
+
+
+def messages(label: str, texts: list[str], where: str) -> str:
+    lines = [f"{label}: {text}" for text in texts[:_MAX_MESSAGES]]
+    if (more := len(texts) - _MAX_MESSAGES) > 0:
+        lines.append(f"... and {more} more, in {where}.")
+    return "\n".join(lines)
+
+
+def size_cells(header: str, size: int, whole: int) -> Cells:
+    return {header: format_size(size), "share": f"{size / whole:.0%}" if whole else ""}
+
+
+def held_text(row: SavedRow) -> str:
+    return tensor_text(row["shape"], row["dtype"]) if row["saved_by"] else "not saved"
+
+
+def op_text(op: str | None) -> str:
+    return (op or "").replace("scaled_dot_product_attention", "sdpa")
+
+
+def folded(names: Sequence[str]) -> str:
+    """One name for several that differ only in their numbers."""
+    columns = zip(*(name.split(".") for name in names), strict=True)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns) or "(top level)"

@@ -1,0 +1,62 @@
+"""Collectives for a played rank. Each of the other ranks is its twin, and sends what it sends.
+
+A sum is then the right count, a gathered object can be unpickled, and weights stay finite.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inspector.torch_compat.distributed import Collective
+
+
+def fill_outputs(call: Collective) -> None:
+    """What only one other rank could know, as in a broadcast, is left as it is."""
+    size, rank = call.group.size(), call.group.rank()
+    is_sum = call.kind in ("all_reduce", "reduce_scatter") and call.is_sum
+    for output, source in zip(call.outputs, call.inputs, strict=False):
+        match call.kind:
+            case "all_gather" | "gather" if call.peer in (None, rank):
+                _repeat(source, output)
+            case "reduce_scatter" | "scatter":
+                own = source[rank] if isinstance(source, list) else source.reshape(size, -1)[rank]
+                output.copy_(own.reshape(output.shape))
+            case "all_to_all":
+                _repeat(call.share_for(rank), output)
+        if is_sum and output.dtype is not torch.bool:
+            output.mul_(size)
+    if call.kind == "scatter" and call.peer != rank:
+        for output in call.outputs:
+            output.zero_()
+
+
+def _repeat(source: Tensor, output: Any) -> None:
+    """As often as it fits, and then in part."""
+    if isinstance(output, list):
+        for each in output:
+            _repeat(source, each)
+    elif output.shape == source.shape:
+        output.copy_(source)
+    elif not source.numel():
+        output.zero_()
+    else:
+        flat, values = output.view(-1), source.reshape(-1)
+        whole, rest = divmod(len(flat), len(values))
+        flat[: len(flat) - rest].view(whole, len(values)).copy_(values.expand(whole, -1))
+        if rest:
+            flat[-rest:].copy_(values[:rest])
+
+
+def backends_scratch(call: Collective, is_gloo: bool) -> list[Tensor]:
+    """What the real backend takes from torch's allocator for the call."""
+    if call.kind == "all_gather":
+        sides = [each for each in call.outputs if is_gloo or isinstance(each, list)]
+    elif call.kind == "reduce_scatter":
+        sides = [each for each in call.inputs if is_gloo or isinstance(each, list)]
+    else:
+        return []
+    lists = [each if isinstance(each, list) else [each] for each in sides]
+    return [parts[0].new_empty(sum(part.numel() for part in parts)) for parts in lists]

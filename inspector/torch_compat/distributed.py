@@ -1,0 +1,270 @@
+"""The private APIs of `torch.distributed`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+
+from inspector.torch_compat.calls import never_compiled
+from inspector.torch_compat.dispatcher import parameters_of
+from inspector.torch_compat.tensors import overrides_off
+
+_C: Any = torch._C
+
+# Collectives
+
+# By operator: its kind, and the positions of what it writes and what it reads. All pass through
+# these, also from C++ and from compiled code.
+_OPERATORS = {
+    "allreduce_": ("all_reduce", 0, 0),
+    "allreduce_coalesced_": ("all_reduce", 0, 0),
+    "reduce_": ("all_reduce", 0, 0),
+    "allgather_": ("all_gather", 0, 1),
+    "_allgather_base_": ("all_gather", 0, 1),
+    "allgather_coalesced_": ("all_gather", 0, 1),
+    "allgather_into_tensor_coalesced_": ("all_gather", 0, 1),
+    "gather_": ("gather", 0, 1),
+    "gather_into_tensor_": ("gather", 0, 1),
+    "reduce_scatter_": ("reduce_scatter", 0, 1),
+    "_reduce_scatter_base_": ("reduce_scatter", 0, 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 0, 1),
+    "scatter_": ("scatter", 0, 1),
+    "alltoall_": ("all_to_all", 0, 1),
+    "alltoall_base_": ("all_to_all", 0, 1),
+    "broadcast_": ("broadcast", 0, 0),
+    "send": ("send", None, 0),
+    "recv_": ("receive", 0, None),
+    "recv_any_source_": ("receive", 0, None),
+    "barrier": ("barrier", None, None),
+    "monitored_barrier_": ("barrier", None, None),
+}
+_PEERS = ("root_rank", "src", "dst")
+# The keys of the kernels that call a backend, and one that every call passes before them.
+BACKEND_KEYS = ("CPU", "CUDA", "SparseCPU", "SparseCUDA")
+EARLIER_KEYS = ("BackendSelect",)
+
+
+class Collective:
+    """One call. An item of `outputs` or `inputs` is a tensor, or a list with one for each rank."""
+
+    def __init__(self, op: Any, keys: Any, args: tuple[Any, ...]) -> None:
+        self._op, self._keys, self._args = op, keys, args
+        self.kind, *positions = _OPERATORS[op.overloadpacket.__name__]
+        self.outputs, self.inputs = ([] if at is None else _listed(args[at]) for at in positions)
+        if op.overloadpacket.__name__ == "allgather_coalesced_":  # its outer list is by rank
+            self.outputs = [list(each) for each in zip(*self.outputs, strict=True)]
+
+    @functools.cached_property
+    def _named(self) -> dict[str, Any]:
+        return dict(zip(_argument_names(self._op), self._args, strict=False))
+
+    @functools.cached_property
+    def group(self) -> dist.ProcessGroup:
+        return dist.ProcessGroup.unbox(self._named["process_group"])
+
+    @property
+    def peer(self) -> int | None:
+        """The rank in the group that it sends to or receives from, if it is one."""
+        return next((self._named[name] for name in _PEERS if name in self._named), None)
+
+    @property
+    def is_sum(self) -> bool:
+        return self._named["reduce_op"].op() == dist.ReduceOp.SUM.value
+
+    @property
+    def device(self) -> torch.device:
+        first = self._args[0] or [None] if isinstance(self._args[0], list) else self._args[0]
+        return next(_tensors([first, *self.inputs])).device
+
+    @property
+    def is_on_gloo(self) -> bool:
+        """On the CPU, and really."""
+        if self.device.type != "cpu":
+            return False
+        with contextlib.suppress(RuntimeError):  # the group has no backend for it
+            return self.group._get_backend(self.device).name() == "gloo"
+        return False
+
+    def share_for(self, rank: int) -> Tensor:
+        """What an all-to-all sends to that rank."""
+        if "input_split_sizes" not in self._named:
+            return self.inputs[rank]
+        sizes = self._named["input_split_sizes"]
+        return (
+            self.inputs[0].split(sizes) if sizes else self.inputs[0].tensor_split(self.group.size())
+        )[rank]
+
+    def written(self) -> list[Tensor]:
+        return list(_tensors(self.outputs))
+
+    def read(self) -> list[Tensor]:
+        return list(_tensors(self.inputs))
+
+    def run(self) -> Any:
+        """For a handler at one of `EARLIER_KEYS`."""
+        below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+        return self._op.redispatch(self._keys & below, *self._args)
+
+    def finished(self, scratch: list[Tensor]) -> Any:
+        """What the operator returns, with a work that is done. Like a backend's own, it keeps the
+        operands and `scratch`, and its future has the outputs."""
+        if not (count := len(self._op._schema.returns)):
+            return None
+        result = _Result(self.written())
+        result.kept = [*self.read(), *scratch]
+        future: Any = torch.futures.Future()
+        future.set_result(result)
+        work = _C._distributed_c10d._create_work_from_future(future).boxed()
+        return work if count == 1 else (self._args[0], work)
+
+
+def work_in(result: Any) -> dist.Work:
+    """From what a collective's operator has returned."""
+    return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+
+
+class _Result(list[Tensor]):
+    kept: list[Tensor]
+
+
+def _listed(argument: Any) -> list[Any]:
+    return [argument] if isinstance(argument, Tensor) else list(argument)
+
+
+def _tensors(items: list[Any]) -> Iterator[Tensor]:
+    for item in items:
+        yield from _tensors(item) if isinstance(item, list) else [item] * (item is not None)
+
+
+@functools.cache
+def _argument_names(op: Any) -> list[str]:
+    return [each.name for each in parameters_of(op)]
+
+
+@contextlib.contextmanager
+def collectives_handled(
+    handler: Callable[[Collective], Any], keys: tuple[str, ...]
+) -> Iterator[None]:
+    """On all threads. The handler's result is the operator's."""
+
+    @never_compiled
+    def kernel(op: Any, keyset: Any, *args: Any) -> Any:
+        with overrides_off():
+            return handler(Collective(op, keyset, args))
+
+    library = torch.library.Library("c10d", "IMPL")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+            for name in _OPERATORS if dist.is_available() else ():
+                for key in keys if hasattr(torch.ops.c10d, name) else ():
+                    op = getattr(torch.ops.c10d, name).default
+                    own = functools.partial(kernel, op)
+                    library.impl(op, own, key, with_keyset=True, allow_override=True)
+        yield
+    finally:
+        library._destroy()
+
+
+# Process groups
+
+
+def group_maker() -> Callable[..., Any]:
+    """Every group is made by this: (size, rank, members, backend, store, name, ...)."""
+    return dist.distributed_c10d._new_process_group_helper
+
+
+def make_fake_group(make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """One of torch's fake groups, which gives the name of the backend that was asked for."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    group, store = make(
+        **arguments | {"backend": "fake", "backend_options": None, "device_id": None}
+    )
+    world, backend = dist.distributed_c10d._world, arguments["backend"]
+    if group in world.pg_map:
+        world.pg_map[group] = backend, world.pg_map[group][1]
+        world.pg_backend_config[group] = str(dist.BackendConfig(backend))
+    return group, store
+
+
+def work_waits() -> list[tuple[Any, str]]:
+    """The methods by which Python waits for a collective."""
+    c10d = _C._distributed_c10d
+    return [(cls, "wait") for cls in (c10d.Work, c10d.FakeWork) if "wait" in vars(cls)]
+
+
+# Sharded models
+
+# The profiler's ranges in which FSDP and FSDP2 gather weights, and those in which they reduce.
+FSDP2_GATHERING = "FSDP::all_gather"
+GATHERING_RANGES = (
+    FSDP2_GATHERING,
+    "FullyShardedDataParallel._pre_forward",
+    "FullyShardedDataParallel._pre_backward",
+    "FullyShardedDataParallel._post_backward_prefetch",
+)
+REDUCING_RANGES = ("FSDP::post_backward_reduce", "FullyShardedDataParallel._post_backward_hook")
+_FSDP = "torch.distributed.fsdp"
+# The attributes under which wrappers keep their module.
+WRAPPED_MODULES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+def is_instance(item: object, module: str, name: str) -> bool:
+    """Without the import, which can take seconds. A class that was never imported has none."""
+    return isinstance(item, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dtensor(tensor: object) -> bool:
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local_part(dtensor: Any) -> Tensor:
+    """Unlike `to_local`, it adds nothing to autograd's graph."""
+    return dtensor._local_tensor
+
+
+def is_fsdp(module: Module) -> bool:
+    return is_instance(module, _FSDP, "FSDPModule") or is_instance(
+        module, _FSDP, "FullyShardedDataParallel"
+    )
+
+
+class ManagedWeight(NamedTuple):
+    """Its module shows either the shard or the gathered weight, as FSDP swaps them."""
+
+    module: Module
+    name: str
+    shard: Tensor
+    gathered: Tensor | None
+    device: torch.device  # where it is gathered
+
+
+def managed_weights(unit: Any) -> Iterator[ManagedWeight]:
+    """Those of a module that FSDP or FSDP2 has wrapped. Several can share one flat shard."""
+    if hasattr(unit, "_get_fsdp_state"):
+        state = unit._get_fsdp_state()
+        groups = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
+        for each in (each for group in filter(None, groups) for each in group.fsdp_params):
+            home, gathered = each._module_info, getattr(each, "_unsharded_param", None)
+            yield ManagedWeight(
+                home.module, home.param_name, each.sharded_param, gathered, each.device
+            )
+    elif handle := unit._handle:
+        for name, module, _ in handle.flat_param._param_infos:
+            yield ManagedWeight(module, name, handle.flat_param, None, handle.device)
+
+
+def flat_storages(weight: Tensor) -> tuple[Tensor | None, list[Tensor | None]]:
+    """Of one of FSDP's flat parameters: its shard, and the shard's gradients. Its `.data` and its
+    `.grad` are the gathered ones at times."""
+    gradients = [getattr(weight, name, None) for name in ("_saved_grad_shard", "_cpu_grad")]
+    return getattr(weight, "_local_shard", None), gradients

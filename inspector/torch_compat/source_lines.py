@@ -1,0 +1,146 @@
+"""Finding the line of the model's own code that is responsible for a call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+
+from inspector.sandbox.client import outside
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
+# These only pass calls along.
+_TORCH_PLUMBING = tuple(
+    _TORCH + name.replace("/", os.sep)
+    for name in ("overrides.py", "_tensor.py", "_jit_internal.py", "nn/functional.py", "_ops.py",
+                 "nn/modules/module.py", "utils/_device.py", "autograd/function.py")
+)  # fmt: skip
+_HOOKS = os.path.join("", "accelerate", "hooks.py")
+# By id, because comparing code objects is slow.
+_OUTERMOST: set[int] = set()
+_STAND_INS: set[int] = set()
+_CELL_FILES: dict[str, str] = {}  # by the cell's name
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def outermost(function: _Function) -> _Function:
+    """Marks a function of ours that calls the model, so that its callers are never blamed."""
+    _OUTERMOST.add(id(function.__code__))
+    return function
+
+
+def stands_in_for_user(function: _Function) -> _Function:
+    """Marks a function of ours that does what a user's code would, so that it can be blamed."""
+    _STAND_INS.add(id(function.__code__))
+    return function
+
+
+@functools.cache
+def _rank(filename: str) -> int:
+    """Lower is a better place to send the user to."""
+    if filename.startswith(_OURS) or filename in (contextlib.__file__, warnings.__file__):
+        return 3
+    if filename.startswith(_TORCH_PLUMBING) or filename.endswith(_HOOKS) or _is_standard(filename):
+        return 2
+    return 1 if filename.startswith(_TORCH) else 0
+
+
+def _is_standard(filename: str) -> bool:
+    return filename.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in filename
+
+
+def is_installed(filename: str) -> bool:
+    """As a library's file is, and a script's is not."""
+    return _rank(filename) > 0 or "-packages" + os.sep in filename or filename == "<built-in>"
+
+
+def is_users(filename: str) -> bool:
+    return _rank(filename) == 0
+
+
+def _name_of(filename: str) -> str:
+    """A notebook's cell has the name that its tracebacks give it, not a made-up file's."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None  # type: ignore[union-attr]
+    if shell is None:
+        return filename
+    if hasattr(shell.compile, "format_code_name"):
+        words = shell.compile.format_code_name(filename)
+    else:  # before IPython 8.5
+        match = re.match(r"<ipython-input-(\d+)-", filename)
+        words = match and ("Cell", f"In[{match[1]}]")
+    if not words:
+        return filename
+    _CELL_FILES[name := " ".join(words)] = filename
+    return name
+
+
+def file_of(name: str) -> str:
+    """The file behind the name in a source, which may be a notebook's cell."""
+    return _CELL_FILES.get(name, name)
+
+
+def _best_line(innermost_first: Iterable[tuple[FrameType, int | None]]) -> str:
+    """None stands for the line that a frame is at, which takes long to work out."""
+    best, best_rank = None, 4
+    for place in innermost_first:
+        code = place[0].f_code
+        rank = 2 if id(code) in _STAND_INS else _rank(code.co_filename)
+        if rank < best_rank:
+            best, best_rank = place, rank
+        if rank == 0 or id(code) in _OUTERMOST:
+            break
+    return line_at(best[0].f_code.co_filename, best[1] or best[0].f_lineno) if best else ""
+
+
+def _frames_from(frame: FrameType | None) -> Iterator[tuple[FrameType, None]]:
+    while frame is not None:
+        yield frame, None
+        frame = frame.f_back
+
+
+def users_line(innermost_first: Iterable[tuple[str, int]]) -> str | None:
+    """As `current_line`, given files and lines. None if all are torch's or ours."""
+    return next((line_at(file, line) for file, line in innermost_first if is_users(file)), None)
+
+
+def line_at(filename: str, line: int) -> str:
+    return f"{_name_of(outside(filename))}:{line}"
+
+
+def current_line() -> str:
+    return _best_line(_frames_from(sys._getframe(1)))
+
+
+@contextlib.contextmanager
+def warnings_at_the_models_line() -> Iterator[None]:
+    """Torch blames its warnings on its caller, which during a recording is us."""
+    show = warnings.showwarning
+
+    def show_elsewhere(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+        if filename.startswith(_OURS):
+            filename, _, number = current_line().rpartition(":")
+            lineno = int(number)
+        show(message, category, filename, lineno, *rest)
+
+    try:
+        warnings.showwarning = show_elsewhere  # type: ignore[assignment]
+        yield
+    finally:
+        warnings.showwarning = show
+
+
+def line_of(error: BaseException) -> str:
+    return _best_line(reversed(list(traceback.walk_tb(error.__traceback__))))

@@ -1,0 +1,126 @@
+"""Tensors, their storages, fake tensors, and modules' private state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def base_or_self(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    """Identifies a storage while it lives. Its data pointer does not: that can be null or move."""
+    return storage._cdata
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return _C._has_storage(tensor)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass implements the tensor's operators, and so decides where its bytes are."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake(tensor)
+
+
+def coo_parts(tensor: Tensor) -> list[Tensor]:
+    return [tensor._indices(), tensor._values()]
+
+
+def nested_parts(tensor: Tensor) -> list[Tensor]:
+    """The tables that a strided nested tensor keeps beside its values."""
+    nested: Any = tensor
+    return [
+        nested._nested_tensor_size(),
+        nested._nested_tensor_strides(),
+        nested._nested_tensor_storage_offsets(),
+    ]
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def attributes_but_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name != "_buffers"}
+
+
+def outside_transforms(tensor: Tensor) -> Tensor:
+    """The ordinary tensor inside the wrappers that `torch.func` puts around it."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The live dictionaries that hold a leaf's gradient hooks."""
+    return [h for h in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if h]
+
+
+def overrides_off() -> contextlib.AbstractContextManager[None]:
+    """Hide calls from function modes and from subclasses' `__torch_function__`."""
+    return _C.DisableTorchFunction()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def fake_tensor_maker(device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A function that gives a meta tensor a valueless twin, which claims to be on `device`."""
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    return lambda meta: torch._subclasses.FakeTensor(mode, meta.detach(), device).requires_grad_(
+        meta.requires_grad
+    )
+
+
+def is_missing_values_error(error: BaseException) -> bool:
+    fake = torch._subclasses.fake_tensor
+    return isinstance(error, fake.DataDependentOutputException | fake.DynamicOutputShapeException)
+
+
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+
+
+def convert_module(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """`Module.to` with a rule of our own for each tensor."""
+    module._apply(convert)
+
+
+def initialize_lazy(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    module._infer_parameters(module, args, kwargs)
+
+
+def is_pending_lazy(module: torch.nn.Module) -> bool:
+    return "_initialize_hook" in module.__dict__
+
+
+TO_DLPACK = _C._to_dlpack
+
+# As `storage_key`, but it makes no Python object. One would count as a second owner of the
+# storage, and autograd would then add gradients out of place.
+storage_key_of = _C._storage_address
