@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from inspector.emulation import emulate
     from inspector.engines.audit import audit
     from inspector.engines.inspect import inspect
-    from inspector.engines.track import track
+    from inspector.engines.observe.block import track
     from inspector.loading import load
     from inspector.present.report import write_report
     from inspector.results.plan import Plan
@@ -47,7 +47,7 @@ __all__ = [
 # Imported on first use, so that `--help` and reading a profile do not pay for torch.
 _HOMES = {
     "inspect": "engines.inspect",
-    "track": "engines.track",
+    "track": "engines.observe.block",
     "audit": "engines.audit",
     "compare": "analysis.comparing",
     "emulate": "emulation",

@@ -66,7 +66,7 @@ def track(
     flags.start_emulation(plays_ranks=played is not None)
     with printing(as_json) as printer:
         with progress("Building the model") as report, contextlib.ExitStack() as stack:
-            from inspector.engines.track.training import Training, track_training
+            from inspector.engines.observe.training import Training, track_training
             from inspector.runtime.ranks.sharding import Sharding
             from inspector.runtime.ranks.targets import rank_of_target
             from inspector.runtime.workloads.optimizers import find_optimizer

@@ -28,7 +28,7 @@ from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.placement import Placement, launched, spans_nodes
 
 if TYPE_CHECKING:
-    from inspector.engines.watch import WatchOutcome
+    from inspector.engines.observe.watching import WatchOutcome
 
 _NO_TENSOR = (
     "{script} used no tensor, so there is nothing to show. Check its arguments. Only its main "
@@ -76,7 +76,7 @@ def watch(
 ) -> None:
     """Show the peak and the leaks of a training script, unchanged."""
     from inspector import sandbox
-    from inspector.engines import watch as engine
+    from inspector.engines.observe import watching as engine
 
     total = _parse_steps(steps)
     options.check_gpu(gpu, gpu_memory, None)
@@ -137,8 +137,8 @@ def _show(
     launcher: Placement | None,
 ) -> None:
     from inspector import sandbox
-    from inspector.engines.watch.endings import Terminated
-    from inspector.engines.watch.script import causes_of
+    from inspector.engines.observe.endings import Terminated
+    from inspector.engines.observe.script import causes_of
     from inspector.runtime.host_memory import collector_paused
 
     run, error = outcome.run, outcome.error
@@ -176,7 +176,7 @@ def _may_be_the_sandboxs(error: BaseException) -> bool:
 
 
 def _exit_as_the_script(outcome: WatchOutcome, script: str) -> None:
-    from inspector.engines.watch.endings import Terminated
+    from inspector.engines.observe.endings import Terminated
 
     run, error = outcome.run, outcome.error
     if outcome.was_stopped and any(not each.daemon for each in threading.enumerate()[1:]):

@@ -55,7 +55,7 @@ class Watched(NamedTuple):
 def _server():
     """Its children have torch already, which saves seconds each. `watch --gpu` needs a new one."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "inspector.engines.watch.session", "torch._dynamo"])
+    context.set_forkserver_preload([__name__, "inspector.engines.observe.session", "torch._dynamo"])
     return context
 
 

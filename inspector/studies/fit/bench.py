@@ -15,7 +15,7 @@ import torch
 from inspector import emulation
 from inspector.emulation import caveats
 from inspector.emulation.values.writing import uploads_unfollowed
-from inspector.engines.track import track
+from inspector.engines.observe.block import track
 from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError, describe
 from inspector.results.files import without_stderr

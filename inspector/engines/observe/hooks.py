@@ -1,0 +1,98 @@
+"""Hooks on the graph of one backward, which note the gradients and leave them as they are."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from inspector.engines.observe.annotations import (
+    Accumulated,
+    BackwardPass,
+    Contribution,
+    IncomingGradients,
+    Label,
+    RangeAnnotations,
+)
+from inspector.engines.observe.owners import Owners
+from inspector.engines.observe.storage_watcher import StorageWatcher
+from inspector.runtime.tensors import saved_tensors, walk_graph
+from inspector.torch_compat.autograd import GradFn, is_compiled_node, leaf_of
+from inspector.torch_compat.tensors import overrides_off
+
+Gradients = Sequence[Tensor | None]
+
+
+class GraphHooks:
+    def __init__(self, owners: Owners, watcher: StorageWatcher, notebook: RangeAnnotations) -> None:
+        self._owners, self._watcher, self._notebook = owners, watcher, notebook
+        self._hooked: set[int] = set()  # ids of leaves
+
+    def attach(
+        self, roots: Sequence[Any], accumulates: bool, is_nested: bool, stack: contextlib.ExitStack
+    ) -> BackwardPass:
+        """Hook the graph behind tensors or gradient edges until `stack` closes.
+
+        Returns what the graph has saved.
+        """
+        with overrides_off():
+            starts = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+            nodes, exits = walk_graph(starts, 0)
+            for node in nodes:
+                stack.enter_context(node.register_prehook(self._incoming))
+            if accumulates:
+                leaves = [root for root in roots if isinstance(root, Tensor) and root.is_leaf]
+                leaves += [leaf for end, _ in exits if (leaf := leaf_of(end)) is not None]
+                self._hook_leaves(leaves, is_nested, stack)
+                self._hook_contributors(nodes, is_nested, stack)
+            saved = [tensor for node in nodes for tensor in saved_tensors(node)]
+            offloaded = [each for each in saved if self._watcher.gpu and each.is_cpu]
+            return BackwardPass(self._watcher.tensor_refs(saved), self._watcher.of(offloaded))
+
+    def _hook_leaves(
+        self, leaves: list[Tensor], is_nested: bool, stack: contextlib.ExitStack
+    ) -> None:
+        if not is_nested:
+            self._owners.count_leaves(leaves)
+        for leaf in leaves:
+            # It may have been frozen since forward.
+            if leaf.requires_grad and id(leaf) not in self._hooked:
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(self._accumulated))
+                stack.callback(self._hooked.discard, id(leaf))
+                self._hooked.add(id(leaf))
+
+    def _hook_contributors(
+        self, nodes: list[GradFn], is_nested: bool, stack: contextlib.ExitStack
+    ) -> None:
+        """The engine sums a shared weight's gradients, so that only the sum reaches the weight."""
+        senders = collections.defaultdict(list)
+        for node in nodes:
+            for position, (following, _) in enumerate(node.next_functions):
+                if (leaf := leaf_of(following)) is not None:
+                    senders[leaf].append((node, position))
+        for leaf, edges in senders.items():
+            if len(edges) > 1 and (not is_nested or self._owners.is_weight(leaf)):
+                for node, position in edges:
+                    # A hook after it would keep the gradients that it frees as it goes.
+                    if not is_compiled_node(node):
+                        hook = functools.partial(self._contributed, self._label(leaf), position)
+                        stack.enter_context(node.register_hook(hook))
+
+    def _label(self, leaf: Tensor) -> Label:
+        return self._owners.label_of(leaf)._replace(category="gradient")
+
+    def _incoming(self, gradients: Gradients) -> None:
+        self._notebook.add(IncomingGradients(self._watcher.tensor_refs(gradients)))
+
+    def _contributed(self, label: Label, position: int, outgoing: Gradients, _: Gradients) -> None:
+        self._notebook.add(Contribution(label, self._watcher.tensor_refs([outgoing[position]])))
+
+    def _accumulated(self, leaf: Tensor) -> None:
+        tensor_refs = self._watcher.tensor_refs
+        self._notebook.add(
+            Accumulated(self._label(leaf), tensor_refs([leaf]), tensor_refs([leaf.grad]))
+        )

@@ -1,0 +1,255 @@
+"""Finding the lines whose tensors pile up from step to step."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from inspector.engines.observe.allocations import Block
+from inspector.engines.observe.categories import category_of
+from inspector.engines.observe.counters import Usage
+from inspector.engines.observe.holders import Holder, Suspect, find_holders
+from inspector.engines.observe.script import is_ours
+from inspector.engines.observe.script_replay import ScriptReplay
+from inspector.engines.observe.steps import WINDOW
+from inspector.results.notices import Notice, notice
+from inspector.results.schema import LeakRow
+
+CYCLE = "a reference cycle"
+_UNKNOWN = Holder("unknown: perhaps an extension, or autograd's graph itself")
+_MIN_STEPS_TO_JUDGE = 12
+_MAX_WITNESSES = 16
+
+
+class Maker(NamedTuple):
+    source: str
+    op: str | None
+
+
+class LiveAllocations(NamedTuple):
+    """What one site has made, and is still alive at the end of a step."""
+
+    blocks: dict[Block, int | None]  # with its address, or None if only a cycle had kept it
+    chains: set[object]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks)
+
+
+Piles = dict[Maker, LiveAllocations]
+
+
+class Growth(NamedTuple):
+    """A site's piles at three steps that are `stride` apart."""
+
+    first: LiveAllocations
+    middle: LiveAllocations
+    last: LiveAllocations
+    stride: int
+
+    @property
+    def is_extended(self) -> bool:
+        return not len(self.first.blocks) < len(self.middle.blocks) < len(self.last.blocks)
+
+    def witnesses(self) -> dict[Block, int | None]:
+        """Oldest first. The latest step's tensors are also in the loop's own variables."""
+        blocks = dict(reversed(self.last.blocks.items()))
+        if self.is_extended:
+            largest = max(blocks, key=lambda block: block.nbytes)
+            return {largest: blocks[largest]}
+        older = {block: blocks[block] for block in blocks if block in self.middle.blocks}
+        return older if len(older) > 1 else blocks
+
+
+class Finding(NamedTuple):
+    row: LeakRow
+    stride: int
+    addresses: list[int]  # of some of its tensors. There are none for one that is extended
+    first_bytes: int  # all that was in use when it was first seen
+
+
+class LeakFinder:
+    def __init__(self) -> None:
+        self._window: list[Piles] = []  # of each step since detail began
+        self._is_judged = True
+        self._found: dict[Maker, Finding] = {}
+        self._holders: dict[Maker, Holder] = {}  # in this window
+        self._cleared: set[Maker] = set()  # what they had piled up was let go of later
+        self._has_collected = False
+        self._garbage_start = 0
+
+    def reset(self) -> None:
+        """For another device."""
+        vars(self).update(vars(LeakFinder()))
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        gc.callbacks.append(self._on_collection)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(self._on_collection)
+
+    def _on_collection(self, phase: str, details: dict[str, int]) -> None:
+        """Notes the script's own calls of `gc.collect()`, after which no cycle would be left."""
+        if phase == "start" and details["generation"] == 2 and (caller := sys._getframe().f_back):
+            is_due = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
+            if not (is_due or is_ours(caller.f_code)) and "collect" in caller.f_code.co_names:
+                self._has_collected = True
+
+    def piles_of(self, replay: ScriptReplay) -> Piles:
+        if self._has_collected:
+            self._garbage_start = len(replay.garbage)
+        piles: Piles = collections.defaultdict(lambda: LiveAllocations({}, set()))
+        gradients = set()
+        # Watching makes the collector run more often, so garbage counts as if it had stayed.
+        garbage = replay.garbage[self._garbage_start :]
+        collected: list[tuple[int | None, Block]] = [(None, block) for block in garbage]
+        for address, block in [*reversed(list(replay.alive.items())), *collected]:
+            op, label = block.maker or block.first_reader, block.label
+            if label.category == "gradient" and label.parameter not in gradients:
+                gradients.add(label.parameter)  # each weight has a right to one
+            elif op and op.source and label.category != "optimizer_state":
+                pile = piles[Maker(op.source, op.name)]
+                pile.blocks[block] = address
+                pile.chains.update([replay.chains[block]] if block in replay.chains else ())
+        return dict(piles)
+
+    def note_step(
+        self, piles: Piles | None, usage: Usage | None, watched: Callable[[], set[int]]
+    ) -> None:
+        """What is let go of later is no leak: a bounded list, or one that logging empties."""
+        if piles is not None:
+            self._window.append(piles)
+            self._is_judged = False
+        alive = watched() if self._found else set()
+        for site, found in list(self._found.items()):
+            if found.row["held_by"] == CYCLE:
+                if self._has_collected:
+                    del self._found[site]
+            elif (
+                alive.isdisjoint(found.addresses)
+                if found.addresses
+                else usage and usage.end_bytes <= found.first_bytes
+            ):
+                self._cleared.add(site)
+                del self._found[site]
+        self._has_collected = False
+
+    def judge(
+        self, replay: ScriptReplay, rows: list[Usage | None], watched: Callable[[], set[int]]
+    ) -> None:
+        """Call it after each step, since the script's variables may be gone by the next.
+
+        The latest window decides.
+        """
+        if self._is_judged or len(self._window) < WINDOW:
+            return
+        self._is_judged, nothing = True, LiveAllocations({}, set())
+        growing = {
+            site: growth
+            for site in self._window[-1].keys() - self._cleared
+            if (growth := _growth([piles.get(site, nothing) for piles in self._window]))
+        }
+        suspects = {site: _suspect(growth) for site, growth in growing.items()}
+        new = {site: each for site, each in suspects.items() if site not in self._holders}
+        holders = self._holders | (_holders_of(new, replay, watched) if new else {})
+        self._holders = {site: each for site, each in holders.items() if not each.is_bounded}
+        earlier, self._found = self._found, {}
+        for site in growing.keys() & self._holders.keys():
+            first, _, last, stride = growth = growing[site]
+            largest = max(growth.witnesses(), key=lambda block: block.nbytes)
+            row = LeakRow(
+                bytes_per_step=(last.nbytes - first.nbytes) // (2 * stride),
+                category=category_of(largest, has_backward=False),
+                op=site.op,
+                source=site.source,
+                held_by=holders[site].text,
+            )
+            usage = rows[-1 - stride]
+            self._found[site] = Finding(
+                row,
+                stride,
+                [] if growth.is_extended else sorted(watched() & {*suspects[site].addresses}),
+                earlier[site].first_bytes if site in earlier else usage.end_bytes if usage else 0,
+            )
+
+    def end_window(self) -> None:
+        self._window, self._holders = [], {}
+
+    def leaks(self, rows: list[Usage | None]) -> list[LeakRow]:
+        """Largest first. There are none if memory has stopped growing, as with a full cache."""
+        leaks = [each.row for each in self._found.values() if not _has_stopped(each, rows)]
+        return sorted(leaks, key=lambda leak: (-leak["bytes_per_step"], leak["source"]))
+
+
+def _has_stopped(found: Finding, rows: list[Usage | None]) -> bool:
+    latest = [row for row in rows[-1 - 2 * found.stride :] if row]
+    figures = {row.end_blocks if found.addresses else row.end_bytes for row in latest}
+    return len(figures) == 1 and found.row["held_by"] != CYCLE
+
+
+def _growth(piles: list[LiveAllocations]) -> Growth | None:
+    """More tensors, or one that is extended. Batches that happen to get longer are neither.
+
+    What does not grow in each step has to grow evenly.
+    """
+    for stride in range(1, (len(piles) + 1) // 2):
+        first, middle, last = series = piles[-1 - 2 * stride :: stride]
+        growth = Growth(first, middle, last, stride)
+        if not growth.is_extended:
+            sizes, grows = [len(pile.blocks) for pile in series], first.nbytes < last.nbytes
+        else:
+            sizes = [pile.nbytes for pile in series]
+            grows = bool(middle.chains & last.chains) and sizes[0] < sizes[1] < sizes[2]
+        if grows and (stride == 1 or sizes[1] - sizes[0] == sizes[2] - sizes[1]):
+            return growth
+    return None
+
+
+def _suspect(growth: Growth) -> Suspect:
+    witnesses = growth.witnesses().items()
+    addresses = [address for block, address in witnesses if address and not block.is_freed]
+    if 2 * sum(address is None for _, address in witnesses) >= len(witnesses):
+        addresses = []  # the collector has already shown what held them
+    step = len(addresses) // _MAX_WITNESSES + 1
+    return Suspect(addresses[::step], growth.is_extended)
+
+
+def _holders_of(
+    suspects: dict[Maker, Suspect], replay: ScriptReplay, watched: Callable[[], set[int]]
+) -> dict[Maker, Holder]:
+    carried = {
+        address
+        for address, block in replay.alive.items()
+        if block.maker and (block.maker.source, block.shape) in replay.carried
+    }
+    before = watched()
+    holders = {site: Holder(CYCLE) for site, each in suspects.items() if not each.addresses}
+    holders |= find_holders(suspects, carried, in_libraries=False)
+    if left := {site: each for site, each in suspects.items() if site not in holders}:
+        gc.collect()
+        freed = before - watched()
+        holders |= {site: Holder(CYCLE) for site in left if freed & {*left[site].addresses}}
+        left = {site: each for site, each in left.items() if site not in holders}
+        holders |= find_holders(left, carried, in_libraries=True)
+    return dict.fromkeys(suspects, _UNKNOWN) | holders
+
+
+def unexplained_growth(rows: list[Usage | None]) -> list[Notice]:
+    """For a run without leaks. One that comes with evaluation, say, can miss every window."""
+    later = [row for row in rows[WINDOW:] if row]
+    if len(later) < _MIN_STEPS_TO_JUDGE:
+        return []
+    size = len(later) // 3
+    thirds = later[:size], later[size:-size], later[-size:]
+    sizes = [min(row.end_bytes for row in third) for third in thirds]
+    counts = [min(row.end_blocks for row in third) for third in thirds]
+    if counts[0] < counts[1] < counts[2] and sizes[0] < sizes[1] < sizes[2]:
+        return [notice("unexplained_growth", bytes=sizes[2] - sizes[0], steps=len(later) - size)]
+    return []

@@ -1,0 +1,304 @@
+"""Taking notes while the user's code runs, and passing each call on as it came.
+
+No dispatch mode and no saved-tensor hook is used: either would change which kernels run and what
+they allocate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from inspector.engines.observe import gloo
+from inspector.engines.observe.annotations import (
+    CompiledOutput,
+    Compiling,
+    Exchange,
+    ModuleScope,
+    RangeAnnotations,
+    TorchCall,
+    Transfer,
+)
+from inspector.engines.observe.hooks import GraphHooks
+from inspector.engines.observe.origins import COMPILED
+from inspector.engines.observe.owners import Owners
+from inspector.engines.observe.storage_watcher import StorageWatcher
+from inspector.runtime import interrupts
+from inspector.runtime.compiled.origins import FindOrigin, origins_reported, region_line
+from inspector.runtime.interception import targets
+from inspector.runtime.interception.arguments import Args, Function, Kwargs, tensors_in
+from inspector.runtime.interception.patches import Interceptor, Region
+from inspector.runtime.settings import SettingsLog
+from inspector.runtime.tensors import find_tensors
+from inspector.torch_compat import distributed
+from inspector.torch_compat.allocator import current_stream_id, profiler_is_running
+from inspector.torch_compat.autograd import next_sequence_number, run_on_engine_thread
+from inspector.torch_compat.calls import OPS_WITHOUT_MEMORY, compiling_announced, has_mode
+from inspector.torch_compat.profiler import RANGE_BEGINS, RANGE_ENDS
+from inspector.torch_compat.source_lines import current_line
+from inspector.torch_compat.tensors import overrides_off, version_of
+
+MAX_CALLS = 100_000
+
+
+class Observer:
+    """`on_limit` is called past `MAX_CALLS`, at a moment when the profiler may be stopped."""
+
+    def __init__(
+        self,
+        owners: Owners,
+        watcher: StorageWatcher,
+        notebook: RangeAnnotations,
+        on_limit: Callable[[], None],
+    ) -> None:
+        self.owners, self._watcher, self._notebook = owners, watcher, notebook
+        self._interceptor = Interceptor(self)
+        self.settings = SettingsLog()
+        self._on_limit = on_limit
+        self._calls = 0
+        self._gathering: int | None = None  # the id of FSDP2's range, while it is open
+        self._follows_deepspeed = False
+        self._backwards_running: list[int] = []  # how many modules were running as each began
+        self._modules_running: list[str] = []  # and checkpointed functions
+        self._called: list[torch.nn.Module] = []
+        self._hooks = GraphHooks(self.owners, self._watcher, notebook)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            contextlib.closing(self._watcher),
+            self._interceptor.installed_for_training(self._on_backward, self._after_step),
+            distributed.collectives_handled(self._on_collective, distributed.EARLIER_KEYS),
+            compiling_announced(lambda: self._notebook.during(Compiling())),
+        ):
+            yield
+
+    def _on_collective(self, call: distributed.Collective) -> Any:
+        if not profiler_is_running():  # on this thread
+            return call.run()
+        operands = (call.written(), call.read()) if self._notebook.is_open else ([], [])
+        written, read = map(self._watcher.tensor_refs, operands)
+        with self._notebook.during(Exchange(call.kind == "all_gather", written, read)):
+            result = call.run()
+            gloo.finish(call, result)
+        return result
+
+    def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        target = targets.target_of(func)
+        if target is None or target.op in OPS_WITHOUT_MEMORY:
+            return func(*args, **kwargs)
+        # The profiler's own ranges begin in one call and end in another.
+        if target.path.startswith("torch.ops.profiler."):
+            result = func(*args, **kwargs)
+            if target.op in (RANGE_BEGINS, RANGE_ENDS):
+                begins = target.op == RANGE_BEGINS
+                self._notebook.note_users_range(result if begins else args[0], begins)
+                if begins and args[0].startswith(distributed.FSDP2_GATHERING):
+                    self._gathering = id(result)
+                elif not begins and id(args[0]) == self._gathering:
+                    self._gathering = None
+            return result
+        if self._gathering:  # its many calls are one op, and make no autograd node
+            return func(*args, **kwargs)
+        writes = targets.may_write(func, target, kwargs)
+        result = self._note_call(target.op, func, args, kwargs, writes)
+        if func is torch.autograd.grad and len(args) > 1:
+            self.owners.count_gradients(zip(_listed(args[1]), _listed(result), strict=False))
+        return result
+
+    def on_region(self, region: Region, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if region.op == "checkpoint" and args and callable(args[0]):
+            args = (self._scoped(args[0]), *args[1:])
+        with contextlib.ExitStack() as stack:
+            if region.op == COMPILED and self._notebook.is_open:
+                names = self.owners.name_of
+                stack.enter_context(origins_reported(self._module(), names, self._note_output))
+            return self._note_call(region.op, func, args, kwargs, writes=True, sealed=region.sealed)
+
+    def _note_output(self, tensor: Tensor, find_origin: FindOrigin) -> None:
+        self._notebook.add(CompiledOutput(self._watcher.tensor_refs([tensor]), find_origin))
+
+    def lifted(self) -> contextlib.AbstractContextManager[None]:
+        return self._interceptor.lifted()
+
+    def _note_call(
+        self,
+        op: str,
+        func: Function,
+        args: Args,
+        kwargs: Kwargs,
+        writes: bool,
+        sealed: bool = False,
+    ) -> Any:
+        if self._backwards_running[-1:] == [len(self._modules_running)]:
+            return func(*args, **kwargs)  # part of a node, and its operands are gradients
+        self._calls += 1
+        # When backward ends, the engine puts back the profiler's state that it began with.
+        if self._is_past_limit() and self._notebook.is_open and not self._backwards_running:
+            self._on_limit()
+        if not self._notebook.is_open:
+            return func(*args, **kwargs)
+        operands = tensors_in((args, kwargs))
+        first_node, storages = next_sequence_number(), self._watcher.of(operands)
+        gpu = self._watcher.gpu
+        stream = current_stream_id(gpu) if gpu else None
+        line = region_line(self._called[-1]) if op == COMPILED and self._called else current_line()
+        self.settings.note_call(op, args, kwargs)
+        call = TorchCall(op, line, first_node, storages, stream, sealed)
+        versions = _versions(operands) if writes else []
+        with self._notebook.during(call):
+            try:
+                result = func(*args, **kwargs)
+            finally:
+                call.end_node = next_sequence_number()
+            call.outputs = self._watcher.of(find_tensors(result) if sealed else tensors_in(result))
+            if versions:
+                changed = map(operator.ne, versions, _versions(operands))
+                call.written = self._watcher.of(itertools.compress(operands, changed))
+        if operands:  # a call without any may be one half of a switch, such as `no_grad`
+            interrupts.check()
+        return result
+
+    def _is_past_limit(self) -> bool:
+        return self._calls > MAX_CALLS
+
+    def on_module(self, call: Function, args: Args, kwargs: Kwargs) -> Any:
+        module = args[0]
+        if not self._follows_deepspeed and "deepspeed" in sys.modules:
+            self._follows_deepspeed = self._interceptor.follow_deepspeed(
+                self._on_engine_step, self._on_zero_gather, self._on_zero_reduce
+            )
+        # In backward, a graph module is the compiled backward itself and recomputes nothing.
+        if not self._notebook.is_open or (
+            self._backwards_running and isinstance(module, torch.fx.GraphModule)
+        ):
+            return call(*args, **kwargs)
+        arguments = []
+        if is_outermost := not self._modules_running and not self._backwards_running:
+            if self.owners.name_of(module) is None:
+                self.owners.adopt(module)
+            arguments = self._watcher.of(find_tensors((args[1:], kwargs)))
+        name = self.owners.name_of(module)
+        self.settings.note_module(module, name, is_outermost)
+        if self.owners.has_fsdp and name is not None:
+            self.owners.count_gathered(module, name)
+        bucket_bytes, has_fsdp = _bucket_bytes(module), self.owners.has_fsdp
+        allocates_unseen = bucket_bytes is not None or (has_fsdp and distributed.is_fsdp(module))
+        scope = ModuleScope(
+            self._module() if name is None else name,
+            arguments,
+            bucket_bytes,
+            is_inference=is_outermost and not torch.is_grad_enabled(),
+            source=current_line() if allocates_unseen else None,
+        )
+        self._called.append(module)
+        try:
+            result = self._run_in(scope, call, args, kwargs)
+        finally:
+            self._called.pop()
+        interrupts.check()
+        return result
+
+    def _module(self) -> str:
+        return self._modules_running[-1] if self._modules_running else ""
+
+    def _scoped(self, function: Function) -> Function:
+        """The function, such that its second run, in backward, is seen and has its module."""
+        scope = ModuleScope(self._module(), [])
+        return lambda *args, **kwargs: self._run_in(scope, function, args, kwargs)
+
+    def _run_in(self, scope: ModuleScope, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        mode = self._interceptor.mode
+        # Function modes are off inside backward, and a recomputation needs ours.
+        is_blind = self._backwards_running and not has_mode(mode)
+        self._modules_running.append(scope.module)
+        try:
+            with self._notebook.during(scope), mode if is_blind else contextlib.nullcontext():
+                return function(*args, **kwargs)
+        finally:
+            self._modules_running.pop()
+
+    def _on_backward(self, run: Function, args: Args, kwargs: Kwargs) -> Any:
+        if not self._notebook.is_open:
+            return run(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if not self._backwards_running:
+                self.owners.census()
+                if self.owners.has_fsdp:  # its shards' gradients reach no hook
+                    stack.callback(self.owners.census)
+            accumulates = kwargs.get("accumulate_grad", False)
+            saved = self._hooks.attach(args[0], accumulates, bool(self._backwards_running), stack)
+            stack.enter_context(self._notebook.during(saved))
+            stack.enter_context(self._interceptor.blind())
+
+            def backward() -> Any:
+                # All nodes run on one thread, so that the trace has them in one order.
+                with (
+                    self._interceptor.on_this_thread(),
+                    torch.autograd.set_multithreading_enabled(False),
+                ):
+                    return run(*args, **kwargs)
+
+            is_outermost = not self._backwards_running
+            self._backwards_running.append(len(self._modules_running))
+            try:
+                if is_outermost and self._watcher.gpu:
+                    # As without us, because cuBLAS takes a workspace for each thread.
+                    return run_on_engine_thread(self._watcher.gpu, run, backward)
+                return backward()
+            finally:
+                self._backwards_running.pop()
+
+    def _on_engine_step(self, step: Function, args: Args, kwargs: Kwargs) -> Any:
+        return step(*args, **kwargs)
+
+    def _on_zero_gather(self, gather: Function, args: Args, kwargs: Kwargs) -> Any:
+        with self._notebook.during(Transfer("all_gather")):
+            return gather(*args, **kwargs)
+
+    def _on_zero_reduce(self, reduce: Function, args: Args, kwargs: Kwargs) -> Any:
+        if not self._notebook.is_open:
+            return reduce(*args, **kwargs)
+        optimizer = args[0]
+        with overrides_off():
+            ready = [(weight, weight.grad) for weight in find_tensors(args[1:])]
+        self.owners.count_gradients(ready)
+        del ready  # ZeRO frees the gradient
+        with self._notebook.during(Transfer("reduce")):
+            result = reduce(*args, **kwargs)
+            self.owners.count_zero(optimizer)
+        return result
+
+    def _after_step(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
+        self.settings.note_optimizer(args[0])
+        if self._notebook.is_open:
+            self.owners.count_optimizer(args[0])
+        return original(*args, **kwargs)
+
+
+def _bucket_bytes(module: torch.nn.Module) -> int | None:
+    if not isinstance(module, DistributedDataParallel):
+        return None
+    if module.gradient_as_bucket_view:
+        return 0
+    with overrides_off():
+        return sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    with overrides_off():
+        return [version_of(tensor) for tensor in tensors]
+
+
+def _listed(tensors: Any) -> list[Any]:
+    if isinstance(tensors, dict):
+        return list(tensors.values())
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]

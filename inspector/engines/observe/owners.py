@@ -1,0 +1,161 @@
+"""The names of modules and weights, and which storages belong to them and to optimizers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from inspector.engines.observe import shards
+from inspector.engines.observe.annotations import Label, Labels, RangeAnnotations
+from inspector.engines.observe.names import named_modules
+from inspector.engines.observe.storage_watcher import StorageWatcher
+from inspector.runtime.tensors import contents, find_tensors
+from inspector.torch_compat import distributed, zero
+from inspector.torch_compat.tensors import overrides_off
+
+_Entries = Iterator[tuple[Tensor | None, Label]]
+
+
+class Owners:
+    """Holds everything weakly. Whatever has several names keeps its first."""
+
+    def __init__(
+        self,
+        model: Module | None,
+        watcher: StorageWatcher,
+        notebook: RangeAnnotations,
+        is_plain: bool,
+    ) -> None:
+        """With `is_plain`, names leave wrappers out."""
+        self._watcher, self._notebook, self._is_plain = watcher, notebook, is_plain
+        self.has_fsdp = False
+        # By the prefix of their names.
+        self._roots = {} if model is None else {"": weakref.ref(model)}
+        self._modules: dict[int, tuple[weakref.ref[Module], str]] = {}
+        self._weights: dict[int, Label] = {}  # by id, as of the last census
+        self._leaves: dict[int, Label] = {}
+
+    @property
+    def model(self) -> Module | None:
+        return self._roots[""]() if "" in self._roots else None
+
+    def name_of(self, module: Module) -> str | None:
+        known = self._modules.get(id(module))
+        return known[1] if known and known[0]() is module else None
+
+    def adopt(self, module: Module) -> None:
+        """Take in a module that the step calls beside the model: a loss, a teacher, a wrapper."""
+        self._add_root(module)
+        self.census()
+
+    def _add_root(self, module: Module, may_be_model: bool = False) -> str:
+        self._roots = {prefix: root for prefix, root in self._roots.items() if root() is not None}
+        kind = type(module).__name__
+        prefix, count = "" if may_be_model and "" not in self._roots else f"<{kind}>", 1
+        while prefix in self._roots:
+            count += 1
+            prefix = f"<{kind} {count}>"
+        self._roots[prefix] = weakref.ref(module)
+        return prefix
+
+    def is_weight(self, leaf: Tensor) -> bool:
+        return id(leaf) in self._weights
+
+    def label_of(self, leaf: Tensor) -> Label:
+        """Its name and module, in a label that has no category yet."""
+        unowned = Label(None, f"<leaf {len(self._leaves) + 1}>")
+        return self._weights.get(id(leaf)) or self._leaves.setdefault(id(leaf), unowned)
+
+    def census(self, optimizers: Iterable[Optimizer] = ()) -> None:
+        """Label what modules and optimizers own. Lazy modules and updates bring new storages."""
+        self._note(self._of_modules())
+        for optimizer in optimizers:
+            self.count_optimizer(optimizer)
+
+    def count_gathered(self, module: Module, path: str) -> None:
+        """As a module begins, FSDP has put whole weights in the place of its shards."""
+        if weights := list(module.named_parameters(path, recurse=False)):
+            self._note(
+                (weight, self._weights.get(id(weight)) or Label("parameter", name, path))
+                for name, weight in weights
+            )
+
+    def count_optimizer(self, optimizer: Optimizer) -> None:
+        self._note(self._of_optimizer(optimizer))
+
+    def count_zero(self, optimizer: object) -> None:
+        self._note(shards.zeros_storages(optimizer))
+
+    def count_leaves(self, leaves: Iterable[Tensor]) -> None:
+        unowned = [leaf for leaf in leaves if not self.is_weight(leaf)]
+        self._note(entry for leaf in unowned for entry in _with_gradient(leaf, self.label_of(leaf)))
+
+    def count_gradients(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
+        """Of the results of `autograd.grad`, only those for weights are gradients."""
+        self._note(
+            (gradient, self.label_of(leaf)._replace(category="gradient"))
+            for leaf, gradient in pairs
+            if isinstance(leaf, torch.nn.Parameter)
+        )
+
+    def _note(self, entries: _Entries) -> None:
+        with overrides_off():
+            labelled = [
+                (storage_ref, label)
+                for tensor, label in entries
+                if tensor is not None
+                for storage_ref in self._watcher.of([tensor])
+            ]
+        self._notebook.add(Labels(labelled))
+
+    def _of_modules(self) -> _Entries:
+        self._modules, self._weights = {}, {}
+        found = []
+        for prefix, reference in self._roots.items():
+            root = reference()
+            for path, module in () if root is None else named_modules(root, prefix, self._is_plain):
+                if id(module) not in self._modules:
+                    self._modules[id(module)] = (weakref.ref(module), path)
+                    found.append((path, module))
+        for unit in (module for _, module in found if distributed.is_fsdp(module)):
+            self.has_fsdp = True
+            for weight, label in shards.managed_weights(unit, self.name_of):
+                self._weights[id(weight)] = label
+                yield from _with_gradient(weight, label)
+                yield from shards.hidden_storages(weight, label)
+        for path, module in found:
+            for name, weight in module.named_parameters(path, recurse=False):
+                label = self._weights.setdefault(id(weight), Label("parameter", name, path))
+                yield from _with_gradient(weight, label)
+                yield zero.shard_of(weight), label
+                yield from ((scale, label) for scale in shards.scales_of(weight))
+            for name, buffer in module.named_buffers(path, recurse=False):
+                yield buffer, Label("buffer", None, path, name)
+            yield from shards.offloaded_weights(module, path)
+
+    def _of_optimizer(self, optimizer: Optimizer) -> _Entries:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                label = self.label_of(weight)
+                yield from _with_gradient(weight, label._replace(category="parameter"))
+                state = optimizer.state.get(weight, {})
+                for key, value in state.items() if isinstance(state, dict) else [("state", state)]:
+                    for tensor in find_tensors(value):
+                        yield tensor, label._replace(category="optimizer_state", name=str(key))
+        # Such as a learning rate, or copies of the weights that it keeps beside its state.
+        others = {k: v for k, v in vars(optimizer).items() if k not in ("state", "param_groups")}
+        options = [v for group in optimizer.param_groups for k, v in group.items() if k != "params"]
+        for item in contents((others, options), object_depth=0):
+            if isinstance(item, Tensor):
+                yield item, Label("optimizer_state")
+
+
+def _with_gradient(leaf: Tensor, label: Label) -> _Entries:
+    yield leaf, label
+    if not torch.nn.parameter.is_lazy(leaf) and leaf.is_leaf:
+        yield leaf.grad, label._replace(category="gradient")

@@ -1,0 +1,395 @@
+"""Reading the trace and the notes from start to end, and following the data through them."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from inspector.engines.observe import annotations as notes
+from inspector.engines.observe.addresses import AddressSpace
+from inspector.engines.observe.allocations import Block, StepLog, TrackedOp
+from inspector.engines.observe.caches import CacheFinder
+from inspector.engines.observe.categories import (
+    apply_label,
+    apply_role,
+    pass_on_weights,
+    phase_by_data,
+    settle_labels,
+)
+from inspector.engines.observe.exchanges import note_exchange, transfer, transfer_in
+from inspector.engines.observe.order import NodeMakers, Phases
+from inspector.engines.observe.origins import COMPILED, COMPILING
+from inspector.engines.observe.tasks import EngineTask
+from inspector.results.notices import notice
+from inspector.results.schema import Phase
+from inspector.runtime.meters.base import Meter
+from inspector.torch_compat.autograd import ACCUMULATE_GRAD
+from inspector.torch_compat.profiler import OPTIMIZER_RANGES, Entered, Memory
+
+_BACKWARD_CALLS = ("backward", "grad")
+_MIN_GARBAGE_BYTES = 1024  # less is a loss or a counter, which could pile up for ever
+_MIN_OFFLOADED_BYTES = 1024
+
+
+class Context(NamedTuple):
+    """Where in the step the trace is."""
+
+    phase: Phase | None = None
+    module: str | None = None
+    source: str | None = None
+    op: TrackedOp | None = None
+    enclosing: TrackedOp | None = None  # a region or a node, around the module that is running
+    task: EngineTask | None = None
+    recomputing: bool = False
+    is_ddp: bool = False
+
+
+class _Range(NamedTuple):
+    context: Context
+    leave: Callable[[], None] | None = None
+    name: str | None = None
+
+
+def replay(
+    trace: Iterable[Entered | Memory | None],
+    notebook: notes.RangeAnnotations,
+    meter: Meter,
+    first: int,
+    resident: Mapping[int, int] | None = None,
+) -> StepLog:
+    """`first` is the number of the step's first autograd node, `resident` as `blocks_in_use`."""
+    return Replay(notebook, meter, first, resident or {}).run(trace)
+
+
+class Replay:
+    def __init__(
+        self,
+        notebook: notes.RangeAnnotations,
+        meter: Meter,
+        first_node: int,
+        resident: Mapping[int, int],
+    ) -> None:
+        self._notebook, self._device = notebook, meter.device
+        self._log = StepLog()
+        self._caches = CacheFinder()
+        self._space = AddressSpace(self._log, meter, resident)
+        self._phases = Phases()
+        self._makers = {False: NodeMakers(first_node), True: NodeMakers(0)}  # by `on_engine_thread`
+        self._known_weights: dict[str | None, notes.Labels] = {}  # since which census
+        self._ranges = [_Range(Context())]
+        # The engine still works for a node after the node's range has ended: it sums, and frees.
+        self._lingering: Context | None = None
+        self._collection: notes.Collection | None = None
+        self._is_exchanging = False  # what is allocated then is the backend's
+        self._garbage: list[Block] = []
+        self._survivors: list[Block] = []  # of the latest backward
+        self._unclaimed: Block | None = None  # the latest allocation, if no line made it
+        self._hidden_bucket_bytes: int | None = None  # 0 once a backward has shown them
+        self._has_begun = False  # pinned memory that is seen until then was there before
+        self._paused: dict[str | None, _Range] = {}  # open as the last piece ended
+
+    def run(self, trace: Iterable[Entered | Memory | None]) -> StepLog:
+        self.feed(trace)
+        self._space.settle_borrowed()
+        return self.finish()
+
+    def feed(self, trace: Iterable[Entered | Memory | None]) -> None:
+        ranges = self._ranges
+        for event in trace:
+            if event is None:
+                if len(ranges) > 1 and (leave := ranges.pop().leave):
+                    leave()
+            elif isinstance(event, Memory):
+                self._on_memory(event, self._lingering or ranges[-1].context)
+            elif paused := self._paused.pop(event.name, None):
+                ranges.append(paused)
+            elif isinstance(note := self._notebook.find(event.name), notes.Pause):
+                self._paused = {each.name: each for each in ranges if each.name}
+                del ranges[1:]
+            else:
+                context, leave, _ = self._enter(event, note, ranges[-1].context)
+                ranges.append(_Range(context, leave, None if note is None else event.name))
+
+    def leave_open_ranges(self) -> None:
+        """The trace does not go on where it paused."""
+        while self._paused:
+            if leave := self._paused.popitem()[1].leave:
+                leave()
+        self._end_task()
+        self._phases.decide(self._phases.latest)
+
+    def finish(self) -> StepLog:
+        self.leave_open_ranges()
+        settle_labels(self._log)
+        self._report_garbage()
+        if self._hidden_bucket_bytes:
+            self._notice("hidden_buckets", bytes=self._hidden_bucket_bytes)
+        return self._log
+
+    def _on_memory(self, event: Memory, context: Context) -> None:
+        if event.device != self._device:
+            if event.nbytes > 0 and event.device.type != "cpu":
+                self._log.other_devices.add(event.device)
+            return
+        log = self._log
+        log.allocated_bytes = max(log.allocated_bytes, event.allocated_bytes)
+        log.reserved_bytes = max(log.reserved_bytes, event.reserved_bytes)
+        if event.nbytes < 0:
+            self._free(event.address, context)
+        elif event.nbytes and not (self._collection and self._collection.after_block):
+            block = self._space.allocate(event.address, event.nbytes, self._op_at(context))
+            # Only an extension or torch itself allocates inside a module and outside any op.
+            block.computed = context.op is None and context.module is not None
+            block.is_exchanged = self._is_exchanging or (context.op is None and context.is_ddp)
+            self._unclaimed = None if context.source else block
+
+    def _free(self, address: int, context: Context) -> None:
+        if self._collection and not self._collection.is_full:
+            if (block := self._space.alive.get(address)) and block.maker:
+                self._garbage.append(block)
+            if self._collection.after_block:
+                return
+        block = self._space.free(address, self._op_at(context))
+        if block and context.task:
+            context.task.freed.append(block)
+
+    def _report_garbage(self) -> None:
+        by_line: collections.Counter[tuple[str | None, str | None]] = collections.Counter()
+        for block in self._garbage:
+            assert block.maker
+            by_line[block.maker.name, block.maker.source] += block.nbytes
+        if by_line.total() >= _MIN_GARBAGE_BYTES:
+            op, source = by_line.most_common(1)[0][0]
+            maker = f"{op} at {source}" if op and source else "code outside any torch call"
+            self._notice("collected_cycles", bytes=by_line.total(), maker=maker)
+
+    def _op_at(self, context: Context) -> TrackedOp:
+        if context.op:
+            return context.op
+        # An optimizer's closure runs a whole forward inside its range.
+        phase = self._phases.latest if context.phase in (None, "optimizer") else context.phase
+        between = TrackedOp(None, context.module, context.source, phase, context.recomputing)
+        if self._phases.undecided and context.phase is None:
+            self._phases.undecided.append(between)
+        return between
+
+    def _enter(self, event: Entered, note: notes.Note | None, context: Context) -> _Range:
+        if context.op and context.op.name in (COMPILED, COMPILING) and event.is_node:
+            return self._enter_compiled(event, context.op, context)
+        if event.is_node:
+            return self._enter_node(event, context)
+        if note is not None:
+            return self._enter_note(note, context, self._makers[event.on_engine_thread])
+        if event.name.startswith(OPTIMIZER_RANGES):
+            self._end_task()
+            self._phases.latest = "optimizer"
+            return _Range(Context("optimizer", source=context.source, task=context.task))
+        if sending := transfer_in(event.name, self._op_at(context)):
+            return self._enter_transfer(sending, context)
+        return _Range(context)
+
+    def _enter_compiling(self, context: Context) -> _Range:
+        self._notice("compiled_here")
+        op = dataclasses.replace(self._op_at(context), name=COMPILING, is_running=True, made=[])
+        op.phase = op.phase or self._phases.latest
+        return _Range(context._replace(op=op), lambda: setattr(op, "is_running", False))
+
+    def _enter_transfer(self, op: TrackedOp, context: Context) -> _Range:
+        self._end_task()
+        return _Range(context._replace(op=op, task=None))
+
+    def _enter_note(self, note: notes.Note, context: Context, makers: NodeMakers) -> _Range:
+        of_tensors, task = self._space.of_tensors, (self._lingering or context).task
+        match note:
+            case notes.TorchCall():
+                return self._enter_call(note, context, makers)
+            case notes.ModuleScope():
+                return self._enter_scope(note, context)
+            case notes.BackwardPass():
+                self._space.note_backward()
+                self._note_offloading(note.offloaded)
+                self._of_storages(note.offloaded, context)
+                for block in of_tensors(note.saved):
+                    block.is_saved = True
+                return _Range(context, self._end_task if context.task else self._end_backward)
+            case notes.IncomingGradients():
+                self._end_task()
+                for block in of_tensors(note.gradients):
+                    block.flows, block.added_into = True, None
+            case notes.Contribution() if task:
+                task.contribute(note.label, of_tensors(note.gradient))
+            case notes.Accumulated() if task:
+                task.accumulate(note.label, of_tensors(note.leaf), of_tensors(note.gradient))
+            case notes.Exchange():
+                self._exchange(note, self._lingering or context)
+                self._is_exchanging = True
+                return _Range(context, lambda: setattr(self, "_is_exchanging", False))
+            case notes.Transfer():
+                around = self._op_at(self._lingering or context)
+                return self._enter_transfer(transfer(note.op, around.module, around), context)
+            case notes.Compiling():
+                return self._enter_compiling(context)
+            case notes.CompiledOutput():
+                for block in of_tensors(note.tensor):
+                    if block.maker is context.op:
+                        block.find_origin = block.find_origin or note.find_origin
+            case notes.Collection():
+                self._collection = note
+                return _Range(context, lambda: setattr(self, "_collection", None))
+            case notes.Labels():
+                self._label(note, context)
+            case notes.Released() if self._space.is_unreported(note.address):
+                self._free(note.address, self._lingering or context)
+        return _Range(context)
+
+    def _enter_scope(self, scope: notes.ModuleScope, context: Context) -> _Range:
+        self._end_task()
+        for block in self._of_storages(scope.arguments, context):
+            block.is_argument = True
+        if self._hidden_bucket_bytes is None:
+            self._hidden_bucket_bytes = scope.hidden_bucket_bytes
+        self._has_begun = True
+        backward = context.phase == "backward"
+        self._caches.enter(scope.is_inference)
+        return _Range(
+            Context(
+                "backward" if backward else "forward",
+                scope.module,
+                scope.source,
+                enclosing=context.op or context.enclosing,
+                task=context.task,
+                recomputing=backward,
+                is_ddp=scope.hidden_bucket_bytes is not None,
+            ),
+            self._caches.leave,
+        )
+
+    def _exchange(self, exchange: notes.Exchange, context: Context) -> None:
+        """Nothing else shows DDP's buckets, if they were there before."""
+
+        def blocks(tensors: list[notes.TensorRef]) -> list[Block]:
+            return self._of_storages([each.as_storage() for each in tensors], context)
+
+        note_exchange(exchange.gathers, blocks(exchange.written), blocks(exchange.read))
+        if context.phase == "backward":
+            self._hidden_bucket_bytes = 0
+
+    def _note_offloading(self, storage_refs: Iterable[notes.StorageRef]) -> None:
+        on_cpu = [each for each in storage_refs if each.device.type == "cpu" and each.shape]
+        if self._device.type != "cpu" and sum(e.nbytes for e in on_cpu) >= _MIN_OFFLOADED_BYTES:
+            self._log.other_devices.add(on_cpu[0].device)
+
+    def _label(self, labels: notes.Labels, context: Context) -> None:
+        self._note_offloading(storage_ref for storage_ref, _ in labels.entries)
+        for storage_ref, label in labels.entries:
+            if storage_ref.device != self._device:
+                continue
+            is_new = not (self._space.knows(storage_ref.address) or storage_ref.is_pinned)
+            apply_label(self._of_storages([storage_ref], context)[0], label)
+            if label.category == "parameter":
+                self._known_weights.setdefault(label.parameter, labels)
+            was_known = self._known_weights.get(label.parameter, labels) is not labels
+            if is_new and was_known and label.category == "gradient":
+                self._notice("other_thread")
+
+    def _of_storages(self, storage_refs: list[notes.StorageRef], context: Context) -> list[Block]:
+        storage_refs = [each for each in storage_refs if each.device == self._device]
+        for each in storage_refs:
+            if each.is_pinned and self._has_begun and not self._space.knows(each.address):
+                block = self._space.allocate(each.address, each.nbytes, self._op_at(context))
+                block.is_pinned = True
+        blocks = list(map(self._space.of_storage, storage_refs))
+        for block, storage_ref in zip(blocks, storage_refs, strict=True):
+            apply_role(block, storage_ref.role, in_backward=context.phase == "backward")
+        return blocks
+
+    def _enter_call(self, call: notes.TorchCall, context: Context, makers: NodeMakers) -> _Range:
+        """A call inside a region belongs to the region's op."""
+        phase = "backward" if call.op in _BACKWARD_CALLS and not context.op else context.phase
+        op = context.op or TrackedOp(
+            call.op, context.module or "", call.source, phase, context.recomputing, call.stream
+        )
+        op.is_running = self._has_begun = True
+        op.source = op.source or call.source
+        op.uses_weights = op.uses_weights or call.sealed
+        makers.claim(call.first_node, context.op or context.enclosing or op)
+        for block in self._of_storages(call.operands, context):
+            op.reads.append(block)
+            block.first_reader = block.first_reader or op
+            op.uses_weights = op.uses_weights or block.has_weights
+
+        def leave() -> None:
+            makers.claim(call.end_node, op)
+            self._of_storages(call.outputs, context)
+            # `torch.load` makes a storage unseen, and then uses it or wraps it in an empty tensor.
+            is_wrapping = call.op == "empty" and not call.outputs
+            if (
+                (block := self._unclaimed)
+                and block.maker
+                and (is_wrapping or block in op.reads[-1:])
+            ):
+                block.maker.source = call.source
+            self._unclaimed = None
+            op.written += self._of_storages(call.written, context)
+            if op is not context.op:
+                self._finish(op, any(output.role == "computed" for output in call.outputs))
+
+        return _Range(context._replace(phase=phase, source=call.source, op=op), leave)
+
+    def _finish(self, op: TrackedOp, differentiable: bool) -> None:
+        op.has_history = differentiable
+        if differentiable and op.phase != "backward":
+            op.phase = "forward"
+        op.phase = op.phase or phase_by_data(op, self._phases.latest)
+        if op.phase is None:
+            self._phases.undecided.append(op)
+        else:
+            self._phases.decide(op.phase)
+        if op.phase == "optimizer":
+            op.module = None
+        pass_on_weights(op)
+        self._caches.note(op)
+        op.operands = tuple(op.reads) if op.phase != "optimizer" else ()
+        op.is_running, op.reads, op.made, op.written = False, [], [], []
+
+    def _enter_compiled(self, node: Entered, op: TrackedOp, context: Context) -> _Range:
+        """The compiler runs backward nodes while it traces, but never `AccumulateGrad`."""
+        if node.name == ACCUMULATE_GRAD:
+            op.phase = "forward"
+            self._notice("compiled_backward", source=op.source)
+        return _Range(context)
+
+    def _enter_node(self, event: Entered, context: Context) -> _Range:
+        self._end_task()
+        self._phases.decide("backward")
+        op = TrackedOp(event.name, None, context.source, "backward", is_running=True)
+        makers = self._makers[event.on_engine_thread]
+        if 0 <= event.sequence < makers.first:
+            self._notice("earlier_forward")
+        elif maker := makers.maker_of(event.sequence):
+            op.module, op.source, op.stream = maker.module, maker.source, maker.stream
+            op.forward = maker
+        task = EngineTask(op, is_nested=context.task is not None)
+        inner = Context("backward", op.module, op.source, op, task=task)
+
+        def linger() -> None:
+            self._end_task()
+            self._lingering = inner
+
+        return _Range(inner, linger)
+
+    def _end_backward(self) -> None:
+        self._end_task()
+        earlier, self._survivors = self._survivors, list(self._space.alive.values())
+        for block in (*earlier, *self._survivors):
+            block.outlived_backward = not block.is_freed
+
+    def _end_task(self) -> None:
+        if self._lingering and self._lingering.task:
+            self._lingering.task.finish()
+        self._lingering = None
+
+    def _notice(self, code: str, **fields: str | int | None) -> None:
+        self._log.notices[notice(code, **fields)] = None

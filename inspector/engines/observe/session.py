@@ -1,0 +1,251 @@
+"""Deciding, as a script goes, what is recorded and when it has been watched for long enough."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+from torch.optim import Optimizer
+
+from inspector.emulation import caveats, emulated_gpu
+from inspector.engines.observe.counters import Usage
+from inspector.engines.observe.cycles import collections_noted
+from inspector.engines.observe.document import Findings, assemble, is_memory_error
+from inspector.engines.observe.endings import Stopped, Terminated
+from inspector.engines.observe.leaks import LeakFinder, Piles, unexplained_growth
+from inspector.engines.observe.recording import ScriptRecording
+from inspector.engines.observe.script_observer import ScriptObserver
+from inspector.engines.observe.steps import Schedule, Steps
+from inspector.results.notices import Notice, notice
+from inspector.results.run import Run
+from inspector.runtime import interrupts
+from inspector.runtime.host_memory import collector_paused
+from inspector.runtime.interception.patches import profilers_announced
+from inspector.runtime.meters.nvml import has_driver
+from inspector.runtime.ranks.joining import lone_rank_refused
+from inspector.runtime.ranks.placement import Placement
+from inspector.runtime.ranks.playing import played_rank, playing
+from inspector.runtime.ranks.tensor_parallel import tensor_parallel_ranks, undivided_heads
+from inspector.torch_compat.calls import COMPILER
+
+MAX_CALLS = 1_200_000  # in detail, over the whole script
+_MAX_EVALUATION_CALLS = 100_000
+_MAX_SECONDS = 2  # of one stretch without detail: on the CPU, the profiler keeps its events
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Session:
+    def __init__(
+        self,
+        script: str,
+        total: int | None,
+        played: Placement | None,
+        abort: Callable[[], None],
+        may_unwind: bool,
+    ) -> None:
+        """`total` is the number of steps to watch. `abort` is for a script that will not stop, and
+        for one whose handlers must not run."""
+        self._script, self._total, self._abort = script, total, abort
+        self._may_unwind = may_unwind
+        self._placement = played
+        self._recording = recording = ScriptRecording()
+        self._observer = ScriptObserver(recording.watcher, recording.notebook, self)
+        self._steps, self._schedule, self._leaks = Steps(), Schedule(total), LeakFinder()
+        self._stack = contextlib.ExitStack()
+        self._process: int | None = os.getpid()
+        self._usage: Usage | None = None  # since the latest update
+        self._piles: Piles | None = None  # at the latest update
+        self._updated: set[int] = set()  # ids of optimizers
+        self._calls = 0
+        self._resumed_at = time.monotonic()
+        self._is_window = True  # the step is in detail from its start
+        self._evaluation_ends: int | None = None  # at so many calls; only the first is in detail
+        self._notices: dict[Notice, None] = {}
+        self._visible: str | None = None
+        self._run: Run | None = None
+        self.is_waiting = True
+        self.has_stopped_script = False
+
+    def begin(self) -> None:
+        # It takes references to parts of torch as it loads, which must not be our replacements.
+        with collector_paused():  # it would walk all that is imported, several times over
+            importlib.import_module(COMPILER)
+        enter, recording = self._stack.enter_context, self._recording
+        for number in (signal.SIGINT, signal.SIGTERM):
+            enter(interrupts.deferred(catchable=True, number=number))
+        self._caveats = enter(caveats.collected())
+        enter(playing(self._placement) if self._placement else lone_rank_refused())
+        enter(recording.peaks.installed())
+        enter(profilers_announced(self._step_aside))
+        enter(collections_noted(recording.notebook))
+        enter(self._leaks.installed())
+        enter(self._observer.installed())
+        recording.note_refusals_on_gpus()
+        # The profiler starts a GPU's driver, which then reads CUDA_VISIBLE_DEVICES for good.
+        if emulated_gpu() or not has_driver():
+            self.on_first_call()
+
+    def on_first_call(self) -> None:
+        self.is_waiting, self._visible = False, os.environ.get(_VISIBLE)
+        if self._is_on:
+            self._recording.resume(True, self._steps.current)
+
+    def on_many_calls(self) -> None:
+        with self._paused():
+            self._resume()
+
+    def on_forward(self, is_evaluation: bool) -> None:
+        self.on_work()
+        if self._recording.is_in_detail or not self._is_on:
+            return
+        is_first = is_evaluation and self._evaluation_ends is None
+        if is_first or time.monotonic() - self._resumed_at > _MAX_SECONDS:
+            with self._paused():
+                if is_first:
+                    self._evaluation_ends = self._calls + _MAX_EVALUATION_CALLS
+                self._resume()
+
+    def on_work(self) -> None:
+        """The last step has been left to end as usual, with its logging."""
+        if self._is_done and self._is_on:
+            self.has_stopped_script = True
+            self._conclude(None)
+            if not self._may_unwind:
+                self._abort()
+            raise Stopped
+
+    def on_update(self, optimizers: list[Optimizer]) -> None:
+        if self.has_stopped_script:  # it has caught `Stopped`, and trains on
+            self._abort()
+        self.on_work()
+        if not self._is_on:
+            return
+        recording, steps, updated = self._recording, self._steps, set(map(id, optimizers))
+        self._updated |= updated
+        if steps.begins_anew(updated):
+            self._end_step()
+            self.on_work()
+        with self._paused():
+            usage, self._usage = self._usage, None
+            is_whole = self._is_window and recording.is_in_detail
+            self._piles = self._leaks.piles_of(recording.replay) if is_whole else None
+            if recording.is_in_detail:
+                recording.replay.note_update()
+            self._note_caught_refusal()
+            if steps.note_update(updated, set(self._observer.owners.optimizers), usage):
+                self._end_step()
+            self._evaluation_ends = self._evaluation_ends and -1
+            self._resume()
+        with interrupts.held():
+            self._leaks.judge(recording.replay, steps.rows, recording.watcher.addresses)
+        if not self._is_window:
+            self._leaks.end_window()
+
+    def end(self, error: BaseException | None) -> Run | None:
+        """None means that no tensor was seen."""
+        try:
+            self._conclude(error)
+        finally:
+            with contextlib.suppress(KeyboardInterrupt, Terminated):  # too late to end anything
+                self._stack.close()
+        return self._run
+
+    def _conclude(self, error: BaseException | None) -> None:
+        if self._is_on and not self.is_waiting:
+            self._process = None
+            with collector_paused(), interrupts.held():
+                self._run = self._finish(error)
+
+    @property
+    def _is_done(self) -> bool:
+        return self._total is not None and len(self._steps.rows) >= self._total
+
+    @property
+    def _is_on(self) -> bool:
+        """It is not after the end, nor in a forked child."""
+        return os.getpid() == self._process
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """The block must call `_resume`, unless it ends the watching."""
+        with collector_paused(), interrupts.held():
+            device, usage = self._recording.device, self._recording.pause(self._steps.current)
+            if self._recording.device != device:
+                earlier = Usage(0, 0, 0) if device.type == "cpu" else None
+                self._steps.rows = [earlier for _ in self._steps.rows]
+                self._usage = None
+                self._leaks.reset()
+            self._usage = self._usage.followed_by(usage) if self._usage and usage else usage
+            calls = self._observer.take_calls()
+            self._calls += calls if self._recording.is_in_detail else 0
+            yield
+
+    def _resume(self) -> None:
+        is_wanted = self._is_window or self._calls < (self._evaluation_ends or 0)
+        if is_wanted and self._calls > MAX_CALLS:
+            self._notices[notice("too_many_calls", calls=MAX_CALLS)] = None
+        self._recording.resume(is_wanted and self._calls <= MAX_CALLS, self._steps.current)
+        self._resumed_at = time.monotonic()
+
+    def _end_step(self) -> None:
+        self._steps.end_round()
+        self._leaks.note_step(self._piles, self._steps.rows[-1], self._recording.watcher.addresses)
+        self._is_window = self._schedule.wants_detail(self._steps.rows)
+
+    def _note_caught_refusal(self) -> None:
+        if self._recording.refusal:
+            if not any(each.code == "caught_out_of_memory" for each in self._notices):
+                self._notices[notice("caught_out_of_memory", step=self._steps.current)] = None
+            self._recording.forget_refusal()
+
+    def _step_aside(self) -> None:
+        """Torch allows one profiler at a time, and the script's own comes first."""
+        if self._recording.may_profile and self._is_on:
+            if self.is_waiting:
+                self.on_first_call()
+            with self._paused():
+                self._recording.may_profile = False
+                self._resume()
+            is_cpu = self._recording.device.type == "cpu"
+            code = "own_profiler_on_cpu" if is_cpu else "own_profiler"
+            self._notices[notice(code, step=self._steps.current)] = None
+
+    def _finish(self, error: BaseException | None) -> Run | None:
+        recording, steps, owners = self._recording, self._steps, self._observer.owners
+        recording.follows_refusal = is_memory_error(error)
+        with self._paused():
+            if not is_memory_error(error):
+                self._note_caught_refusal()
+            refusal = recording.refusal
+            recording.catch_up(steps.current, refusal)
+            if recording.may_profile:  # for the owners of what has come since the last census
+                recording.resume(True, steps.current)
+                owners.search()
+                recording.pause(steps.current)
+        step = steps.current
+        steps.end_round()
+        leaks = self._leaks.leaks(steps.rows)
+        idle = [each for key, each in owners.optimizers.items() if key not in self._updated]
+        notices = [*self._notices, *([] if leaks else unexplained_growth(steps.rows))]
+        if idle and self.has_stopped_script:
+            notices.append(notice("idle_optimizer", optimizer=type(idle[0]).__name__))
+        if os.environ.get(_VISIBLE) != self._visible and has_driver():
+            notices.append(notice("late_visible_devices"))
+        notices += self._caveats.notices()
+        if played := played_rank():
+            notices += played.notices()
+        model = owners.model if isinstance(error, Exception) else None
+        if model is not None and (reason := undivided_heads(model, tensor_parallel_ranks(model))):
+            notices.insert(0, notice("undivided_heads", reason=reason))
+        for each in idle:  # its first step may have run out of memory
+            self._observer.settings.note_optimizer(each)
+        settings = self._observer.settings.on(recording.device, 0)
+        findings = Findings(
+            self._script, steps.rows, leaks, notices, self.has_stopped_script, settings
+        )
+        with self._observer.lifted():
+            return assemble(recording, owners, findings, error, refusal, step)

@@ -1,0 +1,75 @@
+"""The training step that `inspector track` makes up for a target."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from inspector.emulation import caveats, emulated_at
+from inspector.engines.observe.block import devices_of, track
+from inspector.results.errors import InspectorError, describe
+from inspector.results.notices import Notice, add_notices
+from inspector.results.result import document_of
+from inspector.results.run import Run
+from inspector.runtime.headroom import failing_allocations, is_out_of_memory
+from inspector.runtime.workloads.optimizers import OptimizerChoice
+from inspector.runtime.workloads.step import Step
+from inspector.torch_compat.source_lines import line_of
+
+
+class Training(NamedTuple):
+    optimizer: OptimizerChoice
+    warm_ups: int
+    micro_batches: int
+    is_compiled: bool
+
+
+def track_training(
+    step: Step,
+    training: Training,
+    notices: list[Notice],
+    progress: Callable[[str, int, int | None], None],
+) -> tuple[Run | None, InspectorError | None]:
+    """If memory runs out, there is both an error and a run that ends there."""
+    device = devices_of(step.model)[0]
+    optimizer = training.optimizer.make(step.model)
+    run = None
+    train = functools.partial(step.train, device, optimizer, training.micro_batches)
+    try:
+        with failing_allocations(device), caveats.ignored():  # the tracked step has the same
+            if training.is_compiled:  # the optimizer's first step may be the one to track
+                progress("Compiling", 0, None)
+                _warm_up(functools.partial(step.train, device, None), step.model, 1)
+            progress("Warming up", 0, None)
+            _warm_up(train, step.model, training.warm_ups)
+        progress("Tracking", 0, None)
+        with track(step.model, optimizer) as run, failing_allocations(device):
+            train()
+        add_notices(document_of(run), notices)
+    except InspectorError:
+        raise
+    except Exception as error:
+        message = f"The step raised {describe(error)}, at {line_of(error)}."
+        if is_out_of_memory(error):
+            remedy = "Use a smaller batch, or `inspector run`, whose step does not have to fit."
+            if emulated_at(device):
+                remedy += " To learn how much it needs, give a larger --gpu-memory."
+            return run, InspectorError(f"{message} {remedy}")
+        remedy = "Check that the model trains on these inputs, and with this --optimizer."
+        if step.wrapper and "find_unused_parameters" in str(error):
+            remedy = "Some weights get no gradient. Add --shard-set find_unused_parameters=true."
+        raise InspectorError(f"{message} {remedy}") from error
+    return run, None
+
+
+def _warm_up(train: Callable[[], None], model: torch.nn.Module, steps: int) -> None:
+    try:
+        for _ in range(steps):
+            train()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        model.zero_grad()  # the tracked step will show what filled the memory
