@@ -67,9 +67,9 @@ def track(
     with printing(as_json) as printer:
         with progress("Building the model") as report, contextlib.ExitStack() as stack:
             from inspector.engines.observe.training import Training, track_training
+            from inspector.results.optimizers import find_optimizer
             from inspector.runtime.ranks.sharding import Sharding
             from inspector.runtime.ranks.targets import rank_of_target
-            from inspector.runtime.workloads.optimizers import find_optimizer
 
             choice = find_optimizer(optimizer, optimizer_keywords)
 

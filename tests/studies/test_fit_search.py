@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import inspector
 from inspector import InspectorError
 from inspector.jobs.job import Job
-from inspector.runtime.workloads.optimizers import find_optimizer
+from inspector.results.optimizers import find_optimizer
+from inspector.runtime.workloads.optimizers import make_optimizer
 from inspector.studies.fit.job import JobOutcome, ModelStructure
 from inspector.studies.fit.largest import find_largest
 from inspector.studies.fit.pasting import Remedy
@@ -92,7 +93,7 @@ def test_a_modules_name_stays_text_in_the_lines_to_paste(name):
 
 @pytest.mark.parametrize("typed", ["adamw-fused", "adamw_torch_fused", "FusedAdamW"])
 def test_an_optimizer_as_users_name_it(typed):
-    optimizer = find_optimizer(typed).make(torch.nn.Linear(2, 2))
+    optimizer = make_optimizer(find_optimizer(typed), torch.nn.Linear(2, 2))
     assert type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]
 
 

@@ -12,10 +12,11 @@ from inspector.emulation import caveats, emulated_at
 from inspector.engines.observe.block import devices_of, track
 from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import Notice, add_notices
+from inspector.results.optimizers import OptimizerChoice
 from inspector.results.result import document_of
 from inspector.results.run import Run
 from inspector.runtime.headroom import failing_allocations, is_out_of_memory
-from inspector.runtime.workloads.optimizers import OptimizerChoice
+from inspector.runtime.workloads.optimizers import make_optimizer
 from inspector.runtime.workloads.step import Step
 from inspector.torch_compat.source_lines import line_of
 
@@ -35,7 +36,7 @@ def track_training(
 ) -> tuple[Run | None, InspectorError | None]:
     """If memory runs out, there is both an error and a run that ends there."""
     device = devices_of(step.model)[0]
-    optimizer = training.optimizer.make(step.model)
+    optimizer = make_optimizer(training.optimizer, step.model)
     run = None
     train = functools.partial(step.train, device, optimizer, training.micro_batches)
     try:

@@ -9,9 +9,9 @@ from inspector.jobs.job import Job
 from inspector.results import fit_schema
 from inspector.results.errors import InspectorError
 from inspector.results.notices import add_notices, notice
+from inspector.results.optimizers import find_optimizer
 from inspector.results.result import document_of
 from inspector.runtime.environment import describe_environment
-from inspector.runtime.workloads.optimizers import find_optimizer
 from inspector.studies.fit.bench import Bench
 from inspector.studies.fit.job import JobOutcome
 from inspector.studies.fit.pasting import Remedy

@@ -20,6 +20,7 @@ from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError, describe
 from inspector.results.files import without_stderr
 from inspector.results.notices import notice
+from inspector.results.optimizers import find_optimizer
 from inspector.results.run import Run
 from inspector.runtime.devices import parse_device
 from inspector.runtime.headroom import is_out_of_memory
@@ -30,7 +31,7 @@ from inspector.runtime.ranks.sharding import Sharding
 from inspector.runtime.ranks.targets import rank_of_target
 from inspector.runtime.tensors import find_tensors
 from inspector.runtime.workloads.generation import check_generates
-from inspector.runtime.workloads.optimizers import find_optimizer
+from inspector.runtime.workloads.optimizers import make_optimizer
 from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import Workload, build, load_factory
 from inspector.studies.fit.anatomy import anatomy_of, remedied
@@ -137,7 +138,7 @@ class Bench:
                 if anatomy:
                     stack.enter_context(remedied(step.model, job, anatomy))
                 choice = find_optimizer(job.optimizer, dict(job.optimizer_keywords))
-                optimizer = None if job.generate else choice.make(step.model)
+                optimizer = None if job.generate else make_optimizer(choice, step.model)
                 if job.generate:
                     check_generates(step)
                     step.model.eval()
