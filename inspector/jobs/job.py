@@ -22,19 +22,19 @@ class Job:
     shard_keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     generate: int | None = None
     gpu: str | None = None
-
-    # Only remedies set the rest.
-    expandable: bool = False
-    checkpointed: int = 0  # so many of the first blocks
-    offload: bool = False
-    chunk_loss: bool = False
-    chunk_tokens: bool = False
+    # The remedies that no field above stands for, by name, each with its parameter or True.
+    remedies: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def changed(self, **fields: Any) -> Job:
         return dataclasses.replace(self, **fields)
 
     def with_keywords(self, **keywords: Any) -> Job:
         return self.changed(keywords={**self.keywords, **keywords})
+
+    def with_remedies(self, **remedies: Any) -> Job:
+        """Add these remedies. A parameter of 0, False or None takes its remedy out."""
+        merged = sorted({**self.remedies, **remedies}.items())
+        return self.changed(remedies={name: value for name, value in merged if value})
 
     @property
     def key(self) -> str:

@@ -202,7 +202,7 @@ def test_offloading_takes_the_place_of_a_models_own_checkpoints(library):
         model.gradient_checkpointing_enable()
     anatomy = anatomy_of(Step(model.cuda(), (inputs.cuda(),)), torch.device("cuda"))
     base = Job("mine.py:build", {})
-    job = base.changed(checkpointed=2, offload=True)
+    job = base.with_remedies(checkpointed=2, offload=True)
     with remedied(model, job, anatomy):
         assert not is_on()
     assert is_on()

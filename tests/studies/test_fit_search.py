@@ -77,7 +77,7 @@ def test_a_modules_name_stays_text_in_the_lines_to_paste(name):
     blocks = [f"x{name}.{number}" for number in (0, 1, 3)] + [f"y{name}"]
     anatomy = ModelStructure(blocks, f"z{name}", [], 512, 512, True, True, False, None, None)
     base, asked = Job("a:b", {}), []
-    code = Remedy(base, base.changed(checkpointed=4, chunk_loss=True), anatomy).code()
+    code = Remedy(base, base.with_remedies(checkpointed=4, chunk_loss=True), anatomy).code()
 
     class Recorder:
         get_submodule = staticmethod(asked.append)

@@ -102,17 +102,19 @@ def _float_bytes(weight: torch.Tensor) -> int:
 def remedied(model: Any, job: Job, anatomy: ModelStructure) -> Iterator[None]:
     """As the pasted lines would. A factory may give the same model again, so it is undone."""
     with contextlib.ExitStack() as stack:
-        if job.checkpointed and anatomy.checkpointing_switch:
+        if job.remedies.get("checkpointed", 0) and anatomy.checkpointing_switch:
             for module in model.modules():
                 settings = {k: v for k, v in vars(module).items() if "checkpointing" in k}
                 stack.callback(vars(module).update, settings)
             getattr(model, anatomy.checkpointing_switch)()
-        for path in anatomy.blocks[: job.checkpointed]:
-            stack.enter_context(remedies.checkpoint(model.get_submodule(path), job.offload))
-        for path in anatomy.tokenwise if job.chunk_tokens else ():
+        for path in anatomy.blocks[: job.remedies.get("checkpointed", 0)]:
+            stack.enter_context(
+                remedies.checkpoint(model.get_submodule(path), "offload" in job.remedies)
+            )
+        for path in anatomy.tokenwise if "chunk_tokens" in job.remedies else ():
             stack.enter_context(
                 remedies.chunk_tokens(model.get_submodule(path), anatomy.tokenwise_tokens)
             )
-        if job.chunk_loss and anatomy.head is not None:
+        if "chunk_loss" in job.remedies and anatomy.head is not None:
             stack.enter_context(remedies.chunk_loss(model, anatomy.head, anatomy.loss_tokens))
         yield

@@ -115,7 +115,7 @@ class Bench:
 
     def _trial(self, job: Job, conditions: _Conditions, is_tracked: bool = False) -> JobOutcome:
         if (key := (job.key, conditions)) not in self._trials or is_tracked:
-            needs_anatomy = job.checkpointed or job.chunk_loss or job.chunk_tokens
+            needs_anatomy = job.remedies.keys() - {"expandable"}
             anatomy = self.anatomy(job) if needs_anatomy else None
             self.on_trial()
             with (
@@ -169,7 +169,7 @@ class Bench:
             lasting_bytes=steady.lasting_bytes,
             pass_bytes=steady.pass_bytes,
             input_bytes=sum(each.nbytes for each in inputs if each.layout is torch.strided),
-            host_bytes=pinned_bytes() if job.offload else 0,
+            host_bytes=pinned_bytes() if "offload" in job.remedies else 0,
             is_tight=steady.is_tight,
             seconds=None if job.compile and self.gpu else steady.seconds,  # Triton has no estimate
             notices=tuple(notices),
@@ -218,9 +218,9 @@ class Bench:
                 stack.enter_context(warnings.catch_warnings(action="ignore"))
                 stack.enter_context(without_stderr())
             self._is_warm = True
-            if job.expandable:
+            if "expandable" in job.remedies:
                 stack.enter_context(expandable_segments())
-            if job.offload or job.shard_keywords.get("offload"):
+            if "offload" in job.remedies or job.shard_keywords.get("offload"):
                 stack.enter_context(uploads_unfollowed())
             yield
 

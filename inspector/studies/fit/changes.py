@@ -24,6 +24,10 @@ def _setting(**fields: object) -> Change:
     return lambda job: job.changed(**fields)
 
 
+def _remedy(**remedies: object) -> Change:
+    return lambda job: job.with_remedies(**remedies)
+
+
 class ApplicableChanges:
     """Each list has the cheapest first. Without an `anatomy`, the model itself is left alone."""
 
@@ -47,7 +51,7 @@ class ApplicableChanges:
         return [*self._free(), *splitting, *self._in_the_model(), *self._in_the_blocks()]
 
     def beside_sharding(self) -> list[Change]:
-        return [_setting(expandable=True), *self._in_the_model(offloads=False)]
+        return [_remedy(expandable=True), *self._in_the_model(offloads=False)]
 
     def autocast(self) -> list[Change]:
         anatomy = self._anatomy
@@ -79,7 +83,7 @@ class ApplicableChanges:
     def _free(self) -> list[Change]:
         changes, optimizer = [], self._optimizer
         if not cuda_allocator_settings()["expandable_segments"]:
-            changes.append(_setting(expandable=True))
+            changes.append(_remedy(expandable=True))
         is_chosen = optimizer.keywords.keys() & {"fused", "foreach"}
         if self._trains and optimizer.takes("fused") and not is_chosen:
             changes.append(self._fused)
@@ -97,15 +101,15 @@ class ApplicableChanges:
             return []
         count = len(anatomy.blocks)
         wanted = [
-            (anatomy.head is not None, _setting(chunk_loss=True)),
-            (count and not anatomy.checkpointing_switch, _setting(checkpointed=count)),
-            (count and offloads, _setting(checkpointed=count, offload=True)),
+            (anatomy.head is not None, _remedy(chunk_loss=True)),
+            (count and not anatomy.checkpointing_switch, _remedy(checkpointed=count)),
+            (count and offloads, _remedy(checkpointed=count, offload=True)),
         ]
         return [change for applies, change in wanted if applies]
 
     def _in_the_blocks(self) -> list[Change]:
         applies = self._trains and self._anatomy and self._anatomy.tokenwise
-        return [_setting(chunk_tokens=True)] if applies else []
+        return [_remedy(chunk_tokens=True)] if applies else []
 
 
 def sharded(job: Job, ranks: int) -> Job:

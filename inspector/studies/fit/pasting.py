@@ -33,7 +33,7 @@ class Remedy:
     def __init__(self, base: Job, job: Job, anatomy: ModelStructure | None) -> None:
         """`anatomy` is of the remedy's model."""
         self._base, self._job, self._anatomy = base, job, anatomy
-        before, after = ({**vars(each), **each.keywords} for each in (base, job))
+        before, after = ({**vars(each), **each.keywords, **each.remedies} for each in (base, job))
         self.settings = {
             name: value
             for name, value in after.items()
@@ -85,16 +85,20 @@ class Remedy:
             yield f"LoRA of rank {changed['lora']}"
         if "optimizer" in changed:
             yield "an 8-bit optimizer" if job.optimizer.endswith("8bit") else "a fused optimizer"
-        if job.expandable:
+        if "expandable" in job.remedies:
             yield "expandable segments"
-        if job.chunk_loss:
+        if "chunk_loss" in job.remedies:
             yield "a chunked loss"
-        if job.checkpointed and self._anatomy:
+        if job.remedies.get("checkpointed", 0) and self._anatomy:
             count = len(self._anatomy.blocks)
             whole = "both" if count == 2 else f"all {count}"
-            some = whole if job.checkpointed == count else f"{job.checkpointed} of {count}"
-            yield f"checkpointing {some} blocks" + " with offloading" * job.offload
-        if job.chunk_tokens:
+            some = (
+                whole
+                if job.remedies.get("checkpointed", 0) == count
+                else f"{job.remedies['checkpointed']} of {count}"
+            )
+            yield f"checkpointing {some} blocks" + " with offloading" * ("offload" in job.remedies)
+        if "chunk_tokens" in job.remedies:
             yield "chunked MLPs and norms"
 
     def code(self) -> str:
@@ -115,7 +119,7 @@ class Remedy:
 
     def _environment(self) -> list[str]:
         setting = 'os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"'
-        return ["import os", setting] * self._job.expandable
+        return ["import os", setting] * ("expandable" in self._job.remedies)
 
     def _loading(self) -> list[str]:
         if "quantize" not in self.settings:
@@ -142,16 +146,16 @@ class Remedy:
         job, anatomy, lines = self._job, self._anatomy, []
         if anatomy is None:
             return []
-        if job.checkpointed:
+        if job.remedies.get("checkpointed", 0):
             if anatomy.checkpointing_switch:
                 lines.append(f"model.{anatomy.checkpointing_switch}()")
-            call = f"remedies.checkpoint({{}}{', offload=True' * job.offload})"
-            lines += _for_each(anatomy.blocks[: job.checkpointed], call)
-        if job.chunk_tokens:
+            call = f"remedies.checkpoint({{}}{', offload=True' * ('offload' in job.remedies)})"
+            lines += _for_each(anatomy.blocks[: job.remedies.get("checkpointed", 0)], call)
+        if "chunk_tokens" in job.remedies:
             lines += _for_each(
                 anatomy.tokenwise, f"remedies.chunk_tokens({{}}, {anatomy.tokenwise_tokens})"
             )
-        if job.chunk_loss:
+        if "chunk_loss" in job.remedies:
             lines.append(f"remedies.chunk_loss(model, {anatomy.head!r}, {anatomy.loss_tokens})")
         return ["from inspector import remedies", *lines] if lines else []
 
@@ -196,8 +200,13 @@ class Remedy:
         job, anatomy = self._job, self._anatomy
         if not (anatomy and anatomy.checkpointing_argument) or job.generate:
             return None
-        is_plain = job.checkpointed == len(anatomy.blocks) and not job.offload
-        is_plain = is_plain if job.checkpointed else bool(anatomy.checkpointing_switch)
+        is_plain = (
+            job.remedies.get("checkpointed", 0) == len(anatomy.blocks)
+            and "offload" not in job.remedies
+        )
+        is_plain = (
+            is_plain if job.remedies.get("checkpointed", 0) else bool(anatomy.checkpointing_switch)
+        )
         arguments: dict[str, Any] = {
             "per_device_train_batch_size": job.keywords.get("batch"),
             "gradient_accumulation_steps": job.accumulate if job.accumulate > 1 else None,

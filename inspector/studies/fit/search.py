@@ -121,17 +121,21 @@ class RemedySearch:
 
     def _offer_fewer_checkpoints(self) -> None:
         """Each block that is checkpointed saves about as much as the others."""
-        whole = [f for f in self.fitting.values() if f.job.checkpointed and not f.job.offload]
+        whole = [
+            f
+            for f in self.fitting.values()
+            if f.job.remedies.get("checkpointed", 0) and "offload" not in f.job.remedies
+        ]
         if not whole:
             return
         job, trial, _ = min(whole, key=lambda each: each.trial.seconds or 0)
-        without = self._measure(job.changed(checkpointed=0))
+        without = self._measure(job.with_remedies(checkpointed=0))
         if not (without and without.pass_bytes and trial.pass_bytes):
             return
-        count, saved = job.checkpointed, without.pass_bytes - trial.pass_bytes
+        count, saved = job.remedies.get("checkpointed", 0), without.pass_bytes - trial.pass_bytes
         least = math.ceil(count * (without.pass_bytes - self._room) / saved) if saved > 0 else count
         for blocks in range(max(least, 1), count, math.ceil(count / 16))[:_TRIES]:
-            if self._offer(job.changed(checkpointed=blocks)):
+            if self._offer(job.with_remedies(checkpointed=blocks)):
                 return
 
     def _offer_sharding(self) -> None:

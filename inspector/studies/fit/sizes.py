@@ -44,7 +44,7 @@ def _default(bench: Bench, job: Job, name: str) -> int | None:
 
 def largest_of(bench: Bench, job: Job, varied: str, is_rough: bool = False) -> Largest:
     """A rough one is within 3%, from fewer steps. Expandable segments are steady soonest."""
-    steps = (2 if job.expandable else 3) if is_rough else MAX_STEPS
+    steps = (2 if "expandable" in job.remedies else 3) if is_rough else MAX_STEPS
     return find_largest(
         lambda size: bench.attempt(job.with_keywords(**{varied: size}), steps),
         job.keywords[varied],

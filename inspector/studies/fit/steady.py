@@ -91,7 +91,7 @@ class SteadyRun:
     @property
     def is_tight(self) -> bool:
         """Whether the allocator has had to give cached blocks back."""
-        return self._retries() > self._first_retries and not self._job.expandable
+        return self._retries() > self._first_retries and "expandable" not in self._job.remedies
 
     def _retries(self) -> int:
         return torch.cuda.memory_stats(self._device)["num_alloc_retries"]
