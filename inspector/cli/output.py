@@ -55,9 +55,10 @@ class Printer:
             self.say(render(parts, screen_width()))
 
     def show_result(self, result: Result) -> None:
-        from inspector.results.result import output_of
+        from inspector.present.screen.summary import summary_parts
+        from inspector.results.result import json_of
 
-        self.show(*output_of(result))
+        self.show(summary_parts(result), json_of(result))
 
     def write(self, folder: Path, texts: Mapping[str, str]) -> None:
         write_with(replace_ours, {self.anchored(folder / name): texts[name] for name in texts})

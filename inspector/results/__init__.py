@@ -1,1 +1,1 @@
-"""Saved data, its files and its text. Nothing here imports torch."""
+"""Results as plain data, and their files. Nothing here imports torch or prints."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from inspector.present.screen.fit import answer_parts, verdict_parts
-from inspector.present.screen.text import Parts
 from inspector.results.files import csv_files, json_text
 from inspector.results.fit_schema import FitDocument, RemedyRow
 from inspector.results.frames import frame_of
@@ -46,9 +44,6 @@ class Fit(MeasuredResult[FitDocument]):
     def remedies(self) -> pd.DataFrame:
         """A row per remedy that fits. The cheapest of those that keep the results comes first."""
         return frame_of(self._document["remedies"], RemedyRow)
-
-    def _shown(self) -> Parts:
-        return [*verdict_parts(self._document), *answer_parts(self._document)]
 
     def _as_json(self) -> FitDocument:
         return self._document

@@ -1,6 +1,9 @@
-"""Short names for tensors, source lines and repeated modules."""
+"""Short texts for tensors, source lines, repeated modules and changes of size."""
 
 import re
+
+from inspector.results.schema import TotalChangeRow
+from inspector.results.sizes import format_size
 
 
 def tensor_text(shape: tuple[int, ...] | None, dtype: str | None) -> str:
@@ -20,3 +23,18 @@ def pattern(name: str | None) -> str:
 
 def counted(count: int, text: str) -> str:
     return text if count == 1 else f"{count} × {text}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def signed_size(nbytes: int) -> str:
+    return f"+{format_size(nbytes)}" if nbytes > 0 else format_size(nbytes)
+
+
+def change_text(row: TotalChangeRow) -> str:
+    size = signed_size(row["change_bytes"])
+    if not (row["change_bytes"] and (percent := row["change_percent"])):
+        return size
+    return f"{size} ({percent:+.{'1f' if abs(percent) >= 1 else '2g'}}%)"

@@ -6,8 +6,6 @@ import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from inspector.present.screen.profile import profile_parts
-from inspector.present.screen.text import Parts
 from inspector.results import schema
 from inspector.results.advised import Advised
 from inspector.results.errors import InspectorError
@@ -94,9 +92,6 @@ class Profile(Advised, MeasuredResult[schema.ProfileDocument]):
     def unmeasured(self) -> list[str]:
         """Each region that could not be measured, and why. If any, the totals are estimates."""
         return list(self._document["unmeasured"])
-
-    def _shown(self) -> Parts:
-        return profile_parts(self._document, self._trace, self._advice_rows)
 
     def _as_json(self) -> dict[str, Any]:
         at_peak = self._trace and self._trace.at_peak

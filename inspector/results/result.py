@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from inspector.present.screen.notebook import render_html
-from inspector.present.screen.text import Parts, render
 from inspector.results.files import json_text, write_files
 
 _Document = TypeVar("_Document", bound=Mapping[str, Any])
@@ -16,16 +14,17 @@ _Document = TypeVar("_Document", bound=Mapping[str, Any])
 
 class Result(abc.ABC):
     @abc.abstractmethod
-    def _shown(self) -> Parts: ...
-
-    @abc.abstractmethod
     def _as_json(self) -> Mapping[str, Any]: ...
 
     def __repr__(self) -> str:
-        return render(self._shown(), 120)
+        from inspector.present.screen.summary import summary_text
+
+        return summary_text(self, 120)
 
     def _repr_html_(self) -> str:
-        return render_html(self._shown())
+        from inspector.present.screen.summary import summary_html
+
+        return summary_html(self)
 
 
 class StoredResult(Result, Generic[_Document]):
@@ -39,7 +38,9 @@ class StoredResult(Result, Generic[_Document]):
 
     def summary(self, width: int = 120) -> str:
         """What `print` shows."""
-        return render(self._shown(), width)
+        from inspector.present.screen.summary import summary_text
+
+        return summary_text(self, width)
 
 
 class MeasuredResult(StoredResult[_Document]):
@@ -59,6 +60,6 @@ def document_of(result: StoredResult[_Document]) -> _Document:
     return result._document
 
 
-def output_of(result: Result) -> tuple[Parts, Mapping[str, Any]]:
-    """What a command prints, without `--json` and with it."""
-    return result._shown(), result._as_json()
+def json_of(result: Result) -> Mapping[str, Any]:
+    """What a command prints with `--json`."""
+    return result._as_json()

@@ -12,10 +12,9 @@ from inspector.analysis.comparing.changes import Changes, changes_between
 from inspector.analysis.comparing.doubts import doubts_about
 from inspector.analysis.comparing.sides import side_of
 from inspector.loading import ProfileOrPath, load_profile_or_run
-from inspector.present.screen.comparison import change_text, comparison_parts
-from inspector.present.screen.text import Parts
 from inspector.results import schema
 from inspector.results.frames import frame_of
+from inspector.results.names import change_text
 from inspector.results.provenance import device_text
 from inspector.results.result import Result
 from inspector.results.run import Run
@@ -85,9 +84,6 @@ class Comparison(Result):
             for row in self._changes.totals
             if not allowed.allows(row["before_bytes"], row["after_bytes"])
         ]
-
-    def _shown(self) -> Parts:
-        return comparison_parts(self._models, *self._changes)
 
     def _as_json(self) -> dict[str, Any]:
         return {**self._changes._asdict(), "notices": self.notices}

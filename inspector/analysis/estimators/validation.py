@@ -14,13 +14,10 @@ import pandas as pd
 from inspector.analysis.estimators.catalogue import ESTIMATORS, Estimator, find_estimator
 from inspector.analysis.estimators.estimate import MeasuredStep
 from inspector.loading import ProfileOrPath, load_profile
-from inspector.present.screen.text import Parts
-from inspector.present.screen.validation import validation_parts
 from inspector.results import schema
 from inspector.results.errors import InspectorError, suggestion
 from inspector.results.frames import frame_of, rows_of
 from inspector.results.notices import notice
-from inspector.results.provenance import origin_text
 from inspector.results.result import Result, document_of
 from inspector.results.sweep_table import key_column, read_results
 
@@ -157,10 +154,6 @@ class Validation(Result):
             for name in self._about
             if skipped[name] or self._worst[name] > tolerance_percent
         ]
-
-    def _shown(self) -> Parts:
-        parts = validation_parts(self.summary, self._points, self.parts, self._about, self._notices)
-        return [*parts, origin_text(self._environments)]
 
     def _as_json(self) -> dict[str, Any]:
         tables = {name: rows_of(getattr(self, name)) for name in ("summary", "points", "parts")}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from inspector.engines.audit import samples
 from inspector.engines.audit.taint import Flow, TaintPass
-from inspector.engines.inspect.capture.recording import Job
+from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.measure.inventory import Inventory, MismatchError
 from inspector.engines.inspect.measure.schedule import neutral
 from inspector.engines.inspect.measure.trial import Namespace, Trial, make_operands
@@ -22,7 +22,7 @@ from inspector.simulation.costs import Cost
 
 
 class CallRunner:
-    def __init__(self, job: Job, cost: Cost, device: torch.device) -> None:
+    def __init__(self, job: NodeJob, cost: Cost, device: torch.device) -> None:
         self.job, self.cost, self.device = job, cost, device
         self._generators = PythonState()
         self._generators.add_default_generators(device)

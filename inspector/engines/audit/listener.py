@@ -12,7 +12,7 @@ from inspector.engines.audit.dependence import DependenceTest
 from inspector.engines.audit.probe import live_masks
 from inspector.engines.audit.saved_values import SMALLEST_BYTES, SavedValues, examine
 from inspector.engines.audit.taint import UntestableError
-from inspector.engines.inspect.capture.recording import Job
+from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.capture.saves import Examine
 from inspector.results.graph import COMPILED_OPS
 from inspector.simulation.costs import Cost
@@ -53,7 +53,7 @@ class AuditListener:
             states.append(torch.cuda.get_rng_state(self._device))
         return [state.numpy().tobytes() for state in states]
 
-    def on_live_call(self, job: Job, cost: Cost) -> None:
+    def on_live_call(self, job: NodeJob, cost: Cost) -> None:
         assert job.live
         for keep in cost.keeps:
             local = cost.locals[keep.local]
@@ -64,19 +64,19 @@ class AuditListener:
         if not cost.failure and job.call.target.op != "checkpoint":
             self._masks.update((id(cost), local) for local in live_masks(self.runner(job, cost)))
 
-    def runner(self, job: Job, cost: Cost) -> CallRunner:
+    def runner(self, job: NodeJob, cost: Cost) -> CallRunner:
         return CallRunner(job, cost, self._device)
 
     def is_live_mask(self, cost: Cost, local: int | None) -> bool:
         return (id(cost), local) in self._masks
 
-    def verdict(self, job: Job, cost: Cost, local: int) -> bool | str:
+    def verdict(self, job: NodeJob, cost: Cost, local: int) -> bool | str:
         """Whether backward reads the local, or why that is not known."""
         if (id(cost), local) not in self._verdicts:
             self._verdicts[id(cost), local] = self._test(job, cost, local)
         return self._verdicts[id(cost), local]
 
-    def may_overwrite(self, job: Job, cost: Cost, local: int) -> bool:
+    def may_overwrite(self, job: NodeJob, cost: Cost, local: int) -> bool:
         """Whether backward writes to what it saved, as fused losses do, or could do so unseen."""
         key = id(cost), local
         is_unseen = job.call.target.op not in _SEALED and isinstance(self._verdicts.get(key), str)
@@ -85,7 +85,7 @@ class AuditListener:
     def forget_operands(self) -> None:
         self._latest = None
 
-    def _test(self, job: Job, cost: Cost, local: int) -> bool | str:
+    def _test(self, job: NodeJob, cost: Cost, local: int) -> bool | str:
         # A checkpoint runs its forward again from what it keeps.
         if cost.failure or job.call.target.op == "checkpoint" or (job.measured and not job.live):
             return True

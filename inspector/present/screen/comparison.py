@@ -7,7 +7,14 @@ from collections.abc import Iterable
 
 from inspector.present.screen import text
 from inspector.present.screen.text import Cells
-from inspector.results.names import counted, line_text, pattern, tensor_text
+from inspector.results.names import (
+    change_text,
+    counted,
+    line_text,
+    pattern,
+    signed_size,
+    tensor_text,
+)
 from inspector.results.schema import ModuleChangeRow, PeakChangeRow, SavedChangeRow, TotalChangeRow
 from inspector.results.sizes import format_size
 
@@ -46,15 +53,8 @@ def comparison_parts(
     ]
 
 
-def change_text(row: TotalChangeRow) -> str:
-    if not (row["change_bytes"] and (percent := row["change_percent"])):
-        return _signed([row["change_bytes"]])
-    return f"{_signed([row['change_bytes']])} ({percent:+.{'1f' if abs(percent) >= 1 else '2g'}}%)"
-
-
 def _signed(changes: Iterable[int]) -> str:
-    total = sum(changes)
-    return f"{'+' * (total > 0)}{format_size(total)}"
+    return signed_size(sum(changes))
 
 
 def _module_cells(rows: list[ModuleChangeRow]) -> list[Cells]:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 import io
+import random
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-
-from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
 
 from inspector.results.names import tensor_text
 from inspector.results.schema import SavedRow
 from inspector.results.sizes import format_size
+
+_state = random.getstate()  # importing rich draws from it, and the user may have seeded it
+from rich.console import Console, Group  # noqa: E402
+from rich.table import Table  # noqa: E402
+from rich.text import Text  # noqa: E402
+
+random.setstate(_state)
 
 ROWS = 8
 _MAX_MESSAGES = 3
@@ -27,8 +32,41 @@ _SIZE_COLUMNS = (
     "mean error",
 )
 
-Cells = dict[str, str]
+Cells = dict[str, str]  # by header. The first row's headers are the table's columns.
 Tables = Mapping[str, list[Cells]]  # by title
+
+
+class Numeric(str):
+    """The header of a column that is aligned right, and never wrapped."""
+
+
+class Minor(str):
+    """The header of a column that a narrow screen leaves out."""
+
+
+class _Share(Numeric, Minor):
+    pass
+
+
+class Figure(enum.StrEnum):
+    """The figures that several summaries have, as the glossary defines them."""
+
+    PEAK = "peak"  # the most that is allocated at once, weights included
+    RESIDENT = "resident"
+    RISE = "rise"  # the most that the step allocates on top of what is resident
+    HELD = "held"
+    TIME = "time"
+    ALLOCATED = "allocated"
+    RESERVED = "reserved"
+    CAPACITY = "capacity"
+
+
+class Term(NamedTuple):
+    """A row of `Figures` that is a part of the figure above it."""
+
+    name: str
+    value: str
+    meaning: str
 
 
 class Figures(NamedTuple):
@@ -59,8 +97,11 @@ def render(parts: Parts, width: int) -> str:
 def _blocks(part: str | Figures | Code | Tables, width: int) -> Sequence[Text | Group]:
     """Words are given as Text, so that a name with brackets is not read as markup."""
     if isinstance(part, Figures):
-        longest = max(len(name) for name, _, _ in part.rows)
-        lines = (f"  {name:<{longest + 1}}{value:>11}  {why}" for name, value, why in part.rows)
+        names = [f"  {row.name}" if isinstance(row, Term) else row[0] for row in part.rows]
+        lines = (
+            f"  {name:<{max(map(len, names)) + 1}}{value:>11}  {meaning}"
+            for name, (_, value, meaning) in zip(names, part.rows, strict=True)
+        )
         return [Text("\n".join(filter(None, (part.heading, *lines, part.footer))))]
     if isinstance(part, Code):
         return [Text(part.source)]
@@ -71,15 +112,19 @@ def _blocks(part: str | Figures | Code | Tables, width: int) -> Sequence[Text | 
 
 def _table(title: str, rows: list[Cells], width: int) -> Group:
     table = Table(box=None, pad_edge=False, padding=(0, 1))
-    headers = [name for name in rows[0] if width >= _NARROW or name not in _OPTIONAL_COLUMNS]
+    headers = [name for name in rows[0] if width >= _NARROW or not _is_minor(name)]
     for name in headers:
-        is_size = name in _SIZE_COLUMNS
+        is_size = isinstance(name, Numeric) or name in _SIZE_COLUMNS
         table.add_column(
             name, justify="right" if is_size else "left", no_wrap=is_size, overflow="fold"
         )
     for row in rows:
         table.add_row(*(Text(row.get(name, "")) for name in headers))
     return Group(Text(title), table) if title else Group(table)
+
+
+def _is_minor(name: str) -> bool:
+    return isinstance(name, Minor) or name in _OPTIONAL_COLUMNS
 
 
 def messages(label: str, texts: list[str], where: str) -> str:
@@ -90,7 +135,8 @@ def messages(label: str, texts: list[str], where: str) -> str:
 
 
 def size_cells(header: str, size: int, whole: int) -> Cells:
-    return {header: format_size(size), "share": f"{size / whole:.0%}" if whole else ""}
+    share = f"{size / whole:.0%}" if whole else ""
+    return {Numeric(header): format_size(size), _Share("share"): share}
 
 
 def held_text(row: SavedRow) -> str:

@@ -8,8 +8,11 @@ from typing import Any
 
 import pandas as pd
 
+from inspector.analysis.estimators.validation import Validation
 from inspector.present.screen import text
-from inspector.present.screen.text import Cells
+from inspector.present.screen.text import Cells, Numeric
+from inspector.results.names import signed_size
+from inspector.results.provenance import origin_text
 from inspector.results.schema import ComparisonRow
 from inspector.results.sizes import format_size
 
@@ -17,21 +20,17 @@ _MAX_POINTS, _MAX_PARTS = 12, 4
 _Points = Sequence[tuple[Mapping[str, Any], ComparisonRow]]
 
 
-def validation_parts(
-    summary: pd.DataFrame,
-    points: _Points,
-    parts: pd.DataFrame,
-    about: Mapping[str, str],
-    notices: list[str],
-) -> text.Parts:
+def validation_parts(result: Validation) -> text.Parts:
+    summary, points, about = result.summary, result._points, result._about
     done = [(point, row) for point, row in points if row["problem"] is None]
     is_sweep, is_cut = len(points) > len(about), len(done) > _MAX_POINTS
     if is_cut:
         done = sorted(done, key=lambda each: -abs(each[1]["error_percent"] or 0))[:_MAX_POINTS]
+    where = "Where they are off, over all points" if is_sweep else "Where they are off"
     tables = {
         "Summary": _summary_cells(summary) if is_sweep else [],
         "The largest errors" if is_cut else "Estimates of held memory": _point_cells(done),
-        f"Where they are off{', over all points' * is_sweep}": _part_cells(parts),
+        where: _part_cells(result.parts),
     }
     problems: dict[str, list[str]] = collections.defaultdict(list)
     for point, row in points:
@@ -45,7 +44,8 @@ def validation_parts(
         tables,
         "\n".join(f"{name}: {about[name]}" for name in used if about[name]),
         text.messages("NO ESTIMATE", skipped, "the points' 'problem'"),
-        "\n".join(f"Note: {notice}" for notice in notices),
+        "\n".join(f"Note: {notice}" for notice in result._notices),
+        origin_text(result._environments),
     ]
 
 
@@ -57,11 +57,11 @@ def _summary_cells(summary: pd.DataFrame) -> list[Cells]:
     return [
         {
             "estimator": row["estimator"],
-            "points": str(row["points"]),
-            "mean error": _percent(row["mean_abs_error_percent"]).lstrip("+"),
-            "lowest": _percent(row["lowest_error_percent"]),
-            "highest": _percent(row["highest_error_percent"]),
-            "covers": f"{row['lowest_coverage_percent']:.1f}%",
+            Numeric("points"): str(row["points"]),
+            Numeric("mean error"): _percent(row["mean_abs_error_percent"]).lstrip("+"),
+            Numeric("lowest"): _percent(row["lowest_error_percent"]),
+            Numeric("highest"): _percent(row["highest_error_percent"]),
+            Numeric("covers"): f"{row['lowest_coverage_percent']:.1f}%",
         }
         for row in summary.to_dict("records")
         if row["points"]
@@ -76,10 +76,10 @@ def _point_cells(points: _Points) -> list[Cells]:
             {
                 **({"point": " ".join([point["target"], *values])} if point else {}),
                 "estimator": row["estimator"],
-                "estimate": format_size(row["estimate_bytes"] or 0),
-                "measured": format_size(row["measured_bytes"] or 0),
-                "error": _percent(row["error_percent"]),
-                "uncovered": format_size(row["uncovered_bytes"] or 0),
+                Numeric("estimate"): format_size(row["estimate_bytes"] or 0),
+                Numeric("measured"): format_size(row["measured_bytes"] or 0),
+                Numeric("error"): _percent(row["error_percent"]),
+                Numeric("uncovered"): format_size(row["uncovered_bytes"] or 0),
             }
         )
     return cells
@@ -96,14 +96,15 @@ def _part_cells(parts: pd.DataFrame) -> list[Cells]:
         sums["gap"] = sums["estimate_bytes"] - sums["measured_bytes"]
         ranked = sums[sums["gap"] != 0].sort_values("gap", key=lambda gap: -gap.abs())
         for row in ranked.head(_MAX_PARTS).to_dict("records"):
-            error = f"{'+' * (row['gap'] > 0)}{format_size(row['gap'])}"
             cells.append(
                 {
                     "estimator": str(name),
                     "where": row["name"] or "(top level)",
-                    "estimate": "" if row["uncovered"] else format_size(row["estimate_bytes"]),
-                    "measured": format_size(row["measured_bytes"]),
-                    "error": "uncovered" if row["uncovered"] else error,
+                    Numeric("estimate"): ""
+                    if row["uncovered"]
+                    else format_size(row["estimate_bytes"]),
+                    Numeric("measured"): format_size(row["measured_bytes"]),
+                    Numeric("error"): "uncovered" if row["uncovered"] else signed_size(row["gap"]),
                 }
             )
     return cells
