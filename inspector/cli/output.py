@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,20 +15,11 @@ import typer
 from inspector.results.errors import BudgetError, listed
 from inspector.results.files import STDERR, STDOUT, json_text, redirected, write_with
 from inspector.results.ownership import replace_ours
+from inspector.results.progress import Counting, Progress
 
 if TYPE_CHECKING:
     from inspector.present.screen.text import Parts
     from inspector.results.result import Result
-
-_UNITS = {
-    "Recording": "nodes",
-    "Measuring": "nodes",
-    "Testing": "saved tensors",
-    "Fitting": "points",
-    "Finding the largest batch": "runs",
-    "Finding the largest seq": "runs",
-    "Trying remedies": "runs",
-}
 
 
 def screen_width() -> int:
@@ -98,11 +89,11 @@ def fail(*reasons: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def progress(first_phase: str | None = None) -> Iterator[Callable[[str, int, int | None], None]]:
+def progress(first_phase: str | None = None) -> Iterator[Progress]:
     """One bar per phase on stderr, once the phase has taken a moment."""
-    bars: dict[str, Any] = {}
+    bars: dict[str | Counting, Any] = {}
 
-    def report(phase: str, done: int, total: int | None) -> None:
+    def report(phase: str | Counting, done: int, total: int | None) -> None:
         if phase not in bars:
             close()
             bars[phase] = _bar(phase, done, total)
@@ -126,20 +117,19 @@ def say_above_bar(line: str) -> None:
     tqdm.write(line, file=sys.stderr)
 
 
-def _bar(phase: str, done: int, total: int | None) -> Any:
+def _bar(phase: str | Counting, done: int, total: int | None) -> Any:
     from tqdm import tqdm
 
     is_terminal = sys.stderr.isatty()
     style: dict[str, Any]
-    if phase == "Sweeping":
-        counted = "{n:,} of {total:,} points |{bar:20}| {elapsed} so far, {remaining} left"
-        # No smoothing: points differ too much for the last few to be a guide.
-        style = {"bar_format": counted, "initial": done, "smoothing": 0}
-    elif phase in _UNITS:
-        # No estimate of the time left: a few distinct nodes take nearly all of it.
-        counted = f"{{n:,}}{' of {total:,}' if total else ''} {_UNITS[phase]}, {{elapsed}}"
-        style = {"bar_format": f"{phase}: {counted}", "delay": 1}
-    else:
+    if isinstance(phase, str):
         style = {"bar_format": f"{phase}...", "disable": not is_terminal}
+    elif phase.estimates_time:
+        counted = "{n:,} of {total:,} {unit} |{bar:20}| {elapsed} so far, {remaining} left"
+        # No smoothing: the units differ too much for the last few to be a guide.
+        style = {"bar_format": counted, "unit": phase.unit, "initial": done, "smoothing": 0}
+    else:
+        counted = f"{{n:,}}{' of {total:,}' if total else ''} {phase.unit}, {{elapsed}}"
+        style = {"bar_format": f"{phase.name}: {counted}", "delay": 1}
     interval = 0.1 if is_terminal else 2
     return tqdm(total=total, leave=False, mininterval=interval, miniters=1, **style)

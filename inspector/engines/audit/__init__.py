@@ -13,10 +13,11 @@ from torch import Tensor
 from inspector.emulation import emulated_at
 from inspector.engines.audit.findings import FindingSearch
 from inspector.engines.audit.listener import AuditListener
-from inspector.engines.inspect.measurement import Progress, by_place, measured
+from inspector.engines.inspect.measurement import by_place, measured
 from inspector.results.audit import findings_of
 from inspector.results.errors import AUDIT_NEEDS_VALUES, InspectorError
 from inspector.results.notices import add_notices
+from inspector.results.progress import Progress
 from inspector.results.schema import AuditDocument
 from inspector.runtime import interrupts
 from inspector.runtime.devices import is_on_meta, place

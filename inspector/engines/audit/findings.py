@@ -16,9 +16,10 @@ from inspector.engines.audit.lineage import Lineage
 from inspector.engines.audit.listener import AuditListener
 from inspector.engines.audit.saved_values import SMALLEST_BYTES, Extent
 from inspector.engines.audit.writes import Writes
-from inspector.engines.inspect.measurement import Measurement, Progress
+from inspector.engines.inspect.measurement import Measurement
 from inspector.results.graph import Call, Value
 from inspector.results.names import line_text
+from inspector.results.progress import Counting, Progress
 from inspector.results.schema import FindingKind, FindingRow
 
 _LARGEST_VIEW = 0.75  # of its storage. Copying a larger one costs time and frees little.
@@ -91,7 +92,7 @@ class FindingSearch:
     def _unused(self, progress: Progress) -> Iterator[FindingRow]:
         by_keeper = collections.defaultdict(list)
         for done, number in enumerate(self._open):
-            progress("Testing", done, len(self._open))
+            progress(Counting("Testing", "saved tensors"), done, len(self._open))
             live = [index for index in self._locals[number] if index not in self._branches]
             if not any(self._is_needed(number, index) for index in live):
                 by_keeper[live[0]].append(number)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from inspector.engines.inspect import tables
 from inspector.engines.inspect.measure.timing import add_time_of_sums
-from inspector.engines.inspect.measurement import Measurement, Progress, measured
+from inspector.engines.inspect.measurement import Measurement, measured
 from inspector.engines.inspect.origins import Origins, find_origins
 from inspector.engines.inspect.records import graph_record
 from inspector.engines.inspect.unused import unused_notices
@@ -20,6 +20,7 @@ from inspector.results.errors import InspectorError
 from inspector.results.holdings import held_tensors
 from inspector.results.notices import Notice, add_notices, notice
 from inspector.results.profile import Profile
+from inspector.results.progress import Progress
 from inspector.results.provenance import cpu_notices, is_emulated
 from inspector.results.random_paths import random_path_notices
 from inspector.runtime import interrupts

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +20,7 @@ from inspector.engines.inspect.measure.revisits import Revisits
 from inspector.engines.inspect.measure.schedule import Scheduler, training_mode
 from inspector.results.graph import Graph, Target
 from inspector.results.notices import Notice, notice
+from inspector.results.progress import Counting, Progress
 from inspector.runtime.headroom import failing_allocations
 from inspector.runtime.host_memory import Trimmer, collector_paused
 from inspector.runtime.interception.patches import collectives_refused, cuda_graphs_bypassed
@@ -30,7 +31,7 @@ from inspector.simulation.costs import Cost
 from inspector.simulation.ledger import Ledger, add_up
 from inspector.torch_compat.tensors import FAKE_TENSOR_LOGGER
 
-Progress = Callable[[str, int, int | None], None]  # the phase, nodes done, and nodes in all
+_RECORDING, _MEASURING = Counting("Recording", "nodes"), Counting("Measuring", "nodes")
 
 
 class RecordingListener(Protocol):
@@ -121,7 +122,7 @@ def _record_and_measure(
             # An import leaves cycles that pin the model's frames, and a real step collects them.
             imported = len(sys.modules)
             gc.collect(0)
-        progress("Recording", done, None)
+        progress(_RECORDING, done, None)
 
     def attempt(scheduler: Scheduler) -> Measurement | None:
         def measure_live(recording: Recording, number: int) -> None:
@@ -144,7 +145,7 @@ def _record_and_measure(
         total = len(recording.graph.nodes)
         revisits = Revisits(step, setting, recording, scheduler)
         while True:
-            costs = scheduler.measure_all(recording, lambda n: progress("Measuring", n, total))
+            costs = scheduler.measure_all(recording, lambda n: progress(_MEASURING, n, total))
             if scheduler.failed_on_made_up_operands and not live_targets:
                 live_targets.update(scheduler.failed_on_made_up_operands)
                 return None

@@ -6,9 +6,9 @@ import collections
 from typing import NamedTuple
 
 from inspector.engines.inspect.capture.recording import Recording
-from inspector.engines.inspect.measurement import Progress
 from inspector.results.graph import Origin
 from inspector.results.notices import Notice
+from inspector.results.progress import Progress
 from inspector.runtime.compiled.origins import NEGLIGIBLE_BYTES, origin_notices
 from inspector.simulation.ledger import Ledger
 

@@ -6,10 +6,10 @@ import contextlib
 from typing import NamedTuple
 
 from inspector.emulation import caveats
-from inspector.engines.inspect.measurement import Progress
 from inspector.engines.inspect.verification import plain_step
 from inspector.results.errors import InspectorError
 from inspector.results.plan import Plan
+from inspector.results.progress import Progress
 from inspector.runtime import interrupts
 from inspector.runtime.devices import place
 from inspector.runtime.headroom import failing_allocations, is_out_of_memory

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 
 from inspector.jobs.job import Job
 from inspector.results import fit_schema
 from inspector.results.errors import InspectorError
 from inspector.results.notices import add_notices, notice
 from inspector.results.optimizers import find_optimizer
+from inspector.results.progress import Counting, Progress
 from inspector.results.result import document_of
 from inspector.runtime.environment import describe_environment
 from inspector.studies.fit.bench import Bench
@@ -19,8 +19,6 @@ from inspector.studies.fit.search import RemedySearch, TriedRemedy
 from inspector.studies.fit.sizes import largest_of, no_size_remedy, with_sizes
 
 _NEGLIGIBLE_BYTES = 2 * 2**20  # one segment of small blocks
-
-Progress = Callable[[str, int, int | None], None]
 
 
 class Fitting:
@@ -114,7 +112,7 @@ class Fitting:
 
         def on_trial() -> None:
             nonlocal count
-            progress(phase, count := count + 1, None)
+            progress(Counting(phase, "runs"), count := count + 1, None)
 
         self._bench.on_trial = on_trial
 
