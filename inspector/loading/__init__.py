@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import pydantic
 
-from inspector.loading import faults
-from inspector.loading.migrations import MIGRATIONS
+from inspector.loading import faults, migrations
 from inspector.loading.snapshots import is_pickle, read_snapshot
 from inspector.results import fit_schema, rank_tables, schema
 from inspector.results.audit import findings_of
@@ -42,6 +41,7 @@ class _Format(NamedTuple):
     document_type: type
     find_fault: Callable[[Any], str | None]
     make: Callable[[Any], Any]
+    complete: Callable[[Any], None] = lambda document: None
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -59,13 +59,14 @@ def load(path: str | os.PathLike[str]) -> Any:
         return Run(read_snapshot(Path(path)))
     document = _read(path)
     kind = _FORMATS[document["format"]]
+    kind.complete(document)
     if fault := kind.find_fault(document):
         raise InspectorError(f"{path} is damaged: {fault}. {_REMEDY}")
     return kind.make(document)
 
 
 def load_profile(source: Any) -> Profile:
-    """For the functions that take a profile or the path of one."""
+    """The profile that is given, or the one at the path that is given."""
     return _load_as(source, Profile, "A profile", "inspect")
 
 
@@ -89,7 +90,7 @@ def _load_as(source: Any, wanted: Any, name: str, function: str) -> Any:
 def files_in(folder: Path) -> list[Path]:
     """The results in a folder of `--out`. For the files of ranks, the folder stands."""
     files = [folder / name for name in FILES if (folder / name).is_file()]
-    return files or [folder] * bool(_rank_files(folder))
+    return [folder] if not files and _rank_files(folder) else files
 
 
 def _rank_files(folder: Path) -> dict[int, Path]:
@@ -98,13 +99,13 @@ def _rank_files(folder: Path) -> dict[int, Path]:
 
 
 def run_from(document: Any, ranks: list[schema.RankRow]) -> Run:
-    """For a document that has come from another rank, as JSON's data."""
+    """The run of a document that another rank has sent as JSON, with all ranks' rows."""
     checked = pydantic.TypeAdapter(schema.RunDocument).validate_python(document)
     return Run(rank_tables.with_ranks(checked, ranks))
 
 
 def _worst_of(files: dict[int, Path]) -> Run:
-    """One file is in memory at a time, since there can be thousands."""
+    """The worst rank's run. One file is in memory at a time, since there can be thousands."""
 
     def document(rank: int) -> schema.RunDocument:
         return document_of(_load_as(files[rank], Run, "A run", "track"))
@@ -147,7 +148,7 @@ def _read(path: str | os.PathLike[str]) -> Any:
             f"{path} is not an Inspector profile, run, plan or audit. Give a file written by "
             "their save, or the JSON file of a command's --out."
         )
-    latest, document_type, _, _ = _FORMATS[data["format"]]
+    latest, document_type, *_ = _FORMATS[data["format"]]
     version = data.get("version")
     if isinstance(version, int) and version > latest:
         raise InspectorError(
@@ -155,7 +156,7 @@ def _read(path: str | os.PathLike[str]) -> Any:
             "Inspector reads. Upgrade Inspector."
         )
     try:
-        while migrate := MIGRATIONS.get((data["format"], data.get("version", 0))):
+        while migrate := migrations.MIGRATIONS.get((data["format"], data.get("version", 0))):
             migrate(data)
             data["version"] += 1
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:
@@ -170,9 +171,15 @@ def _read(path: str | os.PathLike[str]) -> Any:
 
 _FORMATS = {
     schema.FORMAT: _Format(
-        schema.VERSION, schema.ProfileDocument, faults.fault_of_profile, Profile
+        schema.VERSION,
+        schema.ProfileDocument,
+        faults.fault_of_profile,
+        Profile,
+        migrations.complete_profile,
     ),
-    schema.RUN_FORMAT: _Format(schema.RUN_VERSION, schema.RunDocument, faults.fault_of_run, Run),
+    schema.RUN_FORMAT: _Format(
+        schema.RUN_VERSION, schema.RunDocument, faults.fault_of_run, Run, migrations.complete_run
+    ),
     schema.PLAN_FORMAT: _Format(
         schema.PLAN_VERSION, schema.PlanDocument, faults.fault_of_plan, Plan
     ),
@@ -180,6 +187,10 @@ _FORMATS = {
         fit_schema.FIT_VERSION, fit_schema.FitDocument, fault_of_fit, Fit
     ),
     schema.AUDIT_FORMAT: _Format(
-        schema.AUDIT_VERSION, schema.AuditDocument, faults.fault_of_audit, findings_of
+        schema.AUDIT_VERSION,
+        schema.AuditDocument,
+        faults.fault_of_audit,
+        findings_of,
+        migrations.complete_audit,
     ),
 }

@@ -17,7 +17,7 @@ from inspector.results.trace import CATEGORIES, Trace
 
 _KINDS = (*get_args(schema.Category), *schema.RESIDENT_KINDS, schema.UNSORTED)
 _TIMES = ("time_fwd_ms", "time_bwd_ms")
-_MOST = 2**60  # so that sums stay within 64 bits
+_MAX_FIGURE = 2**60  # so that sums stay within 64 bits
 
 
 def fault_of_profile(document: schema.ProfileDocument) -> str | None:
@@ -63,7 +63,7 @@ def _profile_faults(document: schema.ProfileDocument) -> Iterator[str | None]:
 def _impossible(table: str, rows: Iterable[Mapping[str, Any]], *names: str) -> str | None:
     for number, row in enumerate(rows):
         for name in names:
-            if (value := row[name]) is not None and not 0 <= value < _MOST:
+            if (value := row[name]) is not None and not 0 <= value < _MAX_FIGURE:
                 place = f"{table}.{number}.{name}" if table else name
                 problem = "is not a number" if math.isnan(value) else "is too large"
                 return f"{place} is {value}, which {'is negative' if value < 0 else problem}"
@@ -94,7 +94,7 @@ def _step_faults(document: schema.ProfileDocument, graph: schema.GraphRecord) ->
     if not all(call["module"] in modules for call in graph["module_calls"]):
         yield "its graph calls a module that it does not have"
     if (
-        sum(storage["bytes"] for storage in graph["storages"]) >= _MOST
+        sum(storage["bytes"] for storage in graph["storages"]) >= _MAX_FIGURE
         or graph["granule_bytes"] > 2**32
     ):
         yield "its graph's storages are too large"
@@ -119,7 +119,7 @@ def _is_whole(graph: schema.GraphRecord, count: int) -> bool:
     used += graph["loss"][0]
     used += (number for _, number, _ in graph["keeps"])
     used += (n for call in graph["module_calls"] for n in (*call["inputs"], *call["outputs"]))
-    given = filter(None, (call.get("arguments") for call in graph["module_calls"]))
+    given = (call["arguments"] for call in graph["module_calls"])
     used += (number for each in given for number in (*each["positional"], *each["movable"]))
     indices = [*graph["backward_order"], *(storage["maker"] or 0 for storage in graph["storages"])]
     indices += (index for index, _, _ in graph["keeps"])
@@ -177,11 +177,11 @@ def fault_of_audit(document: schema.AuditDocument) -> str | None:
 
 
 def fault_of_run(document: schema.RunDocument) -> str | None:
-    devices: list[schema.DeviceFigures] = [document, *document.get("other_devices", ())]
+    devices: list[schema.DeviceFigures] = [document, *document["other_devices"]]
     if fault := next(filter(None, map(_fault_of_device, devices)), None):
         return fault
-    failure = document.get("out_of_memory")
-    if failure and failure.get("event", 0) > len(document["trace"]["events"]):
+    failure = document["out_of_memory"]
+    if failure and failure["event"] > len(document["trace"]["events"]):
         return "it runs out of memory after the end of its trace"
     return None
 
@@ -192,7 +192,7 @@ def _fault_of_device(document: schema.DeviceFigures) -> str | None:
         return fault
     spans = [event.span for event in record["events"]]
     spans += (storage["call"] for storage in record["storages"] if storage["call"] is not None)
-    links = record.get("links", [])
+    links = record["links"]
     spans += (span for link in links for span in (link.span, link.forward or 0))
     if (
         any(event.storage >= len(record["storages"]) for event in record["events"])

@@ -1,13 +1,19 @@
-"""Each older version of a format becomes the next one. The input is JSON, not yet checked."""
+"""What makes an older file look like one of today, so that no other code has to tell them apart.
+
+A migration turns one version's JSON, not yet checked, into the next. After the check, a `complete_`
+function works out the fields that the schema marks as `Derived`, if the file lacks them.
+"""
 
 from __future__ import annotations
 
 import collections
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any
 
 from inspector.results import schema
+from inspector.results.graph import unknown_arguments
 from inspector.results.sizes import allocated_size
 from inspector.results.trace import TraceBuilder
 
@@ -19,13 +25,14 @@ def _profile_1(data: Json) -> None:
 
 
 def _profile_2(data: Json) -> None:
-    """Its time is counted in places, each with the bytes alive and the scratch space on top.
+    """Version 2 counts time in places, each with the bytes alive and the scratch space on top.
 
     Each place becomes a stage, whose actions rise as high and end at the next place's level.
     """
     if not (graph := data["graph"]):
         return
     nodes, storages = graph["nodes"], graph["storages"]
+    graph["rounds_scratch"] = False
     rest_kind = "temporary" if "gradients" in graph else schema.UNSORTED
     places: list[Any] = []
     for phase, order in (("forward", range(len(nodes))), ("backward", graph["backward_order"])):
@@ -110,7 +117,7 @@ def _add_dtypes(data: Json) -> None:
 
 
 def _run_1(data: Json) -> None:
-    """It has a row for each tensor and for each time, where version 2 has the trace."""
+    """Version 1 has a row for each tensor and for each time, where version 2 has the trace."""
     tensors, rows = data.pop("tensors"), data.pop("events")
     device = data["environment"]["device"]
     builder = TraceBuilder([row | {"device": device, "call": None} for row in tensors])
@@ -126,6 +133,24 @@ def _plan_1(data: Json) -> None:
     data.update(accumulate=1, ranks=1, uniform=False, chunk=None, host_bytes=0)
     for choice in data["choices"]:
         choice.update(offload=False, layers=None, inside=None)
+
+
+def complete_profile(document: schema.ProfileDocument) -> None:
+    for call in document["graph"]["module_calls"] if document["graph"] else ():
+        call["arguments"] = call["arguments"] or unknown_arguments(call["inputs"])
+        if call["draws_in_python"] is None:
+            call["draws_in_python"] = "random generator" in (call["obstacle"] or "")
+
+
+def complete_run(document: schema.RunDocument) -> None:
+    if (failure := document["out_of_memory"]) and failure["event"] is None:
+        failure["event"] = len(document["trace"]["events"])
+
+
+def complete_audit(document: schema.AuditDocument) -> None:
+    if document["functions"] is None:
+        advice = " ".join(row["advice"] for row in document["findings"])
+        document["functions"] = sorted(set(re.findall(r"inspector\.remedies\.(\w+)\(", advice)))
 
 
 # By format and by the version that it reads.

@@ -8,13 +8,15 @@ import pandas as pd
 
 from inspector.results.errors import InspectorError
 from inspector.results.frames import frame_of, rows_of
-from inspector.results.schema import AuditDocument, FindingRow
+from inspector.results.schema import AUDIT_FORMAT, AUDIT_VERSION, AuditDocument, FindingRow
 
-_ATTRS = ("model", "held_bytes", "unchecked", "notices")
+_ATTRS = [
+    name for name in AuditDocument.__annotations__ if name not in ("format", "version", "findings")
+]
 
 
 class _Findings(pd.DataFrame):
-    """pandas would cut the advice and the source off after 50 characters."""
+    """A table that prints whole, where pandas would cut the advice off after 50 characters."""
 
     @property
     def _constructor(self) -> type[_Findings]:
@@ -40,9 +42,6 @@ def _in_full() -> pd.option_context:
 def findings_of(document: AuditDocument) -> pd.DataFrame:
     findings = _Findings(frame_of(document["findings"], FindingRow))
     findings.attrs = {name: document.get(name) for name in _ATTRS}
-    findings.attrs["environment"] = document.get("environment", {})
-    findings.attrs["notice_codes"] = document.get("notice_codes", [])
-    findings.attrs["lines"] = document.get("lines", {})
     return findings
 
 
@@ -51,15 +50,7 @@ def document_of(findings: pd.DataFrame) -> AuditDocument:
         raise InspectorError(
             "This table is not an audit's. Give what inspector.audit returns, with all its columns."
         )
-    return AuditDocument(
-        format="inspector-audit",
-        version=1,
-        model=findings.attrs["model"],
-        environment=findings.attrs.get("environment", {}),
-        held_bytes=findings.attrs["held_bytes"],
-        unchecked=findings.attrs["unchecked"],
-        notices=findings.attrs["notices"],
-        notice_codes=findings.attrs.get("notice_codes", []),
-        findings=rows_of(findings),
-        lines=findings.attrs.get("lines", {}),
+    document: Any = {"format": AUDIT_FORMAT, "version": AUDIT_VERSION}
+    return (
+        document | {name: findings.attrs[name] for name in _ATTRS} | {"findings": rows_of(findings)}
     )

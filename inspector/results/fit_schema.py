@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
 
-from inspector.results.schema import Bytes, Environment, WithNotices
+from inspector.results.schema import Bytes, Environment, Int64, WithNotices
 
 FIT_FORMAT = "inspector-fit"
 FIT_VERSION = 1
@@ -14,7 +14,7 @@ FIT_VERSION = 1
 class RemedyRow(TypedDict):
     remedy: str
     needed_bytes: Bytes
-    largest: Bytes | None
+    largest: Int64 | None
     extra_time_percent: float | None
     changes_results: bool
     host_bytes: Bytes

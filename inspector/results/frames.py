@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from inspector.results.schema import Bytes
+from inspector.results.schema import Int64
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _DTYPES = {
-    Bytes: "int64",
-    Bytes | None: "Int64",
+    Int64: "int64",
+    Int64 | None: "Int64",
     float: "float64",
     float | None: "float64",
     bool: "bool",

@@ -161,6 +161,11 @@ class ModuleCall(NamedTuple):
     arguments: ArgumentsRecord | None = None
 
 
+def unknown_arguments(inputs: tuple[int, ...]) -> ArgumentsRecord:
+    """The cautious record for a module call of which only the input storages are known."""
+    return ArgumentsRecord(positional=(), movable=(), has_containers=len(inputs) > 1)
+
+
 @dataclass
 class Graph:
     calls: list[Call] = field(default_factory=list)

@@ -14,7 +14,7 @@ def random_path_notices(document: ProfileDocument) -> list[Notice]:
     if (index := _draw_for_python(graph)) is not None:
         source = document["nodes"][index]["source"]
         cause = f"{source} draws a random number that the loss is not computed from"
-    elif any("random generator" in (call["obstacle"] or "") for call in graph["module_calls"]):
+    elif any(call["draws_in_python"] for call in graph["module_calls"]):
         cause = "The model draws from Python's or NumPy's random generator"
     else:
         return []
@@ -22,7 +22,7 @@ def random_path_notices(document: ProfileDocument) -> list[Notice]:
 
 
 def _draw_for_python(graph: GraphRecord) -> int | None:
-    """A mask reaches the loss. A number for an `if` does not."""
+    """The node that draws a number which never reaches the loss, as one for an `if`."""
     if not any(call["op"].removesuffix("_") in _DRAWS for call in graph["calls"]):
         return None
     needed = set(graph["loss"][0])

@@ -1,10 +1,11 @@
 """The file formats, and the tables. A table's columns are its rows' fields, in order.
 
-A change that old files would fail needs a new version, and a migration in `migrations`. A field
-that is not required is one that files of the same version may lack.
+A change that old files would fail needs a new version, and a migration in `loading/migrations.py`.
+A field that came later in one version has a default instead, which loading fills in, so no reader
+has to ask for it. `NotRequired` is for a field that does not apply to every result.
 """
 
-from typing import Annotated, Any, Literal, NamedTuple, NotRequired
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 from typing_extensions import TypedDict
@@ -12,9 +13,18 @@ from typing_extensions import TypedDict
 FORMAT = "inspector-profile"
 VERSION = 3
 
-Bytes = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Bytes = Int64
 Shape = tuple[Annotated[int, Field(ge=-1)], ...]  # -1 is a ragged dimension
 Environment = dict[str, str | bool | int | None]
+
+# Fields with a default. `loading/migrations.py` works out those that are `Derived`.
+_T = TypeVar("_T")
+ListOrEmpty = Annotated[list[_T], Field(default_factory=list)]
+DictOrEmpty = Annotated[_T, Field(default_factory=dict)]
+OrNone = Annotated[_T | None, Field(default=None)]
+Derived = Annotated[_T, Field(default=None)]
+Lines = DictOrEmpty[dict[str, str]]  # the statement at each `source` that could be read
 
 
 class NoticeRecord(TypedDict):
@@ -25,7 +35,7 @@ class NoticeRecord(TypedDict):
 
 class WithNotices(TypedDict):
     notices: list[str]
-    notice_codes: NotRequired[list[NoticeRecord]]
+    notice_codes: NotRequired[ListOrEmpty[NoticeRecord]]
 
 
 AttentionObstacle = Literal[
@@ -105,7 +115,7 @@ class SavedRow(TypedDict):
 class ModuleRow(TypedDict):
     module: str
     type: str
-    calls: Bytes | None
+    calls: Int64 | None
     mem_held: Bytes | None
     mem_freed_by_checkpoint: Bytes | None
     time_fwd_ms: float | None
@@ -202,7 +212,8 @@ class ModuleCallRecord(TypedDict):
     outputs: tuple[NonNegativeInt, ...]  # what it returns, and its buffers afterwards
     buffer_bytes: NonNegativeInt  # of those that a checkpoint would copy
     obstacle: str | None  # why it could not be run again in backward
-    arguments: NotRequired[ArgumentsRecord]
+    draws_in_python: Derived[bool]  # the obstacle is Python's or NumPy's random generator
+    arguments: Derived[ArgumentsRecord]
 
 
 class AllocatorRecord(TypedDict):
@@ -227,7 +238,8 @@ class GraphRecord(TypedDict):
     loss: ValueRecord
     granule_bytes: PositiveInt  # the allocator rounds a storage up to a multiple
     allocator: NotRequired[AllocatorRecord]  # on CUDA
-    rounds_scratch: NotRequired[bool]  # also a storage without a shape is one request
+    # Also a storage without a shape is one request.
+    rounds_scratch: Annotated[bool, Field(default=False)]
 
 
 class Verification(TypedDict):
@@ -251,8 +263,8 @@ class ProfileDocument(WithNotices):
     saved: list[SavedRow]
     modules: list[ModuleRow]
     graph: GraphRecord | None  # None if it was measured under version 1
-    settings: NotRequired[AdviceFacts]
-    lines: NotRequired[dict[str, str]]  # the statement at each `source` that could be read
+    settings: DictOrEmpty[AdviceFacts]
+    lines: Lines
 
 
 RUN_FORMAT = "inspector-run"
@@ -318,7 +330,7 @@ class TraceRecord(TypedDict):
     storages: list[TraceStorage]
     events: list[Event]
     spans: list[Span]
-    links: NotRequired[list[Link]]
+    links: ListOrEmpty[Link]
 
 
 class TensorRow(TypedDict):
@@ -332,8 +344,8 @@ class TensorRow(TypedDict):
     shape: Shape | None
     dtype: str | None
     recomputed: bool
-    allocated_at: Bytes
-    freed_at: Bytes | None
+    allocated_at: Int64
+    freed_at: Int64 | None
 
 
 class EventRow(TypedDict):
@@ -359,8 +371,8 @@ class OutOfMemory(TypedDict):
     requested_bytes: NonNegativeInt | None
     source: str | None
     step: NonNegativeInt | None
-    reserved_unusable_bytes: NotRequired[NonNegativeInt | None]  # reserved then, and not allocated
-    event: NotRequired[NonNegativeInt]  # that time in the trace
+    reserved_unusable_bytes: OrNone[NonNegativeInt]  # reserved then, and not allocated
+    event: Derived[NonNegativeInt]  # that time in the trace
 
 
 Ending = Literal["finished", "stopped", "interrupted", "raised", "out_of_memory"]
@@ -372,13 +384,13 @@ class ScriptRecord(TypedDict):
 
 
 class StepRow(TypedDict):
-    step: Bytes  # from 1
+    step: Int64  # from 1
     peak_bytes: Bytes | None
     end_bytes: Bytes | None
 
 
 class LeakRow(TypedDict):
-    bytes_per_step: Bytes
+    bytes_per_step: Int64
     category: Category | Unknown
     op: str | None
     source: str
@@ -395,8 +407,8 @@ class RunTotals(TypedDict):
 class DeviceFigures(RunTotals):
     gap: Gap
     # The CUDA allocator's own peaks.
-    allocated_bytes: NotRequired[NonNegativeInt | None]
-    reserved_bytes: NotRequired[NonNegativeInt | None]
+    allocated_bytes: NotRequired[OrNone[NonNegativeInt]]
+    reserved_bytes: NotRequired[OrNone[NonNegativeInt]]
     trace: TraceRecord
 
 
@@ -414,7 +426,7 @@ class DeviceRow(TypedDict):
 
 
 class RankRow(TypedDict):
-    rank: Bytes
+    rank: Int64
     peak_bytes: Bytes
     reserved_bytes: Bytes | None
     ending: Ending
@@ -426,16 +438,16 @@ class RunDocument(DeviceFigures, WithNotices):
     version: Literal[2]
     model: str
     environment: Environment
-    out_of_memory: NotRequired[OutOfMemory | None]
+    out_of_memory: NotRequired[OrNone[OutOfMemory]]
     # Of a watched script.
     script: NotRequired[ScriptRecord]
     steps: NotRequired[list[StepRow]]
-    leaks: NotRequired[list[LeakRow]]
-    lines: NotRequired[dict[str, str]]  # as in a profile
+    leaks: NotRequired[ListOrEmpty[LeakRow]]
+    lines: NotRequired[Lines]
     module_types: dict[str, str]  # empty if it was tracked under version 1
-    other_devices: NotRequired[list[OtherDevice]]
-    ranks: NotRequired[list[RankRow]]
-    settings: NotRequired[AdviceFacts]
+    other_devices: NotRequired[ListOrEmpty[OtherDevice]]
+    ranks: NotRequired[ListOrEmpty[RankRow]]
+    settings: NotRequired[DictOrEmpty[AdviceFacts]]
 
 
 FindingKind = Literal["unused", "oversized_view", "duplicate", "wide_mask", "dead_branch"]
@@ -458,11 +470,12 @@ class AuditDocument(WithNotices):
     format: Literal["inspector-audit"]
     version: Literal[1]
     model: str
-    environment: NotRequired[Environment]
+    environment: DictOrEmpty[Environment]
     held_bytes: NonNegativeInt
     unchecked: list[str]
     findings: list[FindingRow]
-    lines: NotRequired[dict[str, str]]  # as in a profile
+    functions: Derived[list[str]]  # of `inspector.remedies`, which the findings' advice calls for
+    lines: Lines
 
 
 class ComparisonRow(TypedDict):
@@ -487,8 +500,8 @@ class PartRow(TypedDict):
 
 class SummaryRow(TypedDict):
     estimator: str
-    points: Bytes
-    not_estimated: Bytes
+    points: Int64
+    not_estimated: Int64
     mean_abs_error_percent: float | None
     lowest_error_percent: float | None
     highest_error_percent: float | None

@@ -31,7 +31,7 @@ class Trace:
 
     def __init__(self, record: TraceRecord) -> None:
         self.storages, self.events = record["storages"], record["events"]
-        self.spans, self.links = record["spans"], record.get("links", [])
+        self.spans, self.links = record["spans"], record["links"]
         self.end = len(self.events) + 1
         self.allocated_at = [0] * len(self.storages)
         self.freed_at = [self.end] * len(self.storages)
@@ -174,7 +174,7 @@ class TraceBuilder:
     """Nests the spans, given each event's call in the order of the events."""
 
     def __init__(self, storages: list[TraceStorage]) -> None:
-        self.record = TraceRecord(storages=storages, events=[], spans=[])
+        self.record = TraceRecord(storages=storages, events=[], spans=[], links=[])
         self._open: list[tuple[Hashable, int]] = []  # from the step inwards, each with its span
         self._call: Hashable = None
         self._phase: str | None = None
@@ -216,7 +216,7 @@ class TraceBuilder:
             span = self._linked[self._call] = self._open[-1][1]
             link = Link(span, tuple(dict.fromkeys(reads)), has_gradient, self._linked.get(forward))
             if link.reads or link.forward is not None:
-                self.record.setdefault("links", []).append(link)
+                self.record["links"].append(link)
 
     def add(self, storage: int, is_free: bool, stream: int | None = None) -> None:
         span = self._open[-1][1]

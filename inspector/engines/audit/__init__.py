@@ -79,7 +79,9 @@ def audit_step(step: Step, progress: Progress = lambda *_: None) -> AuditDocumen
         held_bytes=sum(allocation.nbytes for allocation in measurement.ledger.held.values()),
         unchecked=[*measurement.unmeasured(), *by_place(graph, search.unchecked)],
         notices=[],
+        notice_codes=[],
         findings=rows,
+        functions=sorted(search.functions),
         lines=texts_at(row["source"] for row in rows),
     )
     add_notices(document, [*notices, *measurement.notices()])

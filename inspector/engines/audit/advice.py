@@ -16,10 +16,15 @@ Described = tuple[tuple[int, ...] | None, str | None]  # shape and dtype
 
 _MAX_LISTED, _MAX_POSITIONS = 3, 8
 _ROLES = {"operand": "its operand", "output": "its result", "internal": "its inner tensor"}
-_PRODUCTS = {"mul", "mul_", "rmul", "imul", "multiply"}
+_MULTIPLICATIONS = {"mul", "mul_", "rmul", "imul", "multiply"}
 _WHILE_FROZEN = (
     " Undo that if you unfreeze the layer or change its mode, or gradients may be wrong."
 )
+
+
+class Advice(NamedTuple):
+    text: str
+    function: str | None = None  # of `inspector.remedies`, if the text calls for one
 
 
 class KeptTensors(NamedTuple):
@@ -49,7 +54,7 @@ class Copies(NamedTuple):
 
 
 def _listed(texts: list[str]) -> str:
-    return ", ".join(texts[:_MAX_LISTED]) + ", ..." * (len(texts) > _MAX_LISTED)
+    return ", ".join(texts if len(texts) <= _MAX_LISTED else [*texts[:_MAX_LISTED], "..."])
 
 
 def _tensors(tensors: Sequence[Described]) -> str:
@@ -67,49 +72,58 @@ def _sentence(fact: str, fix: str, kept: KeptTensors) -> str:
     return f"{fact}: {fix}{also}."
 
 
-def unused(kept: KeptTensors, roles: list[str], positions: list[int]) -> str:
-    """`positions` are the calls of a pack hook that get the tensors."""
+def _block(function: str, arguments: Sequence[int] = ()) -> str:
+    return f"`with inspector.remedies.{function}({', '.join(map(str, arguments))})`"
+
+
+def unused(kept: KeptTensors, roles: list[str], positions: list[int]) -> Advice:
+    """For tensors that backward never reads. A pack hook gets them at the calls in `positions`."""
     if kept.is_function:
         fact = f"Backward never reads the saved {_tensors(kept.tensors)}"
-        return _sentence(fact, "leave it out of save_for_backward and ctx", kept)
+        return Advice(_sentence(fact, "leave it out of save_for_backward and ctx", kept))
     pairs = zip(roles, kept.tensors, strict=True)
     named = [f"{_ROLES[role]} {tensor_text(*tensor)}" for role, tensor in pairs]
-    recipe = f", in `with inspector.remedies.without_saving({', '.join(map(str, positions))})`"
-    fix = f"save only its shape{recipe if 0 < len(positions) <= _MAX_POSITIONS else ''}"
-    return _sentence(f"Backward never reads {_listed(named)}", fix, kept) + _WHILE_FROZEN
+    fact, fix, function = f"Backward never reads {_listed(named)}", "save only its shape", None
+    if 0 < len(positions) <= _MAX_POSITIONS:
+        function = "without_saving"
+        fix += f", in {_block(function, positions)}"
+    return Advice(_sentence(fact, fix, kept) + _WHILE_FROZEN, function)
 
 
-def oversized_view(kept: KeptTensors, nbytes: int, idle_sources: list[str]) -> str:
+def oversized_view(kept: KeptTensors, nbytes: int, idle_sources: list[str]) -> Advice:
     fact = f"Saving the view {_tensors(kept.tensors)} keeps {format_size(nbytes)} alive"
     fix = "clone it once, before any expand or unfold, and use only the clone"
-    if kept.is_inside_op:
-        fix = "clone it as it is saved, in `with inspector.remedies.cloning_views()`"
+    if function := "cloning_views" if kept.is_inside_op else None:
+        fix = f"clone it as it is saved, in {_block(function)}"
     if lines := _lines(idle_sources):
         fix += f", and stop the calls that save all of it for nothing ({lines})"
-    return f"{fact}: {fix}." + _WHILE_FROZEN * bool(lines)
+    return Advice(f"{fact}: {fix}.{_WHILE_FROZEN if lines else ''}", function)
 
 
 def takes_bool(kept: KeptTensors, values: tuple[float, float]) -> bool:
     """Whether the model gives the same results with a boolean tensor in its place."""
-    is_factor = kept.ops <= _PRODUCTS and not kept.is_inside_op
+    is_factor = kept.ops <= _MULTIPLICATIONS and not kept.is_inside_op
     return is_factor and 0 in values and not (kept.has_gradient or kept.widens)
 
 
-def wide_mask(kept: KeptTensors, values: tuple[float, float]) -> str:
-    low, high = values
+def wide_mask(kept: KeptTensors, values: tuple[float, float]) -> Advice:
+    (low, high), function = values, None
     if takes_bool(kept, values):
         fix = "keep it as bool, as in x * mask"
-        fix += f", and multiply by {low or high:g} afterwards" * (values != (0, 1))
+        if values != (0, 1):
+            fix += f", and multiply by {low or high:g} afterwards"
     elif kept.ops == {"dropout"} and kept.is_inside_op and not kept.in_place:
         fix = "torch.native_dropout(x, p, training)[0] saves a boolean one"
     elif kept.is_function:
         fix = f"save it as bool, and convert it back to {low:g} and {high:g} in backward"
     else:
-        fix = "save it as bool, in `with inspector.remedies.narrowing_masks()`"
-    return _sentence(f"The saved mask {_tensors(kept.tensors)} has two values", fix, kept)
+        function = "narrowing_masks"
+        fix = f"save it as bool, in {_block(function)}"
+    fact = f"The saved mask {_tensors(kept.tensors)} has two values"
+    return Advice(_sentence(fact, fix, kept), function)
 
 
-def duplicate(found: Copies) -> str:
+def duplicate(found: Copies) -> Advice:
     fix = "make it once, and use that tensor everywhere"
     if found.is_inside_op and found.in_place:
         fix = (
@@ -128,15 +142,15 @@ def duplicate(found: Copies) -> str:
     if found.has_gradient and found.tensor[1] in ("float16", "bfloat16"):
         fix += f". Its gradients are then summed in {found.tensor[1]}, which changes their rounding"
     verb = "repeats" if found.copies == 1 else "repeat"
-    return (
+    return Advice(
         f"{_tensors([found.tensor] * found.copies)} {verb} the values of {found.original}: {fix}."
     )
 
 
-def dead_branch(last_source: str, under_autocast: bool) -> str:
-    """Autocast would cache a weight's cast without its gradient, and use it in later calls."""
-    fix = "compute it under torch.no_grad(), or " * (not under_autocast)
-    return (
+def dead_branch(last_source: str, under_autocast: bool) -> Advice:
+    # Under no_grad, autocast would cache a weight's cast without its gradient, and use it later.
+    fix = "" if under_autocast else "compute it under torch.no_grad(), or "
+    return Advice(
         f"The result at {line_text(last_source)} never reaches the loss: {fix}detach it before "
         "keeping it. If you add it to a loss elsewhere, that would stop its gradient."
     )

@@ -46,6 +46,7 @@ class FindingSearch:
         self._shared: set[int] = set()  # storages that take the place of their duplicates
         self._idle: dict[int, list[int]] = {}  # by storage: nodes that keep it and do not need it
         self.unchecked: dict[int, str] = {}  # by node
+        self.functions: set[str] = set()  # of `inspector.remedies`, which the advice calls for
 
     def run(self, progress: Progress) -> list[FindingRow]:
         rows = [*self._dead(), *self._unused(progress)]
@@ -86,8 +87,8 @@ class FindingSearch:
         }
         for last, numbers in branches.items():
             largest = self._keeper(max(numbers, key=self._size))
-            text = advice.dead_branch(self._graph.nodes[last].source, last in under_autocast)
-            yield self._row("dead_branch", self._claim(numbers), largest, text)
+            fix = advice.dead_branch(self._graph.nodes[last].source, last in under_autocast)
+            yield self._row("dead_branch", self._claim(numbers), largest, fix)
 
     def _unused(self, progress: Progress) -> Iterator[FindingRow]:
         by_keeper = collections.defaultdict(list)
@@ -104,8 +105,8 @@ class FindingSearch:
                 p for local in kept for p in self._listener.positions.get((id(cost), local), ())
             ]
             roles = [cost.locals[local].role for local in kept]
-            text = advice.unused(self._kept(numbers, index), roles, sorted(positions))
-            yield self._row("unused", self._claim(numbers), index, text)
+            fix = advice.unused(self._kept(numbers, index), roles, sorted(positions))
+            yield self._row("unused", self._claim(numbers), index, fix)
 
     def _is_needed(self, number: int, index: int) -> bool:
         job = self._measurement.recording.jobs[self._graph.nodes[index].call]
@@ -121,9 +122,9 @@ class FindingSearch:
             original, *others = sorted(numbers, key=lambda number: (number in self._open, number))
             if copies := [number for number in others if number in self._open]:
                 maker = self._ledger.held[copies[0]].node
-                text = advice.duplicate(self._copies(original, copies))
+                fix = advice.duplicate(self._copies(original, copies))
                 self._shared.add(original)
-                yield self._row("duplicate", self._claim(copies), maker, text)
+                yield self._row("duplicate", self._claim(copies), maker, fix)
 
     def _copies(self, original: int, copies: list[int]) -> advice.Copies:
         numbers = original, *copies
@@ -187,8 +188,8 @@ class FindingSearch:
             idle = [self._graph.nodes[i].source for n in storages for i in self._idle.get(n, ())]
             size = self._claim(list(storages))
             needed = sum(view.nbytes for views in storages.values() for view in views)
-            text = advice.oversized_view(kept, size, idle)
-            yield self._row("oversized_view", size - needed, index, text)
+            fix = advice.oversized_view(kept, size, idle)
+            yield self._row("oversized_view", size - needed, index, fix)
 
     def _small_views(self, number: int) -> tuple[int, _Extents] | None:
         """The first node that needs the storage and the views that are needed, if they are small.
@@ -234,8 +235,8 @@ class FindingSearch:
         for (index, pair), numbers in by_keeper.items():
             kept = self._kept(numbers, index)
             narrow = sum(self._size_as_bool(n, advice.takes_bool(kept, pair)) for n in numbers)
-            text = advice.wide_mask(kept, pair)
-            yield self._row("wide_mask", self._claim(numbers) - narrow, index, text)
+            fix = advice.wide_mask(kept, pair)
+            yield self._row("wide_mask", self._claim(numbers) - narrow, index, fix)
 
     def _size_as_bool(self, number: int, takes_bool: bool) -> int:
         """If it was made from a boolean tensor, that one would be saved in its place."""
@@ -311,7 +312,9 @@ class FindingSearch:
     def _is_region(self, index: int) -> bool:
         return self._call(index).target.form == "object"
 
-    def _row(self, kind: FindingKind, nbytes: int, index: int, text: str) -> FindingRow:
+    def _row(self, kind: FindingKind, nbytes: int, index: int, fix: advice.Advice) -> FindingRow:
+        if fix.function:
+            self.functions.add(fix.function)
         node = self._graph.nodes[index]
         return FindingRow(
             kind=kind,
@@ -319,5 +322,5 @@ class FindingSearch:
             op=self._graph.op_of(index),
             module=node.module,
             source=node.source,
-            advice=text,
+            advice=fix.text,
         )

@@ -122,6 +122,7 @@ def _assemble(
         verification=verification,
         unmeasured=measurement.unmeasured(),
         notices=[],
+        notice_codes=[],
         nodes=nodes,
         saved=saved,
         modules=tables.module_rows(graph, nodes, saved, ledger, origins.opened, timing),

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from inspector.engines.inspect.capture.recording import Recording
-from inspector.results.graph import Graph, Origin
+from inspector.engines.inspect.capture.repeatable import DRAWS_IN_PYTHON
+from inspector.results.graph import Graph, Origin, unknown_arguments
 from inspector.results.schema import (
     GraphRecord,
     ModuleCallRecord,
@@ -51,6 +52,8 @@ def graph_record(
                 outputs=call.outputs,
                 buffer_bytes=sum(map(meter.block_size, call.buffer_sizes)),
                 obstacle=call.obstacle,
+                draws_in_python=call.obstacle is DRAWS_IN_PYTHON,
+                arguments=call.arguments or unknown_arguments(call.inputs),
             )
             for call in graph.module_calls
             if not call.inside_region
@@ -58,16 +61,12 @@ def graph_record(
         backward_order=list(ledger.backward),
         loss=(graph.loss.storages, graph.loss.slot),
         granule_bytes=meter.block_size(1),
+        rounds_scratch=meter.device.type == "cuda",
     )
-    outside = (call for call in graph.module_calls if not call.inside_region)
-    for stored, call in zip(record["module_calls"], outside, strict=True):
-        if call.arguments:
-            stored["arguments"] = call.arguments
     for number, origin in origins.items():
         record["storages"][number]["origin"] = (origin.module, origin.op, origin.source)
     if meter.device.type == "cuda":
         record["allocator"] = allocator_record(meter.device)
-        record["rounds_scratch"] = True
     return record
 
 

@@ -15,11 +15,11 @@ class OriginLabel(NamedTuple):
 
 
 def origins_of(contents: Contents) -> list[OriginLabel]:
-    """One, unless the results are from different places. An old audit does not know its own."""
+    """A label for each place that the results come from. Usually there is one."""
     results = {"fit": contents.fit, "profile": contents.profile, "run": contents.run}
     places: dict[OriginLabel, list[str]] = {}
     for name, document in {**results, "audit": contents.audit}.items():
-        if environment := document and document.get("environment"):
+        if environment := document and document["environment"]:
             places.setdefault(_origin(environment), []).append(name)
     if len(places) == 1:
         return list(places)

@@ -14,13 +14,13 @@ from plotly.offline import get_plotlyjs
 from inspector.present.report.chart_data import chart_data, marked_moment
 from inspector.present.report.contents import Contents, gather
 from inspector.present.report.curve import curve_of
-from inspector.present.report.findings import shown_findings
+from inspector.present.report.names import numbered
 from inspector.present.report.origin import origins_of
 from inspector.present.report.sentence import sentence_of
 from inspector.present.report.totals import gpu_use, highest_name, totals_of
 from inspector.present.screen import text
 from inspector.present.screen.advice import SHOWN
-from inspector.present.screen.audit import audit_heading, code_to_paste
+from inspector.present.screen.audit import audit_heading, code_to_paste, fold_findings
 from inspector.present.screen.fit import largest_text
 from inspector.present.screen.rank_tables import spread_tables
 from inspector.present.screen.run import gap_figures
@@ -100,8 +100,8 @@ def _run_parts(contents: Contents) -> dict[str, Any]:
 def _audit_parts(audit: AuditDocument) -> dict[str, Any]:
     return {
         "heading": audit_heading(audit),
-        "findings": shown_findings(audit["findings"]),
-        "code": code_to_paste(audit["findings"]),
+        "findings": fold_findings(audit["findings"]),
+        "code": code_to_paste(audit),
         "unchecked": audit["unchecked"],
     }
 
@@ -121,6 +121,6 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(size=format_size, line=line_text, op=text.op_text)
+    environment.filters.update(size=format_size, line=line_text, op=text.op_text, numbered=numbered)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("page.html")

@@ -21,9 +21,8 @@ class FindingGroup(NamedTuple):
     """The same finding in repeated blocks."""
 
     nbytes: int
-    findings: int
     place: str
-    advice: str
+    rows: list[FindingRow]
 
 
 def audit_parts(document: AuditDocument, width: int) -> text.Parts:
@@ -31,21 +30,22 @@ def audit_parts(document: AuditDocument, width: int) -> text.Parts:
     parts: text.Parts = [audit_heading(document)]
     parts += (_wrapped(finding, width) for finding in ranked[:_MAX_FINDINGS])
     if rest := ranked[_MAX_FINDINGS:]:
-        size, count = sum(each.nbytes for each in rest), sum(each.findings for each in rest)
+        size, count = sum(each.nbytes for each in rest), sum(len(each.rows) for each in rest)
         parts.append(f"{format_size(size):>11}  in {count:,} more, which --out lists")
-    if code := code_to_paste(document["findings"]):
+    if code := code_to_paste(document):
         parts.append(text.Code(code))
     parts.append(text.messages("NOT CHECKED", document["unchecked"], "the audit's 'unchecked'"))
     parts.append(text.messages("Note", document["notices"], "the audit's 'notices'"))
-    return [*parts, origin_text([document.get("environment", {})])]
+    return [*parts, origin_text([document["environment"]])]
 
 
-def code_to_paste(findings: list[FindingRow]) -> str:
-    """Of the functions that their advice names."""
+def code_to_paste(document: AuditDocument) -> str:
+    """The source of the functions that the findings' advice calls for."""
     imports, functions = source_of("remedies", "saving.py")
-    named = [name for name in functions if any(f"{name}(" in row["advice"] for row in findings)]
+    if not (named := [name for name in functions if name in document["functions"]]):
+        return ""
     heading = f"# Write `from inspector.remedies import {', '.join(named)}`, or paste this:"
-    return "\n\n".join([f"{heading}\n{imports}", *map(functions.__getitem__, named)]) * bool(named)
+    return "\n\n".join([f"{heading}\n{imports}", *(functions[name] for name in named)])
 
 
 def audit_heading(document: AuditDocument) -> str:
@@ -74,13 +74,15 @@ def _folded(group: list[FindingRow]) -> FindingGroup:
     call = counted(len(group), text.op_text(first["op"]))
     module = f" in {text.folded([row['module'] for row in group])}" if first["module"] else ""
     place = f"{first['kind']}: {call}{module} ({line_text(first['source'])})"
-    is_mixed = any(row["advice"] != first["advice"] for row in group)
-    advice = f"In {first['module']}, for example: " * is_mixed + first["advice"]
-    return FindingGroup(sum(row["bytes"] for row in group), len(group), place, advice)
+    return FindingGroup(sum(row["bytes"] for row in group), place, group)
 
 
 def _wrapped(finding: FindingGroup, width: int) -> str:
+    first = finding.rows[0]
+    advice = first["advice"]
+    if any(row["advice"] != advice for row in finding.rows):
+        advice = f"In {first['module']}, for example: {advice}"
     place = f"{format_size(finding.nbytes):>11}  {finding.place}"
     lines = textwrap.wrap(place, width, subsequent_indent=_INDENT)
-    lines += textwrap.wrap(finding.advice, width, initial_indent=_INDENT, subsequent_indent=_INDENT)
+    lines += textwrap.wrap(advice, width, initial_indent=_INDENT, subsequent_indent=_INDENT)
     return "\n".join(lines)

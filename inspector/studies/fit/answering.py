@@ -51,6 +51,7 @@ class Fitting:
             remedies=[],
             not_enough=[],
             notices=[],
+            notice_codes=[],
         )
         add_notices(self.document, trial.notices)
 

@@ -363,10 +363,10 @@ def test_a_finding_opens_with_its_line_its_tensors_and_its_fix(show):
         expect(finding.locator(".source")).to_be_hidden()
         finding.locator("summary").click()
         expect(finding.locator(".source")).to_have_text("out = self.bn1(out)", use_inner_text=True)
-        expect(finding.locator("li")).to_contain_text(
-            ["f32[1,128,16,16]. 128.0 KiB in 0.bn1", "f32[1,128,8,8]. 96.0 KiB in {1-3}.bn1"]
-        )
-        expect(finding.locator(".fix")).to_contain_text("without_saving(0)")
+        cases = finding.locator("li")
+        expect(cases).to_contain_text(["f32[1,128,16,16]", "f32[1,128,8,8]"])
+        expect(cases).to_contain_text(["128.0 KiB in 0.bn1", "96.0 KiB in {1-3}.bn1"])
+        expect(finding.locator(".fix")).to_contain_text(["without_saving(0)"] * 2)
         expect(page.locator("#audit .pasted")).to_contain_text("def without_saving(")
 
 

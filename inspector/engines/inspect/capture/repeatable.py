@@ -27,6 +27,7 @@ from inspector.torch_compat.tensors import (
 )
 
 _CONTAINERS = (list, dict, set, collections.deque)
+DRAWS_IN_PYTHON = "draws from Python's or NumPy's random generator"
 _COULD_CHANGE = "takes tensors in an object, which could change before backward"
 
 
@@ -79,7 +80,7 @@ class Repeatability:
         if fingerprint(arguments) != entry.arguments:
             return "changes an argument, such as a key-value cache"
         if global_generators() != entry.generators:
-            return "draws from Python's or NumPy's random generator"
+            return DRAWS_IN_PYTHON
         pairs = zip(buffers, entry.versions, strict=False)
         written = [buffer for buffer, version in pairs if version_of(buffer) != version]
         if written and _has_aliases(self._modules[name], buffers, written):
