@@ -19,6 +19,7 @@ from inspector.results.sweep_table import read_results
 from inspector.studies.sweep.gpus import HostGpu, usable
 from inspector.studies.sweep.pool import POOL
 from tests.support import oracle
+from tests.support.paths import DATA
 from tests.support.sweeps import (
     held,
     is_gone,
@@ -250,12 +251,13 @@ def test_other_environments_and_other_files_are_left_alone(sweep):
     write_sweep(["nets.py:build"], "batch = [1, 2]")
     ours = Path("out.csv").read_bytes()
     Path("theirs.csv").write_bytes(b"point,target\n1,2")
+    shutil.rmtree("out.profiles")  # or its rows would outrank the file's
     for content, extra, cause in (
         (ours.replace(torch.__version__.encode(), b"2.0.0"), [], "has torch '2.0.0'"),
         (ours, ["--meter", "process"], "meter=process"),
         (ours, ["--nodes", "theirs.csv"], "not this sweep's file of nodes"),
         (ours, ["--nodes", "out.csv"], "the same file"),
-        (ours.replace(b"target,batch", b"target,seq"), [], "other keys (seq)"),
+        (Path(DATA, "sweep-v1.csv").read_bytes(), [], "other keys (act, batch, check"),
         (b"target,batch,status\n", [], "not a sweep's CSV file"),
     ):
         Path("out.csv").write_bytes(content)

@@ -12,7 +12,7 @@ from pathlib import Path
 from inspector.results.errors import InspectorError, suggestion
 from inspector.results.sweep_table import Point, Row, profile_folder, profile_path
 from inspector.studies.sweep.grid import Grid, read_grid
-from inspector.studies.sweep.node_file import NodeFile
+from inspector.studies.sweep.node_file import check_node_file, write_node_file
 from inspector.studies.sweep.pool import run_here
 from inspector.studies.sweep.row_file import RowFile, locked
 from inspector.studies.sweep.sources import TargetSource, find_source
@@ -57,10 +57,10 @@ def run_sweep(
         row_file = RowFile(sweep.out, grid.axes, say)
         for outcome in checks.values():
             row_file.admit(outcome)
-        nodes = _open(sweep, grid, points, row_file)
-        if nodes:
-            stack.callback(nodes.mend)
-        stack.callback(row_file.mend)  # however the sweep ends
+        _open(sweep, grid, points, row_file)
+        if sweep.nodes:
+            stack.callback(write_node_file, sweep.nodes, row_file, grid.axes, say)
+        stack.callback(row_file.restore)  # however the sweep ends
         todo = [point for point in points if point.id not in row_file.rows]
         if not sweep.dask:
             run = functools.partial(run_here, jobs=_jobs(sweep, checks, say))
@@ -71,8 +71,6 @@ def run_sweep(
         for done, (index, outcome) in enumerate(finished, earlier + 1):
             point = todo[index]
             row = row_file.add(point, outcome, sources[point.target].digest)
-            if nodes:
-                nodes.add(row)
             if outcome.error:
                 say(f"{point}: {outcome.status}: {row['error']}")
             progress("Sweeping", done, len(points))
@@ -111,7 +109,7 @@ def _points(grid: Grid, checks: Mapping[str, Outcome], say: Say) -> list[Point]:
     return [point for target, keys in taken.items() for point in grid.points(target, keys)]
 
 
-def _open(sweep: Sweep, grid: Grid, points: list[Point], row_file: RowFile) -> NodeFile | None:
+def _open(sweep: Sweep, grid: Grid, points: list[Point], row_file: RowFile) -> None:
     # A target that could not be imported left rows that have every key.
     ids = {p.id for target in grid.targets for p in grid.points(target, grid.axes)}
     ids |= {point.id for point in points}
@@ -123,16 +121,14 @@ def _open(sweep: Sweep, grid: Grid, points: list[Point], row_file: RowFile) -> N
     def is_retried(row: Row) -> bool:
         return sweep.retry and row["point"] in ids and (row["status"] != "ok" or lacks_nodes(row))
 
-    nodes = NodeFile(sweep.nodes, sweep.out, grid.axes, row_file.rows) if sweep.nodes else None
+    if sweep.nodes:
+        check_node_file(sweep.nodes, row_file)
     if any(lacks_nodes(row) and not is_retried(row) for row in row_file.rows.values()):
         raise InspectorError(
             f"--nodes needs each row's profile, and {profile_folder(sweep.out)} lacks some. Put "
             "them back, or measure their points again with --retry."
         )
     row_file.open(drop=is_retried)
-    if nodes:
-        nodes.open(row_file.rows.values())
-    return nodes
 
 
 def _jobs(sweep: Sweep, checks: Mapping[str, Outcome], say: Say) -> int:
@@ -147,7 +143,7 @@ def _jobs(sweep: Sweep, checks: Mapping[str, Outcome], say: Say) -> int:
 def _mention_differences(
     row_file: RowFile, points: list[Point], sources: Mapping[str, TargetSource], say: Say
 ) -> None:
-    """These are not refused: people mend a model, narrow a grid, or go on with other --jobs."""
+    """Notes rows outside the grid, or from other threads or files. Users cause these on purpose."""
     if others := len(row_file.rows) - len(points):
         say(f"note: {row_file.path} keeps its rows from outside this grid ({others:,}).")
     rows = [(point.target, row_file.rows[point.id]) for point in points]

@@ -97,5 +97,5 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _distinct(values: Iterable[Any]) -> list[Any]:
-    """By their text, because Python takes 1, 1.0 and True for equal and a model may not."""
+    """Drops repeats by their text: Python takes 1, 1.0 and True for equal, and a model may not."""
     return list({canonical(value): value for value in values}.values())

@@ -1,12 +1,16 @@
-"""Writing a sweep's CSV file and the profiles beside it, so that it can stop at any moment."""
+"""Storing a sweep's rows in its folder, and writing its CSV file from them.
+
+A row goes to the journal, then to the CSV file, and then the journal records that it got there. So
+a sweep can stop at any moment, and only a row that the user could see can count as deleted.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
-import shutil
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +18,31 @@ import filelock
 
 from inspector.results import sweep_table as results
 from inspector.results.errors import InspectorError
-from inspector.results.files import encoded, guarded, unguarded, write_files
+from inspector.results.files import append_text, encoded, guarded, write_files
 from inspector.results.sweep_table import COLUMNS, Point, Row, key_column, lines_of, text_of
-from inspector.studies.sweep.growing_file import GrowingFile
 from inspector.studies.sweep.tasks import Outcome
 
+Say = Callable[[str], None]
 _LONGEST_MESSAGE = 2000
 
 
 class RowFile:
-    """Making one writes nothing, and refuses a file that is not this sweep's."""
+    """A sweep's rows. Making one writes nothing, and refuses files that are not this sweep's."""
 
-    def __init__(
-        self, path: Path, keys: Collection[str], say: Callable[[str], None] = lambda _: None
-    ) -> None:
-        self.path, self._file, self._say = path, GrowingFile(path), say
-        self._dropped: set[str] = set()
-        self.rows: dict[str, Row] = {}  # by point id
-        self._columns = {key: guarded(key_column(key)) for key in keys}
-        self._header = ["target", *self._columns.values(), *COLUMNS]
-        self._environment: dict[str, str] = {}
+    def __init__(self, path: Path, keys: Collection[str], say: Say = lambda _: None) -> None:
         if path.suffix.lower() != ".csv" or path.is_dir():
             raise InspectorError(f"--out needs a file that ends in .csv, not {path}. Choose one.")
-        if path.exists() and not begins(lines_of([self._header]), path):
-            self._header, self.rows = self._read()
+        self.path, self._folder, self._say = path, results.profile_folder(path), say
+        self._stored = stored = results.read_sweep(path)
+        self.rows = stored.rows  # by point id
+        self._columns = {key: guarded(key_column(key)) for key in keys}
+        self._check_keys()
+        ours = {name.strip(): name for name in self._columns.values()}
+        in_order = dict.fromkeys(ours[name] for name in (*stored.header, *ours) if name in ours)
+        users = [name for name in stored.header if name not in ("target", *ours, *COLUMNS)]
+        self._header = ["target", *in_order, *COLUMNS, *users]
+        self._size = 0  # of the CSV file, unless another program has saved it
+        self._environment: dict[str, str] = {}
         for row in self.rows.values():
             for name in results.ENVIRONMENT:
                 if row[name] or (name == "gpu_name" and row["torch"]):  # there, empty means none
@@ -52,16 +57,32 @@ class RowFile:
                 raise InspectorError(
                     f"Rows from different environments are not mixed: {self.path} has {name} "
                     f"{first or 'none'!r}, but {outcome.host} has {value or 'none'!r}. Go on with "
-                    "the same options, software and kind of machine, or choose another --out."
+                    "the same options, software and kind of machine, choose another --out, or "
+                    f"delete both the file and {self._folder}."
                 )
 
     def open(self, drop: Callable[[Row], bool] = lambda row: False) -> None:
-        """Leaves the file with its header and whole rows only, ready to be added to."""
-        self._dropped = {point for point, row in self.rows.items() if drop(row)}
-        self.rows = {point: row for point, row in self.rows.items() if point not in self._dropped}
-        self._file.adopt(self._text())
-        for draft in results.profile_folder(self.path).glob(".*.tmp"):
+        """Brings the journal and the CSV file into agreement, without the rows to `drop`."""
+        stored, journal = self._stored, results.journal_path(self.path)
+        if stored.deleted:
+            self._say(
+                f"note: the rows that {self.path} no longer has ({len(stored.deleted):,}) count as "
+                f"deleted. Their figures stay in {journal}."
+            )
+        if restored := len(self.rows) - len(stored.saved):
+            self._say(
+                f"note: {self.path} gets rows back from its folder ({restored:,}). To start "
+                f"afresh, delete both it and {self._folder}."
+            )
+        for draft in self._folder.glob(".*.tmp"):
             draft.unlink()
+        self._record(keys=list(self._columns), rows=stored.adopted)
+        dropped = [point for point, row in self.rows.items() if drop(row)]
+        for point in dropped:
+            del self.rows[point]
+            stored.saved.pop(point, None)
+        self._write()
+        self._record(shown=list(self.rows), removed=stored.deleted + dropped)
 
     def add(self, point: Point, outcome: Outcome, source_hash: str | None) -> Row:
         self.admit(outcome)
@@ -75,7 +96,6 @@ class RowFile:
         write_files({path: content for path, content in beside.items() if content})
         cells: dict[str, Any] = {
             "target": point.target,
-            **{self._columns[key]: value for key, value in point.values.items()},
             "status": outcome.status,
             "error": outcome.error,
             "wall_s": outcome.seconds,
@@ -89,81 +109,79 @@ class RowFile:
         }
         for name in ("error", "notices"):
             cells[name] = _one_line(cells.get(name) or "")
-        row = {name: text_of(cells.get(name)) for name in self._header}
-        self.mend()
-        self._file.append(lines_of([self._cells(row)]))
+        row = {name: text_of(cells.get(name)) for name in ("target", *COLUMNS)}
+        self._record(rows=[row])
         self.rows[point.id] = row
+        if self.path.exists() and self.path.stat().st_size == self._size:
+            line = lines_of([self._cells(row)])
+            append_text(self.path, line)
+            self._size += len(encoded(line))
+        else:
+            self.restore()
+        self._record(shown=[point.id])
         return row
 
-    def mend(self) -> None:
-        """If another program saved the file, puts our rows back and keeps what the user added."""
-        if not self._file.was_changed():
-            return
-        try:
-            self._header, saved = self._read()
-        except InspectorError:
-            self._set_aside()
-        else:
-            ours = {"target", *self._columns.values(), *COLUMNS}
-            if lost := len(self.rows.keys() - saved.keys()):
-                self._say(f"note: {self.path} was saved without some rows, now back ({lost:,}).")
-            for point, row in saved.items():
-                if point in self.rows:
-                    self.rows[point] |= {name: row[name] for name in row.keys() - ours}
-                elif point not in self._dropped:
-                    self.rows[point] = row
-        self._file.adopt(self._text())
+    def restore(self) -> None:
+        """Undoes what another program has saved since `open`, and keeps that in a copy."""
+        if self._write():
+            self._say(f"note: {self.path} is restored from its folder. Edit it only between runs.")
 
-    def _set_aside(self) -> None:
-        """A file that cannot be read may still have the user's work in it."""
-        copy = results.profile_folder(self.path) / f"saved-{time.time_ns()}.csv"
-        with contextlib.suppress(OSError):
-            if not begins(self._text(), self.path):
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(self.path, copy)
-                self._say(
-                    f"note: {self.path} was saved in a form that cannot be read, and is written "
-                    f"anew. What was saved is now {copy}."
-                )
+    def _write(self) -> bool:
+        """Writes the whole CSV file if it differs from the rows, and returns whether it did."""
+        text = lines_of([self._header, *map(self._cells, self.rows.values())])
+        self._size = len(encoded(text))
+        if self.path.exists() and self.path.read_bytes() == encoded(text):
+            return False
+        replace_keeping_copy(self.path, [text], self._folder, self._say)
+        return True
 
-    def _text(self) -> str:
-        return lines_of([self._header, *map(self._cells, self.rows.values())])
+    def _record(self, **entry: Any) -> None:
+        # The line break comes first, to end a line that a kill or a full disk cut short.
+        line = "\n" + json.dumps({"version": results.VERSION, **entry})
+        append_text(results.journal_path(self.path), line)
 
     def _cells(self, row: Row) -> list[str]:
-        return [row.get(name, "") for name in self._header]
+        values = results.point_of(row).values
+        keys = {name: text_of(values.get(key)) for key, name in self._columns.items()}
+        cells = self._stored.saved.get(row["point"], {}) | keys | row
+        return [cells.get(name, "") for name in self._header]
 
-    def _read(self) -> tuple[list[str], dict[str, Row]]:
-        columns = self._columns.values()
-        sheet = results.read_sheet(self.path, [*columns, *map(unguarded, columns)])
-        # A spreadsheet may have dropped the apostrophes, and the user may have added columns.
-        header = [guarded(name) for name in sheet.header]
-        keys = header[header.index("target") + 1 : header.index("status")]
-        if sorted(keys) != sorted(self._columns.values()):
-            theirs, ours = (", ".join(map(unguarded, k)) for k in (keys, self._columns.values()))
+    def _check_keys(self) -> None:
+        stored = self._stored
+        if stored.keys is None and not stored.header:
+            return
+        in_header = [key for key, name in self._columns.items() if name.strip() in stored.header]
+        found = {*(in_header if stored.keys is None else stored.keys)}
+        found.update(*(results.point_of(row).values for row in self.rows.values()))
+        if found != self._columns.keys():
+            theirs, ours = (", ".join(sorted(keys)) or "none" for keys in (found, self._columns))
             raise InspectorError(
-                f"{self.path} holds a sweep over other keys ({theirs or 'none'}) than this one's "
-                f"({ours or 'none'}). Choose another --out."
+                f"{self.path} holds a sweep over other keys ({theirs}) than this one's ({ours}). "
+                f"Choose another --out, or delete both it and {self._folder}."
             )
-        rows = {}
-        for row, result in zip(sheet.rows, sheet.results, strict=True):
-            texts = {"target": result.target, "error": result.error}
-            texts |= {self._columns.get(key, key): value for key, value in result.values.items()}
-            rows[row["point"]] = {guarded(name): text for name, text in row.items()} | {
-                name: text_of(value) for name, value in texts.items()
-            }
-        return header, rows
 
 
-def begins(text: str, path: Path) -> bool:
-    """Whether the file holds no more than a beginning of the text."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return encoded(text).startswith(file.read(len(encoded(text)) + 1))
-    return False
+def replace_keeping_copy(path: Path, parts: Iterable[str], folder: Path, say: Say) -> None:
+    """Writes a file. What it held is copied to `folder`, unless the new content starts with it."""
+
+    def compared() -> Iterator[str]:
+        is_kept = True
+        with path.open("rb") if path.exists() else io.BytesIO() as old:
+            for part in parts:
+                is_kept = is_kept and encoded(part).startswith(old.read(len(encoded(part))))
+                yield part
+            is_kept = is_kept and not old.read(1)
+        if not is_kept:
+            copy = folder / f"saved-{time.time_ns()}.csv"
+            write_files({copy: path.read_bytes()})
+            say(f"note: {path} is written anew. What it held is now {copy}.")
+
+    write_files({path.resolve(): compared()})
 
 
 @contextlib.contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """The system releases the lock when this process ends, however it ends."""
+    """Keeps other sweeps off `out`. The system releases the lock however this process ends."""
     path = results.profile_folder(out) / ".lock"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
