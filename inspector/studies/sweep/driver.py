@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inspector.results.errors import InspectorError, suggestion
+from inspector.results.progress import Counting, Progress
 from inspector.results.sweep_table import Point, Row, profile_folder, profile_path
 from inspector.studies.sweep.grid import Grid, read_grid
 from inspector.studies.sweep.node_file import check_node_file, write_node_file
@@ -21,6 +22,7 @@ from inspector.studies.sweep.tasks import Outcome, PointOptions, Task
 Runner = Callable[[Sequence[Task]], Generator[tuple[int, Outcome], None, None]]
 Say = Callable[[str], None]
 _FLAGS = ("device", "gpu", "meter", "meta", "timeout", "memory", "jobs")
+_SWEEPING = Counting("Sweeping", "points", estimates_time=True)
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,7 @@ class Sweep:
     retry: bool = False
 
 
-def run_sweep(
-    sweep: Sweep, progress: Callable[[str, int, int], None], say: Say
-) -> tuple[collections.Counter[str], int]:
+def run_sweep(sweep: Sweep, progress: Progress, say: Say) -> tuple[collections.Counter[str], int]:
     """The grid's rows by status, and how many of them were there already."""
     grid = read_grid(sweep.file)
     sources = {target: find_source(target, sweep.file.absolute().parent) for target in grid.targets}
@@ -65,7 +65,7 @@ def run_sweep(
         if not sweep.dask:
             run = functools.partial(run_here, jobs=_jobs(sweep, checks, say))
         earlier = len(points) - len(todo)
-        progress("Sweeping", earlier, len(points))
+        progress(_SWEEPING, earlier, len(points))
         tasks = [Task("measure", sources[p.target], p.values, sweep.options) for p in todo]
         finished = stack.enter_context(contextlib.closing(run(tasks)))
         for done, (index, outcome) in enumerate(finished, earlier + 1):
@@ -73,7 +73,7 @@ def run_sweep(
             row = row_file.add(point, outcome, sources[point.target].digest)
             if outcome.error:
                 say(f"{point}: {outcome.status}: {row['error']}")
-            progress("Sweeping", done, len(points))
+            progress(_SWEEPING, done, len(points))
     _mention_differences(row_file, points, sources, say)
     statuses = collections.Counter(row_file.rows[point.id]["status"] for point in points)
     return statuses, earlier
