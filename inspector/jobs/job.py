@@ -6,6 +6,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+_DTYPE_ALIASES |= {"float": "float32", "half": "float16", "double": "float64"}
+
+
+def dtype_name(typed: str) -> str:
+    """Torch's name for a dtype as a user may type it."""
+    name = typed.lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:

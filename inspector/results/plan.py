@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from inspector.present.screen.plan import plan_parts
-from inspector.present.screen.plan_code import plan_code, segments_of
+from inspector.present.screen.plan_code import plan_code
 from inspector.present.screen.text import Parts
 from inspector.results import schema
 from inspector.results.errors import InspectorError
@@ -57,7 +57,7 @@ class Plan(StoredResult[schema.PlanDocument]):
 
     @property
     def code(self) -> str:
-        """It applies the plan to a variable `model`, for good. Checkpoints need only PyTorch."""
+        """Code that applies the plan to a variable `model`. Checkpoints need only PyTorch."""
         return plan_code(self._document)
 
     @contextlib.contextmanager
@@ -67,24 +67,16 @@ class Plan(StoredResult[schema.PlanDocument]):
         Raises:
             InspectorError: This is not the model that was measured.
         """
-        from inspector import remedies
-        from inspector.remedies.handle import replacements_of
+        from inspector.remedies.edits import applied
+        from inspector.remedies.live.handle import replacements_of
+        from inspector.remedies.plans import edits_of
 
         self._check(model)
         if any(map(replacements_of, model.modules())):
             raise InspectorError(
                 "A plan or a remedy is already applied to this model. Leave its block first."
             )
-        modules, choices = dict(model.named_modules()), self._document["choices"]
-        with contextlib.ExitStack() as stack:
-            for name, (spans, offloaded) in segments_of(choices).items():
-                stack.enter_context(remedies.checkpoint_segments(modules[name], spans, offloaded))
-            for choice in choices:
-                if not choice["layers"]:
-                    module, keep = modules[choice["module"]], choice["keep"]
-                    stack.enter_context(remedies.checkpoint(module, choice["offload"], keep=keep))
-            if chunk := self.chunk:
-                stack.enter_context(remedies.chunk_loss(model, chunk["module"], chunk["tokens"]))
+        with applied(model, edits_of(self._document)):
             yield model
 
     def _shown(self) -> Parts:

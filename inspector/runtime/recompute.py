@@ -19,7 +19,7 @@ def checkpointed(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     run = wrap(module, forward) if wrap else forward
-    named = {name: as_now(value) for name, value in kwargs.items()}
+    named = {name: shallow_copy(value) for name, value in kwargs.items()}
     # From this, checkpoint learns the device even if all tensors come inside objects.
     is_told = any(map(torch.is_tensor, (*args, *kwargs.values())))
     weight = None if is_told else next(module.parameters(), None)
@@ -28,7 +28,7 @@ def checkpointed(
     places = [first_place(given, place) for place in range(len(kwargs), len(given))]
     return checkpoint.checkpoint(
         lambda *xs: run(*[(*xs[-2].values(), *xs)[place] for place in places], **xs[-2]),
-        *map(as_now, args),
+        *map(shallow_copy, args),
         named,
         None if weight is None else torch.empty(0, device=weight.device),
         use_reentrant=False,
@@ -41,7 +41,7 @@ def first_place(values: list[Any], place: int) -> int:
     return next(same, place)
 
 
-def as_now(value: Any) -> Any:
+def shallow_copy(value: Any) -> Any:
     """A shallow copy of a list, a dict or a batch, which the caller may go on to change."""
     if isinstance(value, torch.Tensor | torch.nn.Module | type) or hasattr(type(value), "__del__"):
         return value
@@ -68,7 +68,7 @@ def label(op: Any, operands: Any) -> str:
     return f"{name} {'x'.join(map(str, shape[-1:] if name == 'bmm' else shape))}"
 
 
-def sparing_buffers(module: torch.nn.Module, forward: Any) -> Any:
+def preserving_buffers(module: torch.nn.Module, forward: Any) -> Any:
     before: dict[Any, torch.Tensor] = {}
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -5,15 +5,10 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 import inspector
 from inspector import emulation
 from inspector.emulation.catalogue import CATALOGUE
-from inspector.jobs.job import Job
-from inspector.runtime.workloads.step import Step
-from inspector.studies.fit.anatomy import anatomy_of, remedied
-from inspector.studies.fit.pasting import Remedy
 from tests.support.plain_job import PlainJob
 
 MIB = 2**20
@@ -174,40 +169,6 @@ def test_a_target_that_keeps_tensors_between_runs_gets_a_notice(fit, tmp_path):
     answer = fit("keeping.py:build")
     sys.modules["keeping"].kept.clear()
     assert answer["fits"] and "stayed on the GPU from one run to the next" in answer["notices"][-1]
-
-
-class Checkpointing(torch.nn.Sequential):
-    """It has the switch of a model from diffusers."""
-
-    is_gradient_checkpointing = property(lambda self: self.gradient_checkpointing)
-
-    def __init__(self):
-        super().__init__(*(torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(2)))
-        self.gradient_checkpointing = True
-
-    def disable_gradient_checkpointing(self):
-        self.gradient_checkpointing = False
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("library", ["diffusers", "transformers"])
-def test_offloading_takes_the_place_of_a_models_own_checkpoints(library):
-    def is_on():
-        return any(vars(each).get("gradient_checkpointing") for each in model.modules())
-
-    model, inputs = Checkpointing(), torch.ones(2, 4)
-    if library == "transformers":
-        config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, use_cache=False)
-        model, inputs = transformers.GPT2Model(config), inputs.long()
-        model.gradient_checkpointing_enable()
-    anatomy = anatomy_of(Step(model.cuda(), (inputs.cuda(),)), torch.device("cuda"))
-    base = Job("mine.py:build", {})
-    job = base.with_remedies(checkpointed=2, offload=True)
-    with remedied(model, job, anatomy):
-        assert not is_on()
-    assert is_on()
-    exec(Remedy(base, job, anatomy).code(), {"model": model})
-    assert not is_on()
 
 
 SLOW_TO_LET_GO = """

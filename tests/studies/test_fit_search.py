@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 
 import inspector
 from inspector import InspectorError
-from inspector.jobs.job import Job
 from inspector.results.optimizers import find_optimizer
 from inspector.runtime.workloads.optimizers import make_optimizer
-from inspector.studies.fit.job import JobOutcome, ModelStructure
+from inspector.studies.fit.job import JobOutcome
 from inspector.studies.fit.largest import find_largest
-from inspector.studies.fit.pasting import Remedy
 from tests.support.paths import DATA
 
 CAPACITY = 10**9
@@ -70,25 +68,6 @@ def test_a_size_that_the_model_refuses_is_found_exactly():
 def test_a_size_that_memory_does_not_depend_on_ends():
     flat = trial_of(1000)
     assert find_largest(lambda _: flat, 1, flat, CAPACITY, 1.01).obstacle
-
-
-@given(st.text(st.characters(codec="utf-8", exclude_characters="."), min_size=1, max_size=8))
-def test_a_modules_name_stays_text_in_the_lines_to_paste(name):
-    blocks = [f"x{name}.{number}" for number in (0, 1, 3)] + [f"y{name}"]
-    anatomy = ModelStructure(blocks, f"z{name}", [], 512, 512, True, True, False, None, None)
-    base, asked = Job("a:b", {}), []
-    code = Remedy(base, base.with_remedies(checkpointed=4, chunk_loss=True), anatomy).code()
-
-    class Recorder:
-        get_submodule = staticmethod(asked.append)
-        checkpoint = staticmethod(lambda block: None)
-        chunk_loss = staticmethod(lambda model, head, tokens: asked.append(head))
-
-    exec(
-        code.replace("from inspector import remedies", ""),
-        {"model": Recorder, "remedies": Recorder},
-    )
-    assert asked == [*blocks, f"z{name}"]
 
 
 @pytest.mark.parametrize("typed", ["adamw-fused", "adamw_torch_fused", "FusedAdamW"])

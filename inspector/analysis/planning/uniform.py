@@ -5,18 +5,22 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 
 from inspector.analysis.planning.options import Choice, Option, Options
-from inspector.present.screen.plan_code import kind_of
 from inspector.results.schema import ModuleCallRecord
 
 _MAX_CANDIDATES, _MAX_KINDS = 10, 3
 _NORMS = ("BatchNorm", "InstanceNorm")
 
 
+def _kind_of(module: str, type_name: str) -> tuple[str, str]:
+    return re.sub(r"\d+", "*", module), type_name
+
+
 class UniformSolver:
-    """It tries every set of a few kinds. A kind is a name without its numbers, and a type."""
+    """Tries every set of a few kinds of block. A kind is a type and a name without its numbers."""
 
     def __init__(self, options: Options, offered: Sequence[Option], offload: bool) -> None:
         self._step = step = options.step
@@ -24,8 +28,8 @@ class UniformSolver:
         self._options, self._ways = options, [False, True] if offload else [False]
         members = collections.defaultdict(list)
         for module in options.calls:
-            members[kind_of(module, self._types[module])].append(module)
-        wanted = {kind_of(each.module, self._types[each.module]) for each in offered}
+            members[_kind_of(module, self._types[module])].append(module)
+        wanted = {_kind_of(each.module, self._types[each.module]) for each in offered}
         self._kinds = [
             names
             for kind, names in members.items()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 
 from inspector.jobs.job import Job
+from inspector.remedies.combination import Combination
+from inspector.remedies.remedy import ModelStructure
 from inspector.results import fit_schema
 from inspector.results.errors import InspectorError
 from inspector.results.notices import add_notices, notice
@@ -14,7 +16,6 @@ from inspector.results.result import document_of
 from inspector.runtime.environment import describe_environment
 from inspector.studies.fit.bench import Bench
 from inspector.studies.fit.job import JobOutcome
-from inspector.studies.fit.pasting import Remedy
 from inspector.studies.fit.search import RemedySearch, TriedRemedy
 from inspector.studies.fit.sizes import largest_of, no_size_remedy, with_sizes
 
@@ -81,9 +82,8 @@ class Fitting:
                 notices.append(notice("too_large", what=what, bytes=self._trial.lasting_bytes))
             else:
                 notices.append(notice("too_large_unmeasured", what=what))
-        elif search.anatomy_error:
-            remedy = "checkpointing or chunking"
-            notices.append(notice("remedy_failed", remedy=remedy, reason=search.anatomy_error))
+        else:
+            notices += search.notices
         search.run()
         remedies = [(self._remedy(each.job), each) for each in search.fitting.values()]
         rows = [(remedy, self._row(remedy, finding)) for remedy, finding in remedies]
@@ -117,12 +117,12 @@ class Fitting:
 
         self._bench.on_trial = on_trial
 
-    def _remedy(self, job: Job) -> Remedy:
+    def _remedy(self, job: Job) -> Combination:
         with contextlib.suppress(InspectorError):
-            return Remedy(self._job, job, self._bench.anatomy(job))
-        return Remedy(self._job, job, None)
+            return Combination(self._job, job, self._bench.anatomy(job))
+        return Combination(self._job, job, ModelStructure())
 
-    def _row(self, remedy: Remedy, finding: TriedRemedy) -> fit_schema.RemedyRow:
+    def _row(self, remedy: Combination, finding: TriedRemedy) -> fit_schema.RemedyRow:
         job, trial, largest = finding
         if self._varied and job.gpu is None:
             largest = largest_of(self._bench, job, self._varied, is_rough=True).size
@@ -151,7 +151,7 @@ class Fitting:
         return round(100 * (turns * trial.seconds / self._trial.seconds - 1), 1)
 
 
-def _cost(remedy: Remedy, row: fit_schema.RemedyRow) -> tuple[object, ...]:
+def _cost(remedy: Combination, row: fit_schema.RemedyRow) -> tuple[object, ...]:
     """More or larger GPUs cost money, and so come after what only costs time."""
     time = row["extra_time_percent"]
     return row["changes_results"], remedy.needs_other_hardware, time or 0, len(row["settings"])

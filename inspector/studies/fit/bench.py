@@ -14,9 +14,10 @@ import torch
 
 from inspector import emulation
 from inspector.emulation import caveats
-from inspector.emulation.values.writing import uploads_unfollowed
 from inspector.engines.observe.block import track
 from inspector.jobs.job import Job
+from inspector.remedies.live.process import needs_structure, remedied
+from inspector.remedies.remedy import ModelStructure
 from inspector.results.errors import InspectorError, describe
 from inspector.results.files import without_stderr
 from inspector.results.notices import notice
@@ -34,10 +35,10 @@ from inspector.runtime.workloads.generation import check_generates
 from inspector.runtime.workloads.optimizers import make_optimizer
 from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import Workload, build, load_factory
-from inspector.studies.fit.anatomy import anatomy_of, remedied
-from inspector.studies.fit.job import JobOutcome, ModelStructure
+from inspector.studies.fit.job import JobOutcome
 from inspector.studies.fit.steady import MAX_STEPS, SteadyRun
-from inspector.torch_compat.allocator import empty_allocators, expandable_segments
+from inspector.studies.fit.structure import structure_of
+from inspector.torch_compat.allocator import empty_allocators
 from inspector.torch_compat.autograd import wait_for_engine
 from inspector.torch_compat.source_lines import line_of
 
@@ -106,7 +107,7 @@ class Bench:
             for tried in (small, small.changed(keywords=job.keywords)):
                 try:
                     with self._emptied(tried), emulation.unlimited(), caveats.ignored():
-                        self._anatomies[key] = anatomy_of(self._built(tried)[0], self.device)
+                        self._anatomies[key] = structure_of(self._built(tried)[0], self.device)
                     break
                 except Exception as error:  # a model may need its full length
                     if tried is not small:
@@ -115,8 +116,7 @@ class Bench:
 
     def _trial(self, job: Job, conditions: _Conditions, is_tracked: bool = False) -> JobOutcome:
         if (key := (job.key, conditions)) not in self._trials or is_tracked:
-            needs_anatomy = job.remedies.keys() - {"expandable"}
-            anatomy = self.anatomy(job) if needs_anatomy else None
+            anatomy = self.anatomy(job) if needs_structure(job) else None
             self.on_trial()
             with (
                 self._emptied(job),
@@ -133,10 +133,10 @@ class Bench:
         try:
             with contextlib.ExitStack() as stack:
                 emulated = stack.enter_context(caveats.collected())
+                apply_remedies = stack.enter_context(remedied(job, anatomy))
                 with caveats.ignored():
                     step, notices = stack.enter_context(self._rank_of(job))
-                if anatomy:
-                    stack.enter_context(remedied(step.model, job, anatomy))
+                apply_remedies(step.model)
                 choice = find_optimizer(job.optimizer, dict(job.optimizer_keywords))
                 optimizer = None if job.generate else make_optimizer(choice, step.model)
                 if job.generate:
@@ -218,10 +218,6 @@ class Bench:
                 stack.enter_context(warnings.catch_warnings(action="ignore"))
                 stack.enter_context(without_stderr())
             self._is_warm = True
-            if "expandable" in job.remedies:
-                stack.enter_context(expandable_segments())
-            if "offload" in job.remedies or job.shard_keywords.get("offload"):
-                stack.enter_context(uploads_unfollowed())
             yield
 
 

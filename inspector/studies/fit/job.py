@@ -7,21 +7,6 @@ from typing import NamedTuple
 from inspector.results.notices import Notice
 
 
-class ModelStructure(NamedTuple):
-    """What decides which remedies apply. Modules are given by their paths."""
-
-    blocks: list[str]
-    head: str | None
-    tokenwise: list[str]  # parts of blocks that treat each token by itself
-    loss_tokens: int  # in a slice
-    tokenwise_tokens: int
-    is_float32: bool
-    has_bfloat16: bool  # the GPU
-    mixes_examples: bool  # as batch norm does
-    checkpointing_switch: str | None  # the method that ends its own checkpointing, if that is on
-    checkpointing_argument: str | None  # of TrainingArguments, for a transformers model
-
-
 class JobOutcome(NamedTuple):
     """Sizes that the run did not get far enough to show are None."""
 

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from inspector.emulation.catalogue import CATALOGUE
 from inspector.jobs.job import Job
+from inspector.remedies.kinds import all_kinds
+from inspector.remedies.kinds.checkpointing import Checkpointing
+from inspector.remedies.kinds.fsdp import Fsdp
+from inspector.remedies.kinds.larger_gpu import LargerGpu
+from inspector.remedies.kinds.micro_batches import MicroBatches
+from inspector.remedies.remedy import ModelStructure, Remedy, Tried
 from inspector.results.errors import InspectorError
-from inspector.studies.fit.bench import Bench
-from inspector.studies.fit.changes import ApplicableChanges, Change, sharded, with_all
+from inspector.results.notices import Notice, notice
 from inspector.studies.fit.elsewhere import measure_elsewhere
 from inspector.studies.fit.job import JobOutcome
+
+if TYPE_CHECKING:
+    from inspector.studies.fit.bench import Bench
 
 _MAX_RANKS = 1024
 _TRIES = 3  # of more ranks, of more checkpointed blocks, and of larger GPUs
@@ -23,6 +32,10 @@ class TriedRemedy(NamedTuple):
     job: Job
     trial: JobOutcome
     largest: int | None = None  # only if it was found in another process
+
+
+def _with_all(job: Job, remedies: Iterable[Remedy]) -> Job:
+    return functools.reduce(lambda changed, remedy: remedy.change(changed), remedies, job)
 
 
 class RemedySearch:
@@ -36,11 +49,31 @@ class RemedySearch:
         self.fitting: dict[str, TriedRemedy] = {}
         self.short: dict[str, TriedRemedy] = {}
         self.failures: dict[str, tuple[Job, str]] = {}
-        self.anatomy_error: str | None = None
+        self.notices: list[Notice] = []  # of the remedies that cannot be tried
         try:
-            self._changes = ApplicableChanges(job, bench.anatomy(job))
+            self._structure = bench.anatomy(job)
         except InspectorError as error:  # on a real GPU, the weights may not fit
-            self._changes, self.anatomy_error = ApplicableChanges(job, None), str(error)
+            self._structure = ModelStructure()
+            self._cannot_try("checkpointing or chunking", str(error))
+        if job.generate is None and self._structure.unrepeatable:
+            (block, obstacle), *others = self._structure.unrepeatable.items()
+            blocks = f"{block} and {len(others)} more" if others else block
+            reason = f"{block} {obstacle}, so it could give other results when it is run again."
+            self._cannot_try(f"{Checkpointing.phrase} {blocks}", reason)
+        self._applicable = [
+            remedy for kind in all_kinds() if (remedy := kind(job, self._structure)).applies()
+        ]
+        self._fsdp = Fsdp(job, self._structure)
+
+    def _cannot_try(self, remedy: str, reason: str) -> None:
+        self.notices.append(notice("remedy_failed", remedy=remedy, reason=reason))
+
+    def _remedies(self, tried: Tried) -> list[Remedy]:
+        return [remedy for remedy in self._applicable if tried in remedy.tried]
+
+    def _at_any_batch(self) -> list[Remedy]:
+        remedies, job = self._remedies(Tried.AT_ANY_BATCH), self._job
+        return [each for each in remedies if not each.changes_results(each.change(job))]
 
     def run(self) -> None:
         if not self.is_too_large:
@@ -48,21 +81,21 @@ class RemedySearch:
         has_one = bool(self.fitting)
         for job in self._changing_results():
             if not self._offer(job, is_alone=True) and not has_one:
-                self._combine(job, self._changes.at_any_batch(), prunes=False)
-        if self._job.generate is None:
+                self._combine(job, self._at_any_batch(), prunes=False)
+        if self._fsdp.applies():
             self._offer_sharding()
         self._offer_larger_gpu()
 
     def _offer_keeping_results(self) -> None:
-        job, changes = self._job, self._changes
-        for change in changes.alone():
-            self._offer(change(job), is_alone=True)
+        job, at_the_same_batch = self._job, self._remedies(Tried.AT_THE_SAME_BATCH)
+        for remedy in self._remedies(Tried.ALONE):
+            self._offer(remedy.change(job), is_alone=True)
         if all(each.job.accumulate == job.accumulate for each in self.fitting.values()):
-            self._combine(job, changes.at_any_batch(), prunes=True)
-        self._combine(job, changes.at_the_same_batch(), prunes=True)
+            self._combine(job, self._at_any_batch(), prunes=True)
+        self._combine(job, at_the_same_batch, prunes=True)
         self._offer_fewer_checkpoints()
         if self._varied == "seq":  # the longest that this GPU allows. A batch can be split
-            self._offer(with_all(job, changes.at_the_same_batch()))
+            self._offer(_with_all(job, at_the_same_batch))
 
     def _measure(self, job: Job) -> JobOutcome | None:
         if job.key not in self.failures:
@@ -90,49 +123,44 @@ class RemedySearch:
         return (trial.lasting_bytes or 0) > self._room
 
     def _with_largest_micro_batch(self, job: Job) -> Job:
-        """`job` fits. If it has split the batch, that was into the smallest parts."""
-        if (
-            job.keywords.get("batch") == self._job.keywords.get("batch")
-            or job.ranks != self._job.ranks
-        ):
+        """Grow the micro-batches of a job that fits, which start at the smallest size."""
+        splitting = MicroBatches(self._job, self._structure)
+        if not splitting.is_in(job):
             return job
-        jobs = [self._changes.with_batch(job, size) for size in self._changes.micro_batches]
+        jobs = [splitting.change(job, size) for size in splitting.sizes()]
         first_failing = bisect.bisect_left(jobs, True, lo=1, key=lambda each: not self._fits(each))
         return jobs[first_failing - 1]
 
-    def _combine(self, start: Job, changes: list[Change], prunes: bool) -> None:
+    def _combine(self, start: Job, remedies: list[Remedy], prunes: bool) -> None:
         """Add remedies until it fits. Then leave out those that it can do without."""
         if (trial := self._measure(start)) is None or self._is_too_large(trial):
             return
-        chosen: list[Change] = []
-        for change in changes:
-            if (trial := self._measure(with_all(start, [*chosen, change]))) is None:
+        chosen: list[Remedy] = []
+        for remedy in remedies:
+            if (trial := self._measure(_with_all(start, [*chosen, remedy]))) is None:
                 continue
-            chosen.append(change)
+            chosen.append(remedy)
             if trial.fits:
                 break
         else:
-            self._offer(with_all(start, chosen), is_alone=not self.fitting)
+            self._offer(_with_all(start, chosen), is_alone=not self.fitting)
             return
-        for change in reversed(chosen[:-1]) if prunes else ():
-            others = [each for each in chosen if each is not change]
-            chosen = others if self._fits(with_all(start, others)) else chosen
-        self._offer(with_all(start, chosen))
+        for remedy in reversed(chosen[:-1]) if prunes else ():
+            others = [each for each in chosen if each is not remedy]
+            chosen = others if self._fits(_with_all(start, others)) else chosen
+        self._offer(_with_all(start, chosen))
 
     def _offer_fewer_checkpoints(self) -> None:
-        """Each block that is checkpointed saves about as much as the others."""
-        whole = [
-            f
-            for f in self.fitting.values()
-            if f.job.remedies.get("checkpointed", 0) and "offload" not in f.job.remedies
-        ]
+        """Offer as few checkpoints as fit. Each block saves about as much as the others."""
+        checkpointing = Checkpointing(self._job, self._structure)
+        whole = [each for each in self.fitting.values() if checkpointing.is_in(each.job)]
         if not whole:
             return
         job, trial, _ = min(whole, key=lambda each: each.trial.seconds or 0)
         without = self._measure(job.with_remedies(checkpointed=0))
         if not (without and without.pass_bytes and trial.pass_bytes):
             return
-        count, saved = job.remedies.get("checkpointed", 0), without.pass_bytes - trial.pass_bytes
+        count, saved = job.remedies["checkpointed"], without.pass_bytes - trial.pass_bytes
         least = math.ceil(count * (without.pass_bytes - self._room) / saved) if saved > 0 else count
         for blocks in range(max(least, 1), count, math.ceil(count / 16))[:_TRIES]:
             if self._offer(job.with_remedies(checkpointed=blocks)):
@@ -140,15 +168,13 @@ class RemedySearch:
 
     def _offer_sharding(self) -> None:
         base = self._job
-        if base.shard == "tp" or (base.ranks and not base.shard) or "quantize" in base.keywords:
-            return
-        for job in (base, with_all(base, self._changes.beside_sharding())):
+        for job in (base, _with_all(base, self._remedies(Tried.BESIDE_SHARDING))):
             for ranks in self._ranks_to_try(job):
-                if self._offer(sharded(job, ranks)):
+                if self._offer(self._fsdp.change(job, ranks)):
                     return
 
     def _ranks_to_try(self, job: Job) -> list[int]:
-        """Those at which a rank's share of the weights and of the batch could fit."""
+        """The counts at which a rank's share of the weights and of the batch could fit."""
         now, trial = job.ranks or 1, self._measure(job)
         counts = [now * 2**power for power in range(job.shard != "ddp", _MAX_RANKS.bit_length())]
         counts = [count for count in counts if 1 < count <= _MAX_RANKS]
@@ -159,7 +185,7 @@ class RemedySearch:
         batch = job.keywords.get("batch", 1)
 
         def could_fit(ranks: int) -> bool:
-            share = sharded(job, ranks).keywords.get("batch", 1) / batch
+            share = self._fsdp.change(job, ranks).keywords.get("batch", 1) / batch
             return whole / ranks + activations * share < self._room
 
         return list(filter(could_fit, counts))[:_TRIES]
@@ -169,7 +195,7 @@ class RemedySearch:
         for gpu in sorted(CATALOGUE.values(), key=lambda each: each.memory_bytes):
             if gpu.usable_bytes <= need or (tries := tries + 1) > _TRIES:
                 continue
-            job = self._job.changed(gpu=gpu.name)
+            job = LargerGpu(self._job, self._structure).change(self._job, gpu.name)
             self._bench.on_trial()
             try:
                 trial, largest = measure_elsewhere(job, self._varied)
@@ -183,12 +209,12 @@ class RemedySearch:
                 need = max(need, trial.allocated_bytes or 0)
 
     def _changing_results(self) -> Iterator[Job]:
-        """Each alone, and then each on top of the last, while the weights are too large."""
-        job, shrinking = self._job, self._changes.shrinking_weights()
-        for change in (*self._changes.autocast(), *shrinking):
-            yield change(job)
-        for change in shrinking if self.is_too_large else ():
-            trial = self._measure(job := change(job))
+        """The remedies that change results: alone, then piled up while weights are too large."""
+        job, shrinking = self._job, self._remedies(Tried.SHRINKING_WEIGHTS)
+        for remedy in self._remedies(Tried.CHANGING_RESULTS):
+            yield remedy.change(job)
+        for remedy in shrinking if self.is_too_large else ():
+            trial = self._measure(job := remedy.change(job))
             if trial and not self._is_too_large(trial):
                 yield job
                 return

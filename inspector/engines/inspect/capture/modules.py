@@ -10,7 +10,7 @@ from inspector.engines.inspect.capture.builder import Builder
 from inspector.engines.inspect.capture.registry import Registry
 from inspector.engines.inspect.capture.repeatable import Repeatability
 from inspector.engines.inspect.capture.saves import Saves
-from inspector.remedies.offloading import movable
+from inspector.remedies.live.offloading import movable
 from inspector.results.graph import Graph, ModuleCall
 from inspector.results.schema import ArgumentsRecord
 from inspector.runtime.interception.arguments import Args, Function, Kwargs

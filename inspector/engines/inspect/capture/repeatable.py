@@ -16,7 +16,7 @@ from inspector.engines.inspect.capture.fingerprints import (
     module_state,
 )
 from inspector.runtime.attention import attention_backends
-from inspector.runtime.recompute import as_now, small_buffers
+from inspector.runtime.recompute import shallow_copy, small_buffers
 from inspector.runtime.tensors import contents, find_tensors, storages_of
 from inspector.torch_compat.dispatcher import kernel_switches
 from inspector.torch_compat.tensors import (
@@ -107,7 +107,7 @@ class Repeatability:
     def _follow(self, argument: Any, name: str) -> bool:
         """Watches what a checkpoint would share with the caller. False if some of it cannot be."""
         try:
-            copied = as_now(argument)
+            copied = shallow_copy(argument)
         except Exception:
             return False
         originals = {id(item): item for item in contents(argument)}

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from inspector.remedies.probing import probe
+from inspector.remedies.live.probing import probe
 
 
 class Survey(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.remedies.handle import Handle, Replacement, checked_tokens, installed
-from inspector.remedies.probing import Tokenwise, probe
+from inspector.remedies.live.handle import Handle, Replacement, checked_tokens, installed
+from inspector.remedies.live.probing import Tokenwise, probe
 from inspector.runtime.recompute import checkpointed
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
-from inspector.remedies.handle import Handle, Replacement, submodule
-from inspector.remedies.logits import deferred
-from inspector.remedies.slices import HeadCall
-from inspector.remedies.tokenwise import Slicing
+from inspector.remedies.live.handle import Handle, Replacement, submodule
+from inspector.remedies.live.logits import deferred
+from inspector.remedies.live.slices import HeadCall
+from inspector.remedies.live.tokenwise import Slicing
 from inspector.torch_compat.tensors import base_of
 
 _PRODUCTS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.remedies import rules
-from inspector.remedies.rules import SliceRecipe
-from inspector.remedies.slices import HeadCall, as_called, gradients_of
+from inspector.remedies.live import rules
+from inspector.remedies.live.rules import SliceRecipe
+from inspector.remedies.live.slices import HeadCall, as_called, gradients_of
 from inspector.results.errors import InspectorError
 from inspector.torch_compat.dispatcher import operator_name
 from inspector.torch_compat.tensors import overrides_off

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inspector.remedies.tokenwise import Slicing
+from inspector.remedies.live.tokenwise import Slicing
 from inspector.results.errors import InspectorError
 from inspector.runtime.recompute import checkpointed
 from inspector.torch_compat.tensors import version_of

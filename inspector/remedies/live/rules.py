@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inspector.remedies.slices import HeadCall, as_called
+from inspector.remedies.live.slices import HeadCall, as_called
 
 _ARITHMETIC = "mul div add sub truediv multiply divide true_divide".split()
 _ELEMENTWISE = {

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from inspector.remedies.handle import Handle, Replacement, installed
-from inspector.remedies.offloading import offloading
+from inspector.remedies.live.handle import Handle, Replacement, installed
+from inspector.remedies.live.offloading import offloading
 from inspector.results.errors import InspectorError
-from inspector.runtime.recompute import checkpointed, keeping, small_buffers, sparing_buffers
+from inspector.runtime.recompute import checkpointed, keeping, preserving_buffers, small_buffers
 
 
 def checkpoint(
@@ -41,7 +41,7 @@ def checkpoint_segments(
 
 
 def _run(module: Any, forward: Any, offload: bool, options: Any, args: Any, kwargs: Any) -> Any:
-    wrap = sparing_buffers if small_buffers(module) else None
+    wrap = preserving_buffers if small_buffers(module) else None
     if not (offload and torch.is_grad_enabled()):
         return checkpointed(module, forward, wrap, options, *args, **kwargs)
     with offloading(forward, args, kwargs) as (forward, args, kwargs):

@@ -1,0 +1,60 @@
+"""Sharding the weights, the gradients and the optimizer's state over more GPUs."""
+
+import math
+
+from inspector.jobs.job import Job
+from inspector.remedies.edits import Call, printed
+from inspector.remedies.kinds.micro_batches import MicroBatches
+from inspector.remedies.remedy import Code, Remedy, Section, Tried
+
+
+class Fsdp(Remedy):
+    phrase = "sharding with FSDP"
+    tried = Tried(0)  # the search chooses the number of ranks
+    cost, order = 300, 10
+    needs_new_optimizer = needs_other_hardware = True
+
+    def applies(self) -> bool:
+        base = self.base
+        is_split_otherwise = base.shard == "tp" or (base.ranks and not base.shard)
+        return self.trains and not is_split_otherwise and "quantize" not in base.keywords
+
+    def change(self, job: Job, ranks: int = 2) -> Job:
+        """As far as they divide, the new ranks share the batch and the micro-batches among them."""
+        factor = ranks // (job.ranks or 1)
+        if type(batch := job.keywords.get("batch")) is int:
+            parts = math.gcd(batch, factor)
+            job, factor = job.with_keywords(batch=batch // parts), factor // parts
+        options = job.shard_keywords if job.shard == "fsdp" else {}
+        accumulate = job.accumulate // math.gcd(job.accumulate, factor)
+        return job.changed(ranks=ranks, shard="fsdp", shard_keywords=options, accumulate=accumulate)
+
+    def is_in(self, job: Job) -> bool:
+        return (job.ranks, job.shard) != (self.base.ranks, self.base.shard)
+
+    def words(self, job: Job) -> str:
+        words = f"{self.phrase} over {job.ranks} GPUs"
+        if self._splits_batch(job):
+            words += f", each at batch {job.keywords['batch']}"
+        growth = _examples(job) // _examples(self.base)
+        return f"{words} ({growth} times the whole batch)" if growth > 1 else words
+
+    def changes_results(self, job: Job) -> bool:
+        return self.structure.mixes_examples and self._splits_batch(job)
+
+    def code(self, job: Job) -> Code:
+        lines = [f"# Start it on {job.ranks} GPUs."]
+        if self.base.shard != "fsdp":
+            shard = "torch.distributed.fsdp.fully_shard"
+            lines = [
+                f"# On {job.ranks} GPUs with torchrun. Until here, keep the model off the GPU.",
+                *printed([Call(shard, self.structure.fsdp_units), Call(shard, [""])]),
+            ]
+        return {**MicroBatches(self.base, self.structure).code(job), Section.WRAPPING: lines}
+
+    def _splits_batch(self, job: Job) -> bool:
+        return job.keywords.get("batch") != self.base.keywords.get("batch")
+
+
+def _examples(job: Job) -> int:
+    return job.keywords.get("batch", 1) * job.accumulate * (job.ranks or 1)
