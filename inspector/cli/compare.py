@@ -25,7 +25,7 @@ def compare(
         str | None,
         typer.Option(
             metavar="N%|SIZE",
-            help="Exit with status 1 if held, peak or resident memory grew by more.",
+            help="Exit with status 1 if held, rise or resident memory grew by more.",
         ),
     ] = None,
     out: Annotated[Path | None, options.out_folder("Write the four tables as CSV files.")] = None,

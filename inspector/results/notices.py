@@ -18,7 +18,7 @@ SENTENCES = {
     "thread. The process meter's per-node figures, workspaces and peak may be far off.",
     "cpu_kernels": "CUDA often keeps less than a CPU for {ops}. See with --gpu NAME.",
     "allocator_rounding": "The allocator is set to roundup_power2_divisions, so it takes more than "
-    "these figures, which are requested bytes. Rounding its tensors up raises the step's peak to "
+    "these figures, which are requested bytes. Rounding its tensors up takes the step's rise to "
     "about {peak_bytes} ({rise:+.0%}), and scratch space is rounded too. A budget counts both.",
     # The emulated GPU
     "estimated_times": "Times are estimates, from each kernel's FLOPs and bytes at the GPU's peak "
@@ -195,7 +195,7 @@ SENTENCES = {
     "meter.",
     "run_cut_short": "The {side} run's block raised, so its figures are of part of a step.",
     "run_covers_more": "A profile covers one forward and backward. The run also has an optimizer, "
-    "earlier gradients or more passes, which add to its peak and resident memory.",
+    "earlier gradients or more passes, which add to its rise and resident memory.",
     "run_in_blocks": "On CUDA a run counts the allocator's whole blocks and cuBLAS's workspaces, "
     "and a profile does not.",
     "snapshot_compared": "A snapshot counts every block on its device, over all of its history, "

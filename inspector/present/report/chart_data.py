@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from inspector.present.report.contents import Contents
 from inspector.present.report.sampling import sampled
-from inspector.present.report.totals import capacity_of, highest_name, reserved_of
+from inspector.present.report.totals import capacity_of, reserved_of
 from inspector.present.screen import text
 from inspector.present.screen.peak import place_text
 from inspector.present.screen.script import shown_moment, when_text
@@ -27,8 +27,7 @@ class MarkedMoment(NamedTuple):
 
 
 def marked_moment(run: RunDocument | None, trace: Trace) -> MarkedMoment:
-    failure = run.get("out_of_memory") if run else None
-    if failure and "event" in failure:
+    if failure := run.get("out_of_memory") if run else None:
         return MarkedMoment(failure["event"], "when memory ran out", True)
     if run and "script" in run and (time := shown_moment(run, trace)[0]) != trace.peak:
         return MarkedMoment(time, "at the highest moment that was recorded in detail", False)
@@ -36,7 +35,7 @@ def marked_moment(run: RunDocument | None, trace: Trace) -> MarkedMoment:
 
 
 def steps_of(contents: Contents) -> list[StepRow]:
-    """One tracked step would only repeat the totals."""
+    """The rows of the table of steps. One tracked step has none, as the totals say it all."""
     if not contents.run:
         return []
     if "steps" in contents.run:
@@ -59,7 +58,6 @@ def chart_data(contents: Contents) -> dict[str, Any]:
     return {
         "types": types,
         "lines": lines_of(contents),
-        "highestName": highest_name(contents),
         "steps": steps_of(contents),
         "trace": trace and _trace_data(contents, trace),
         "profile": profile and _profile_data(profile),
@@ -128,7 +126,7 @@ def _profile_data(document: ProfileDocument) -> dict[str, Any]:
 
 
 def _packed(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """By column: its distinct values, and which each row has. Paths and snippets repeat a lot."""
+    """Each column as its distinct values and each row's index, since paths and snippets repeat."""
     distinct: dict[str, dict[Any, int]] = collections.defaultdict(dict)
     picks = collections.defaultdict(list)
     for row in rows:

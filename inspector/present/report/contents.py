@@ -39,17 +39,17 @@ class Contents:
 
     @property
     def documents(self) -> list[Any]:
-        """The first gives the page its name."""
+        """Those of the results that are present. The first gives the page its name."""
         return [each for each in (self.fit, self.profile, self.run, self.audit) if each]
 
     @property
     def trace(self) -> Trace | None:
-        """What was observed comes before what was predicted."""
+        """The run's trace if there is a run, or else the profile's."""
         return self.traces.get("run" if self.run else "profile")
 
 
 def gather(sources: Sequence[Any]) -> Contents:
-    """What was only found in a folder may be left from another step, and is then left out."""
+    """Load the sources. One that was only found in a folder is left out if of another step."""
     given: dict[str, Any] = {}
     found: dict[str, Path] = {}
     results: dict[str, Any] = {}

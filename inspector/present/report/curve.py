@@ -25,7 +25,7 @@ class Curve(NamedTuple):
 
 
 def curve_of(document: ProfileDocument | None, is_wanted: bool | None) -> Curve:
-    """Only a curve that was asked for by name is an error to lack."""
+    """The curve, or a note on why there is none. That is an error if it was asked for."""
     if document is None and is_wanted:
         raise InspectorError("The planner's curve needs a profile. Give one beside the run.")
     if document is None or is_wanted is False:

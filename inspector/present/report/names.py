@@ -9,7 +9,7 @@ from inspector.results.rank_tables import runs_of
 
 
 def numbered(names: Iterable[str]) -> str:
-    """Such as "h.{0-2, 5}.mlp". The names differ only in their numbers."""
+    """One name, such as "h.{0-2, 5}.mlp", for several that differ only in their numbers."""
     paths = [name.split(".") for name in dict.fromkeys(names)]
     varying = [at for at, parts in enumerate(zip(*paths, strict=True)) if len(set(parts)) > 1]
     if not varying:

@@ -17,7 +17,7 @@ from inspector.present.report.curve import curve_of
 from inspector.present.report.names import numbered
 from inspector.present.report.origin import origins_of
 from inspector.present.report.sentence import sentence_of
-from inspector.present.report.totals import gpu_use, highest_name, totals_of
+from inspector.present.report.totals import gpu_use, totals_of
 from inspector.present.screen import text
 from inspector.present.screen.advice import SHOWN
 from inspector.present.screen.audit import audit_heading, code_to_paste, fold_findings
@@ -39,7 +39,7 @@ _MODULE_SYNTAX = re.compile(r"^import \{[^}]*\} from .*\n|^export ", re.MULTILIN
 
 @collector_paused()  # it would walk a large profile again and again
 def save_page(sources: Sequence[Any], path: Path, frontier: bool | None) -> list[str]:
-    """Gives the notices that arose in gathering the sources."""
+    """Write the page, and return the notices that arose in gathering its sources."""
     contents = gather(sources)
     write_files({path: page_of(contents, frontier)})
     return contents.notices
@@ -51,7 +51,6 @@ def page_of(contents: Contents, frontier: bool | None) -> str:
     data = {
         **chart_data(contents),
         "curve": curve.points,
-        "hasRun": bool(run),
         "estimatesTimes": bool(profile and is_emulated(profile["environment"])),
     }
     notices = [notice for each in contents.documents for notice in each["notices"]]
@@ -80,18 +79,14 @@ def page_of(contents: Contents, frontier: bool | None) -> str:
 
 
 def _run_parts(contents: Contents) -> dict[str, Any]:
-    run, name = contents.run, highest_name(contents)
+    run = contents.run
     assert run
     return {
         "is_snapshot": is_from_snapshot(run["environment"]),
         "failure": run.get("out_of_memory"),
         "leaks": run.get("leaks", []),
         "on_leaks": leaks_text(run) if "script" in run else "",
-        # Their `peak` counts everything alive.
-        "spread": {
-            title: [{name if k == "peak" else k: cell for k, cell in row.items()} for row in rows]
-            for title, rows in spread_tables(run).items()
-        },
+        "spread": spread_tables(run),
         # A script has no block, and a verdict's step may have run on a GPU without a limit.
         "gap": None if contents.fit or "script" in run else gap_figures(run),
     }

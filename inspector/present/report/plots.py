@@ -11,7 +11,7 @@ from inspector.results.errors import InspectorError, describe
 
 
 def new_figure() -> Any:
-    """Without pyplot, which would choose a backend for the whole process."""
+    """An empty figure, made without pyplot, which would choose a backend for the whole process."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:

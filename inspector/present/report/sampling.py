@@ -15,7 +15,7 @@ _MAX_SAMPLES = 1500
 
 
 def sampled(trace: Trace, marked: int) -> dict[str, Any]:
-    """`marked`, and the highest moment of each stretch, so that no spike is lost in a long step."""
+    """The chart's data at `marked` and at each stretch's highest moment, so no spike is lost."""
     totals, phases = trace.total, [row["phase"] for row in trace.event_rows]
     positions = _positions(totals)
     stretches = pd.Series(totals).groupby((positions * _MAX_SAMPLES).astype(int))
@@ -40,7 +40,7 @@ def _starts(labels: Sequence[Any], positions: NDArray[np.float64]) -> list[tuple
 
 
 def _positions(totals: NDArray[np.int64]) -> NDArray[np.float64]:
-    """From 0 to 1, mostly by the bytes that come and go. Tiny events would crowd out the rest."""
+    """Each moment's place from 0 to 1, mostly by bytes moved, so tiny events take little room."""
     moved = np.abs(np.diff(totals)).astype(float)
     distances = np.concatenate([[0], (moved + moved.sum() / len(totals) / 4 + 1).cumsum()])
     return distances / max(distances[-1], 1)

@@ -8,7 +8,7 @@ from inspector.present.report.contents import Contents
 from inspector.present.screen.fit import verdict_parts
 from inspector.present.screen.profile import profile_totals
 from inspector.present.screen.run import run_totals
-from inspector.present.screen.text import Figures
+from inspector.present.screen.text import Figure, Figures, Term
 from inspector.results.provenance import is_from_snapshot
 from inspector.results.schema import Environment, RunDocument
 from inspector.results.sizes import format_size
@@ -24,56 +24,40 @@ class GpuUse(NamedTuple):
     left_out: str
 
 
-def highest_name(contents: Contents) -> str:
-    """Of everything alive at the peak. A script is seen from its start, so that is its peak."""
-    return "peak" if contents.run and "script" in contents.run else "total"
-
-
 def totals_of(contents: Contents) -> list[Figures]:
-    """Where two results have a figure, the earlier one's is shown."""
+    """A group of figures for each result. Where two have a figure, the earlier one's is shown."""
     groups = []
     if contents.fit:
         verdict = next(part for part in verdict_parts(contents.fit) if isinstance(part, Figures))
-        parts = [name.strip() for name, _, _ in verdict.rows if name.startswith(" ")]
-        groups.append(verdict._replace(footer=f"needs = {' + '.join(parts)}" if parts else ""))
+        terms = [row.name for row in verdict.rows if isinstance(row, Term)]
+        groups.append(verdict._replace(footer=f"needs = {' + '.join(terms)}" if terms else ""))
     if contents.run:
         groups.append(_run_figures(contents.run, contents.traces["run"], bool(contents.fit)))
     if contents.profile:
         figures = profile_totals(contents.profile, contents.traces.get("profile"))
-        if contents.run:  # its `peak` and `resident` are of another span than the run's
-            rows = [row for row in figures.rows if row[0] in ("held", "time")]
-            figures = Figures(figures.heading, rows)
-        else:
-            total = contents.profile["resident_bytes"] + contents.profile["peak_bytes"]
-            row = "total", format_size(total), "everything alive at the peak"
-            figures = figures._replace(rows=[*figures.rows[:3], row, *figures.rows[3:]])
+        if contents.run:  # these are of another span than the run's
+            figures = _without(figures, {Figure.PEAK, Figure.RESIDENT, Figure.RISE})
+            figures = figures._replace(footer="")
         groups.append(figures)
     if capacity := capacity_of(contents):
-        rows = [row for row in groups[0].rows if row[0] != "capacity"]
-        rows.append(("capacity", format_size(capacity), "of the GPU"))
-        groups[0] = groups[0]._replace(rows=rows)
-    return _without_repeats(groups)
+        groups = [_without(group, {Figure.CAPACITY}) for group in groups]
+        row = Figure.CAPACITY, format_size(capacity), "of the GPU"
+        groups[0] = groups[0]._replace(rows=[*groups[0].rows, row])
+    return groups
 
 
 def _run_figures(run: RunDocument, trace: Trace, has_fit: bool) -> Figures:
     figures = run_totals(run, trace)
     if has_fit:  # the verdict has the allocator's figures, from all of its steps
-        rows = [row for row in figures.rows if row[0] not in ("allocated", "reserved")]
+        rows = _without(figures, {Figure.ALLOCATED, Figure.RESERVED}).rows
         return Figures("The tensors of one step, tracked as a block", rows)
     if "script" in run or is_from_snapshot(run["environment"]):
         return figures
     return figures._replace(heading=f"The tracked block, {figures.heading}")
 
 
-def _without_repeats(groups: list[Figures]) -> list[Figures]:
-    seen: set[str] = set()
-    kept = []
-    for group in groups:
-        named = ((name.strip(), value, meaning) for name, value, meaning in group.rows)
-        rows = [row for row in named if row[0] not in seen]
-        seen.update(row[0] for row in rows)
-        kept.append(group._replace(rows=rows))
-    return kept
+def _without(figures: Figures, keys: set[Figure]) -> Figures:
+    return figures._replace(rows=[row for row in figures.rows if row[0] not in keys])
 
 
 def _environment(contents: Contents) -> Environment:
@@ -108,4 +92,4 @@ def gpu_use(contents: Contents) -> GpuUse | None:
         assert contents.profile
         total = contents.profile["resident_bytes"] + contents.profile["peak_bytes"]
         left_out = "An optimizer's state, the allocator's cache and CUDA's context come on top."
-    return GpuUse(f"the {highest_name(contents)}", total, capacity, left_out)
+    return GpuUse("the peak", total, capacity, left_out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from inspector.present.screen import text
+from inspector.present.screen.text import Numeric
 from inspector.results.names import line_text
 from inspector.results.schema import AdviceRow
 from inspector.results.sizes import format_size
@@ -20,7 +21,10 @@ def cause_text(row: AdviceRow) -> str:
 
 def advice_table(rows: list[AdviceRow]) -> text.Tables:
     cells = [
-        {"saves": saving_text(row), "cause and remedy": f"{cause_text(row)}. {row['advice']}"}
+        {
+            Numeric("saves"): saving_text(row),
+            "cause and remedy": f"{cause_text(row)}. {row['advice']}",
+        }
         for row in rows[:SHOWN]
     ]
     if all(row["bytes"] is None for row in rows[:SHOWN]):

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable
 
 from inspector.present.screen import text
-from inspector.present.screen.text import Cells
+from inspector.present.screen.text import Cells, Figure, Minor, Numeric
 from inspector.results.names import (
     change_text,
     counted,
@@ -18,6 +18,8 @@ from inspector.results.names import (
 from inspector.results.schema import ModuleChangeRow, PeakChangeRow, SavedChangeRow, TotalChangeRow
 from inspector.results.sizes import format_size
 
+_FIGURES = {"held_bytes": Figure.HELD, "peak_bytes": Figure.RISE, "resident_bytes": Figure.RESIDENT}
+
 
 def comparison_parts(
     models: str,
@@ -27,21 +29,21 @@ def comparison_parts(
     at_peak: list[PeakChangeRow],
 ) -> text.Parts:
     changed = [row for row in saved if row["change_bytes"]]
-    held, peak, resident = (row["change_bytes"] for row in totals)
+    held, rise, resident = (row["change_bytes"] for row in totals)
     tensors = _saved_cells(changed)
     if not modules:  # as beside a snapshot, which has no shapes either
         tensors = [
             {k: v for k, v in row.items() if k not in ("tensor", "module")} for row in tensors
         ]
-    is_explained = peak == held and not resident
+    is_explained = rise == held and not resident
     return [
         {
             models: [
                 {
-                    "": row["figure"].removesuffix("_bytes"),
-                    "before": format_size(row["before_bytes"]),
-                    "after": format_size(row["after_bytes"]),
-                    "change": change_text(row),
+                    "": _FIGURES[row["figure"]],
+                    Numeric("before"): format_size(row["before_bytes"]),
+                    Numeric("after"): format_size(row["after_bytes"]),
+                    Numeric("change"): change_text(row),
                 }
                 for row in totals
             ],
@@ -49,7 +51,7 @@ def comparison_parts(
             "Held tensors": tensors,
         },
         "" if changed else "The step holds tensors of the same sizes as before.",
-        {} if is_explained else {"Alive at the peak, resident included": _peak_cells(at_peak)},
+        {} if is_explained else {"Alive at the peak": _peak_cells(at_peak)},
     ]
 
 
@@ -70,7 +72,7 @@ def _module_cells(rows: list[ModuleChangeRow]) -> list[Cells]:
             {
                 "status": status,
                 "module": counted(len(group), text.folded([row["module"] for row in group])),
-                "type": kind,
+                Minor("type"): kind,
             },
         )
         for (_, kind, status), group in groups.items()
@@ -88,7 +90,7 @@ def _saved_cells(rows: list[SavedChangeRow]) -> list[Cells]:
             {
                 "status": status,
                 "made by": counted(len(group), text.op_text(op)),
-                "tensor": tensors,
+                Minor("tensor"): tensors,
                 "module": text.folded([row["module"] for row in group]),
                 "line": line,
             },
@@ -128,9 +130,9 @@ def _tensors(row: SavedChangeRow) -> str:
 
 
 def _ranked(groups: Iterable[tuple[list[int], Cells]]) -> list[Cells]:
-    """Each group has its members' changes. The rest are not netted, lest they hide each other."""
+    """The groups that change most, then the rest's growth and shrinkage, each by itself."""
     ranked = sorted(groups, key=lambda group: -abs(sum(group[0])))
-    cells = [{"change": _signed(changes), **rest} for changes, rest in ranked[: text.ROWS]]
+    cells = [{Numeric("change"): _signed(changes), **rest} for changes, rest in ranked[: text.ROWS]]
     others = [change for changes, _ in ranked[text.ROWS :] for change in changes]
     for side in ([c for c in others if c > 0], [c for c in others if c < 0]):
         if side:

@@ -19,7 +19,9 @@ def verdict_parts(document: FitDocument) -> text.Parts:
     heading = (
         f"{document['model']}{size} {verdict} on {device_text(environment)}{rank_text(environment)}"
     )
-    rows = [("capacity", format_size(document["capacity_bytes"]), "of the GPU")]
+    rows: list[text.Row] = [
+        (text.Figure.CAPACITY, format_size(document["capacity_bytes"]), "of the GPU")
+    ]
     if needed is None or (allocated := document["allocated_bytes"]) is None:
         return [text.Figures(heading, [("needs", "more", "--gpu NAME tells how much"), *rows])]
     outside = "CUDA's context" if is_emulated(environment) else "CUDA's context and other processes"
@@ -27,9 +29,13 @@ def verdict_parts(document: FitDocument) -> text.Parts:
     cached = needed - document["outside_bytes"] - allocated
     rows += [
         ("needs", format_size(needed), "in a steady step:"),
-        ("  allocated", format_size(allocated), "at the peak: tensors, and cuBLAS's workspaces"),
-        ("  cached", format_size(cached), "reserved by torch's allocator beyond that"),
-        ("  outside", format_size(document["outside_bytes"]), outside),
+        text.Term(
+            text.Figure.ALLOCATED,
+            format_size(allocated),
+            "at the peak: tensors, and cuBLAS's workspaces",
+        ),
+        text.Term("cached", format_size(cached), "reserved by torch's allocator beyond that"),
+        text.Term("outside", format_size(document["outside_bytes"]), outside),
     ]
     at_peak = sorted((document["at_peak"] or {}).items(), key=lambda pair: -pair[1])
     total = sum(size for _, size in at_peak)

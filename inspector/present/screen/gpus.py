@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from inspector.present.screen import text
+from inspector.present.screen.text import Numeric
 from inspector.results.sizes import format_size
 
 
@@ -13,11 +14,11 @@ def gpu_parts(gpus: list[dict[str, Any]]) -> text.Parts:
         {
             "name": gpu["name"],
             "device": gpu["device_name"],
-            "memory": format_size(gpu["memory_bytes"]),
-            "context": format_size(gpu["context_bytes"]),
+            Numeric("memory"): format_size(gpu["memory_bytes"]),
+            Numeric("context"): format_size(gpu["context_bytes"]),
             "capability": "{}.{}".format(*gpu["capability"]),
-            "SMs": str(gpu["multiprocessors"]),
-            "GB/s": f"{gpu['bytes_per_second'] / 1e9:,.0f}",
+            Numeric("SMs"): str(gpu["multiprocessors"]),
+            Numeric("GB/s"): f"{gpu['bytes_per_second'] / 1e9:,.0f}",
             "TFLOPS": " / ".join(
                 f"{gpu[f'{kind}_flops'] / 1e12:,.0f}" for kind in ("float32", "tf32", "half")
             ),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from inspector.present.screen import text
-from inspector.present.screen.text import Cells
+from inspector.present.screen.text import Cells, Minor, Numeric
 from inspector.results.names import counted, line_text, pattern, tensor_text
 from inspector.results.schema import UNKNOWN, EventRow, TensorRow
 from inspector.results.sizes import format_size
@@ -15,7 +15,8 @@ from inspector.results.trace import Trace, owner_of
 def peak_tables(trace: Trace) -> text.Tables:
     groups = _groups(trace)
     tensors = [
-        {"total": format_size(_size(group)), **_cells(group)} for group in groups[: text.ROWS]
+        {Numeric("total"): format_size(_size(group)), **_cells(group)}
+        for group in groups[: text.ROWS]
     ]
     if rest := [row for group in groups[text.ROWS :] for row in group]:
         tensors.append({"total": format_size(_size(rest)), "category": f"{len(rest):,} others"})
@@ -46,7 +47,7 @@ def line_cells(trace: Trace, time: int) -> list[Cells]:
         alike = [row for row in group if pattern(owner_of(row)) == pattern(owner_of(largest))]
         cells.append(
             {
-                "total": format_size(_size(group)),
+                Numeric("total"): format_size(_size(group)),
                 "line": line_text(largest["source"]) or "unknown",
                 "category": counted(len(group), largest["category"]),
                 "largest tensor": tensor_text(largest["shape"], largest["dtype"])
@@ -68,8 +69,8 @@ def brief_peak_table(trace: Trace) -> text.Tables:
     for row in cells:
         group = largest[row["category"]]  # type: ignore[index]
         size = counted(len(group), format_size(group[0]["bytes"]))
-        row |= {"largest": size, **{key: _cells(group)[key] for key in ("of", "line")}}
-    return {"At the peak, resident included": cells}
+        row |= {Numeric("largest"): size, **{key: _cells(group)[key] for key in ("of", "line")}}
+    return {"At the peak": cells}
 
 
 def place_text(event: EventRow) -> str:
@@ -81,7 +82,7 @@ def place_text(event: EventRow) -> str:
 
 
 def _groups(trace: Trace) -> list[list[TensorRow]]:
-    """Like tensors of repeated blocks, largest first."""
+    """The tensors at the peak, with those of repeated blocks together, largest first."""
     groups = collections.defaultdict(list)
     for row in trace.tensor_rows(trace.peak):
         what = (row["category"], row["recomputed"], row["shape"], row["dtype"], row["bytes"])
@@ -97,7 +98,7 @@ def _cells(group: list[TensorRow]) -> Cells:
     first, owners = group[0], [owner_of(row) or "" for row in group]
     return {
         "category": counted(len(group), "recomputed" if first["recomputed"] else first["category"]),
-        "tensor": tensor_text(first["shape"], first["dtype"]),
+        Minor("tensor"): tensor_text(first["shape"], first["dtype"]),
         "of": "" if owner_of(first) is None else text.folded(owners),
         "made by": text.op_text(first["op"]),
         "line": line_text(first["source"]),

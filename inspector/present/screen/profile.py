@@ -7,9 +7,9 @@ import collections
 from inspector.present.screen import text
 from inspector.present.screen.advice import advice_table
 from inspector.present.screen.peak import brief_peak_table, place_text
-from inspector.present.screen.text import Cells
+from inspector.present.screen.text import Cells, Figure, Minor, Numeric
 from inspector.results.holdings import held_tensors, holds_by_calls
-from inspector.results.names import counted, line_text, pattern
+from inspector.results.names import counted, line_text, pattern, plural
 from inspector.results.provenance import capacity_text, device_text, is_emulated
 from inspector.results.schema import AdviceRow, ModuleRow, ProfileDocument, SavedRow
 from inspector.results.sizes import format_size
@@ -38,13 +38,15 @@ def profile_parts(
 
 
 def profile_totals(document: ProfileDocument, trace: Trace | None) -> text.Figures:
-    held, peak = document["held_bytes"], document["peak_bytes"]
+    held, rise = document["held_bytes"], document["peak_bytes"]
+    resident = document["resident_bytes"]
     caveat = " (ESTIMATE, see below)" if document["unmeasured"] else ""
     when = place_text(trace.event_rows[trace.peak]) if trace else "forward and backward"
-    rows = [
-        ("held", format_size(held), f"alive at the end of forward{caveat}"),
-        ("peak", format_size(peak), f"highest in {when}{caveat}"),
-        ("resident", format_size(document["resident_bytes"]), "weights and inputs, on top of both"),
+    rows: list[text.Row] = [
+        (Figure.PEAK, format_size(resident + rise), f"everything alive, in {when}{caveat}"),
+        (Figure.RESIDENT, format_size(resident), "weights and inputs, there before the step"),
+        (Figure.RISE, format_size(rise), f"the most that the step adds to them{caveat}"),
+        (Figure.HELD, format_size(held), f"what it has added at the end of forward{caveat}"),
     ]
     for root in document["modules"][:1]:
         forward, backward = root["time_fwd_ms"], root["time_bwd_ms"]
@@ -52,13 +54,13 @@ def profile_totals(document: ProfileDocument, trace: Trace | None) -> text.Figur
             parts = f"forward {forward:,.1f}, backward {backward:,.1f}"
             if is_emulated(document["environment"]):
                 parts = f"estimated: {parts}"
-            rows.append(("time", f"{forward + backward:,.1f} ms", parts))
+            rows.append((Figure.TIME, f"{forward + backward:,.1f} ms", parts))
     verified = ""
     if plain := document["verification"]:
+        blocks = ", in whole blocks" if document["meter"] == "cuda-allocator" else ""
         verified = (
             f"A plain step holds {_compared(plain['held_bytes'], held)} "
-            f"and peaks at {_compared(plain['peak_bytes'], peak)}"
-            f"{', in whole blocks' * (document['meter'] == 'cuda-allocator')}."
+            f"and rises by {_compared(plain['peak_bytes'], rise)}{blocks}."
         )
     footer = "\n".join(filter(None, (verified, capacity_text(document))))
     return text.Figures(_heading(document), rows, footer)
@@ -71,8 +73,7 @@ def _heading(document: ProfileDocument) -> str:
     meter = f"{document['meter']} meter"
     if document["resolution_bytes"] > 1:
         meter += f" (resolution {format_size(document['resolution_bytes'])})"
-    count = len(document["nodes"])
-    return f"{document['model']} on {device}: {count:,} node{'s' * (count != 1)}, {meter}"
+    return f"{document['model']} on {device}: {plural(len(document['nodes']), 'node')}, {meter}"
 
 
 def _compared(plain: int, ours: int) -> str:
@@ -93,7 +94,7 @@ def _saved_cells(rows: list[SavedRow], held: int, most: int) -> list[Cells]:
             {
                 **text.size_cells("total", sum(row["bytes"] for row in group), held),
                 "made by": counted(len(group), text.op_text(first["op"])),
-                "tensor": text.held_text(first),
+                Minor("tensor"): text.held_text(first),
                 "module": text.folded([row["module"] or "" for row in group]),
                 "line": line_text(first["source"]),
             }
@@ -119,8 +120,8 @@ def _module_cells(rows: list[ModuleRow], held: int, most: int) -> list[Cells]:
             {
                 **text.size_cells("held", totals[key], held),
                 "module": counted(len(names), text.folded(names)),
-                "type": key[1],
-                "checkpointing frees": ""
+                Minor("type"): key[1],
+                Numeric("checkpointing frees"): ""
                 if None in freed
                 else format_size(sum(filter(None, freed))),
             }

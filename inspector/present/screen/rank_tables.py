@@ -6,7 +6,7 @@ import collections
 from collections.abc import Mapping
 
 from inspector.present.screen import text
-from inspector.present.screen.text import Cells
+from inspector.present.screen.text import Cells, Numeric
 from inspector.results.rank_tables import device_rows, runs_of, worst_rank
 from inspector.results.schema import RankRow, RunDocument
 from inspector.results.sizes import format_size
@@ -25,8 +25,8 @@ def spread_tables(document: RunDocument) -> text.Tables:
         tables["Devices, each at its own peak"] = [
             {
                 "device": row["device"],
-                "peak": format_size(row["peak_bytes"]),
-                "reserved": _size(row["reserved_bytes"]),
+                Numeric("peak"): format_size(row["peak_bytes"]),
+                Numeric("reserved"): _size(row["reserved_bytes"]),
                 "of which": _categories(row["at_peak"], ""),
             }
             for row in device_rows(document)
@@ -35,7 +35,7 @@ def spread_tables(document: RunDocument) -> text.Tables:
 
 
 def _rank_cells(rows: list[RankRow]) -> list[Cells]:
-    """Equal ranks share a line. Each line is set against the lowest rank."""
+    """A line for each group of equal ranks, set against the lowest rank."""
     alike = collections.defaultdict(list)
     for row in sorted(rows, key=lambda row: -row["peak_bytes"]):
         alike[row["reserved_bytes"], row["ending"], *row["at_peak"].items()].append(row)
@@ -46,19 +46,15 @@ def _rank_cells(rows: list[RankRow]) -> list[Cells]:
         row = group[0]
         excess = {name: size - lowest.get(name, 0) for name, size in row["at_peak"].items()}
         ending, difference = _ENDINGS.get(row["ending"]), _categories(excess, "+")
-        cells.append(
-            {
-                "ranks": runs_of(each["rank"] for each in group),
-                "peak": format_size(row["peak_bytes"]),
-                **(
-                    {}
-                    if row["reserved_bytes"] is None
-                    else {"reserved": _size(row["reserved_bytes"])}
-                ),
-                "against the lowest": "; ".join(filter(None, [ending, difference]))
-                or ("all are equal" if len(groups) == 1 else ""),
-            }
-        )
+        line = {
+            "ranks": runs_of(each["rank"] for each in group),
+            Numeric("peak"): format_size(row["peak_bytes"]),
+        }
+        if row["reserved_bytes"] is not None:
+            line[Numeric("reserved")] = format_size(row["reserved_bytes"])
+        against = "; ".join(filter(None, [ending, difference]))
+        line["against the lowest"] = against or ("all are equal" if len(groups) == 1 else "")
+        cells.append(line)
     if len(cells) > text.ROWS:
         hidden = sum(map(len, groups[text.ROWS - 2 : -1]))
         cells[text.ROWS - 2 : -1] = [{"ranks": f"{hidden:,} others"}]

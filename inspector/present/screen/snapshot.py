@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from inspector.present.screen import text
 from inspector.present.screen.peak import place_text
+from inspector.present.screen.text import Figure
 from inspector.results.provenance import device_text
 from inspector.results.schema import RunDocument
 from inspector.results.sizes import format_size
@@ -13,21 +14,18 @@ from inspector.results.trace import Trace
 def snapshot_totals(document: RunDocument, trace: Trace) -> text.Figures:
     device = device_text(document["environment"])
     heading = f"{document['model']} on {device}: {len(trace.storages):,} blocks"
-    total = format_size(sum(document["at_peak"].values()))
+    peak = format_size(sum(document["at_peak"].values()))
     if not trace.events:
-        return text.Figures(heading, [("total", total, "alive when the snapshot was taken")])
+        return text.Figures(heading, [("total", peak, "alive when the snapshot was taken")])
     place = place_text(trace.event_rows[trace.peak])
-    rows = [
-        ("resident", format_size(document["resident_bytes"]), "alive where the history begins"),
-        (
-            "peak",
-            format_size(document["peak_bytes"]),
-            "the most bytes allocated since that were alive at once",
-        ),
-        ("total", total, f"in {place}" if trace.peak else "where the history begins"),
+    resident, rise = format_size(document["resident_bytes"]), format_size(document["peak_bytes"])
+    rows: list[text.Row] = [
+        (Figure.PEAK, peak, f"in {place}" if trace.peak else "where the history begins"),
+        (Figure.RESIDENT, resident, "alive where the history begins"),
+        (Figure.RISE, rise, "the most bytes allocated since that were alive at once"),
     ]
     if (reserved := document.get("reserved_bytes")) is not None:
-        rows.append(("reserved", format_size(reserved), "at most, with the cached blocks"))
+        rows.append((Figure.RESERVED, format_size(reserved), "at most, with the cached blocks"))
     return text.Figures(heading, rows)
 
 

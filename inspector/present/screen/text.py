@@ -69,9 +69,12 @@ class Term(NamedTuple):
     meaning: str
 
 
+Row = tuple[str, str, str]  # a figure's name, value and meaning
+
+
 class Figures(NamedTuple):
     heading: str
-    rows: Sequence[tuple[str, str, str]]  # name, value and meaning
+    rows: Sequence[Row]
     footer: str = ""
 
 
@@ -95,7 +98,7 @@ def render(parts: Parts, width: int) -> str:
 
 
 def _blocks(part: str | Figures | Code | Tables, width: int) -> Sequence[Text | Group]:
-    """Words are given as Text, so that a name with brackets is not read as markup."""
+    """What rich prints for a part. Words are Text, so that brackets are not read as markup."""
     if isinstance(part, Figures):
         names = [f"  {row.name}" if isinstance(row, Term) else row[0] for row in part.rows]
         lines = (

@@ -238,7 +238,7 @@ def test_fit_writes_its_verdict_over_its_step(run):
     assert "The job at batch 5 fits" in page and "No GPU ran this" in page
     assert f"fits as it is: {answer['largest']:,}" in page
     names = re.findall("<dt>(.*?)</dt>", page.partition("</header>")[0])
-    assert names == "needs allocated cached outside capacity resident peak total".split()
+    assert names == "needs allocated cached outside capacity peak resident rise".split()
     limits = {"capacity": torch.cuda.mem_get_info()[1], "reserved": answer["reserved_bytes"]}
     assert data_of("fit.html")["trace"]["limits"] == limits
 

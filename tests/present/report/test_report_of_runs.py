@@ -57,7 +57,7 @@ def test_a_run_with_its_profile_has_one_peak_and_one_resident(show):
     model, args = build(batch=2, seq=16, width=32, layers=1)
     weights = sum(weight.nbytes for weight in model.parameters())
     with show([tracked_step(model, args), inspector.inspect(model, args, timing=False)]) as page:
-        assert [name for name, _ in figures(page)] == ["resident", "peak", "total", "held"]
+        assert [name for name, _ in figures(page)] == ["peak", "resident", "rise", "held"]
         assert dict(figures(page))["resident"] == format_size(2 * weights + args[0].nbytes)
         expect(page.locator("#legend")).to_contain_text(f"optimizer state {format_size(weights)}")
         expect(page.locator("#timeline .xtick text")).to_have_text(
@@ -121,7 +121,7 @@ def test_a_snapshot_with_a_request_that_failed_before_its_peak(show, tmp_path):
         expect(page.locator("#moment")).to_contain_text("1.0 MiB is alive when memory ran out")
         assert [row["line"] for row in rows(page, "alive")] == ["net.py:21"]
         marks = page.locator("#timeline .annotation")
-        expect(marks).to_have_text(["total 9.0 MiB", "out of memory", "reserved 12.0 MiB"])
+        expect(marks).to_have_text(["peak 9.0 MiB", "out of memory", "reserved 12.0 MiB"])
         expect(page.locator("#use")).to_have_count(0)  # a snapshot does not know its GPU
 
 
@@ -142,8 +142,8 @@ def test_ranks_and_devices_of_a_real_gpu(show, tmp_path):
             "Real GPU Measured on cuda:0 (real Tesla T4), rank 1 of 3."
         )
         total = "304.0 KiB"  # the weight's 256, and 1 for each row of the input and the output
-        assert figures(page)[2:] == [
-            ("total", total),
+        assert figures(page)[0] == ("peak", total)
+        assert figures(page)[3:] == [
             ("reserved", "384.0 KiB"),
             ("capacity", "512.0 KiB"),
         ]
@@ -151,7 +151,7 @@ def test_ranks_and_devices_of_a_real_gpu(show, tmp_path):
         expect(page.locator("#timeline .annotation").last).to_have_text("capacity 512.0 KiB")
         cells = page.locator("#spread td:nth-child(-n + 2)")
         expect(cells).to_have_text(["1", total, "0, 2", "272.0 KiB", "cuda:0", total, "cpu", total])
-        expect(page.locator("#spread th:nth-child(2)")).to_have_text(["total", "total"])
+        expect(page.locator("#spread th:nth-child(2)")).to_have_text(["peak", "peak"])
 
 
 def test_the_verdict_and_the_remedies_of_fit(show):

@@ -134,13 +134,14 @@ def test_each_number_has_one_name(page):
     plain = plain_step(model, x)
     resident = x.nbytes + sum(weight.nbytes for weight in model.parameters())
     sizes = plain.held_bytes, plain.peak_bytes, resident, resident + plain.peak_bytes
-    held, peak, resident, total = map(format_size, sizes)
-    named = [("held", held), ("peak", peak), ("resident", resident), ("total", total)]
+    held, rise, resident, peak = map(format_size, sizes)
+    named = [("peak", peak), ("resident", resident), ("rise", rise), ("held", held)]
     assert figures(page)[:4] == named
-    expect(page.locator("#timeline .annotation")).to_have_text(f"total {total}")
-    expect(page.locator("#moment")).to_contain_text(f"{total} is alive at the peak")
+    expect(page.locator("#timeline .annotation")).to_have_text(f"peak {peak}")
+    expect(page.locator("#moment")).to_contain_text(f"{peak} is alive at the peak")
     page.locator("#curve").press("End")
-    expect(page.locator("#plan-figures")).to_have_text(f"Peak without a plan: {peak}")
+    figure = f"Rise in forward and backward without a plan: {rise}"
+    expect(page.locator("#plan-figures")).to_have_text(figure)
 
 
 def test_unfolding_stays_in_place_and_reaches_both_tables(page):

@@ -23,20 +23,18 @@ function choicesTable(choices) {
   );
 }
 
-export function makeCurve({ curve: points, hasRun, estimatesTimes }) {
+export function makeCurve({ curve: points, estimatesTimes }) {
   const chart = byId("curve");
   const unplanned = points[0].unplanned_peak_bytes;
   const [unit, scale] = unitFor(unplanned / 4);
-  // Beside a run, `peak` is the run's, which may be in the optimizer.
-  const name = hasRun ? "Forward and backward" : "Peak";
   const chosen = () => view.index("plan", points.length) ?? 0;
   const choose = (at) => view.set({ plan: clamp(at, 0, points.length - 1) || null });
 
   function figures(point) {
-    if (!point.choices.length) return `${name} without a plan: ${size(point.peak_bytes)}`;
+    if (!point.choices.length) return `Rise in forward and backward without a plan: ${size(point.peak_bytes)}`;
     const saved = (100 * (1 - point.peak_bytes / unplanned)).toFixed(0);
     const time = `${estimatesTimes ? "an estimated " : ""}${point.extra_time_percent.toFixed(1)}%`;
-    return `${name} with this plan: ${size(point.peak_bytes)}, which is ${saved}% less, for ${time} more time`;
+    return `Rise in forward and backward with this plan: ${size(point.peak_bytes)}, which is ${saved}% less, for ${time} more time`;
   }
 
   function update() {
@@ -65,7 +63,7 @@ export function makeCurve({ curve: points, hasRun, estimatesTimes }) {
       hoverdistance: -1,
       margin: { l: 0, r: 16, t: 12, b: 0 },
       xaxis: {
-        title: { text: name, standoff: 10 },
+        title: { text: "Rise in forward and backward", standoff: 10 },
         ticksuffix: ` ${unit}`,
         tickformat: ",~f",
         rangemode: "tozero",

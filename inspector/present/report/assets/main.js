@@ -20,7 +20,7 @@ function savedTensors({ nodes, tensors }) {
 }
 
 function startCharts(data) {
-  const { trace, highestName } = data;
+  const { trace } = data;
   const [types, lines] = [new Map(data.types), new Map(Object.entries(data.lines))];
   const saved = data.profile && savedTensors(data.profile);
   const storages = trace && unpack(trace.storages);
@@ -31,9 +31,9 @@ function startCharts(data) {
 
   bindCheckbox(byId("fold"));
   const redraws = [makeIcicle(held, types, document.querySelector("h1").textContent, detailsOf)];
-  if (trace) redraws.push(makeTimeline(trace, storages, highestName, detailsOf));
+  if (trace) redraws.push(makeTimeline(trace, storages, detailsOf));
   if (data.curve.length) redraws.push(makeCurve(data));
-  if (data.steps.length) makeSteps(data.steps, highestName);
+  if (data.steps.length) makeSteps(data.steps);
   const searched = saved ?? storages;
   makeTensors(searched, Boolean(saved), makeSearch(searched, types, lines), detailsOf);
 

@@ -3,7 +3,7 @@
 import { byId, digits, element, size } from "./common.js";
 import { makeTable } from "./table.js";
 
-export function makeSteps(steps, highestName) {
+export function makeSteps(steps) {
   const highest = steps.reduce((most, row) => Math.max(most, row.peak_bytes ?? 0), 1);
   const rows = steps.map((row, at) => {
     const ends = [steps[at - 1]?.end_bytes ?? null, row.end_bytes];
@@ -27,7 +27,7 @@ export function makeSteps(steps, highestName) {
 
   const columns = [
     { title: "step", className: "number", cell: (row) => digits(row.step), key: (row) => row.step },
-    sizeColumn(highestName, "peak_bytes", known),
+    sizeColumn("peak", "peak_bytes", known),
     sizeColumn("at its end", "end_bytes", known),
     sizeColumn("growth", "growth", signed),
     { title: "", className: "fills", cell: bar },

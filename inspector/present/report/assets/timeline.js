@@ -81,7 +81,7 @@ const upright = (x, layer, line) => ({
 });
 const level = (y, line) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line });
 
-export function makeTimeline(trace, storages, highestName, detailsOf) {
+export function makeTimeline(trace, storages, detailsOf) {
   const { moments, positions, peak, marked, places, bands } = trace;
   const chart = byId("timeline");
   const categories = [...CATEGORIES.keys()].filter((name) => name in bands);
@@ -234,7 +234,7 @@ export function makeTimeline(trace, storages, highestName, detailsOf) {
           : [upright(positions[chosen()], "above", { color: ink, width: 1 })]),
       ],
       annotations: [
-        pointer(peak, `<b>${highestName}</b> ${size(totals[peak])}`, ink, 14),
+        pointer(peak, `<b>peak</b> ${size(totals[peak])}`, ink, 14),
         ...(trace.ranOut ? [pointer(marked, "<b>out of memory</b>", warning, -30)] : []),
         ...limits.map(limitLabel),
         ...steps.names.map(({ x, text }) => ({
