@@ -1,21 +1,51 @@
 """Whole jobs give what they gave in the release, down to each storage, event and span."""
 
+import copy
 import gzip
+import itertools
 import json
+import platform
+import shutil
 
+import pandas as pd
 import pytest
 import torch
 
 from tests.support.paths import DATA
-from tests.support.released.figures import differences
-from tests.support.released.jobs import describe_job
+from tests.support.released.figures import SWEEP, differences
+from tests.support.released.jobs import describe_job, python
 
 RECORD = json.loads(gzip.decompress((DATA / "jobs-0e87277.json.gz").read_bytes()))
 RELEASED = RECORD["jobs"]
 
-pytestmark = [pytest.mark.slow, pytest.mark.starts_emulation]
+pytestmark = pytest.mark.slow
 
 
+def with_casts_freed_in_order(document):
+    """Sorts each run of frees in bfloat16. Autocast empties its cache in the order of addresses."""
+    if "trace" not in document:
+        return document
+    document = copy.deepcopy(document)
+    storages, events = document["trace"]["storages"], document["trace"]["events"]
+
+    def frees_a_cast(event):
+        storage, is_free, *_ = event
+        return is_free and storages[storage]["dtype"] == "bfloat16"
+
+    for are_casts, group in itertools.groupby(events, frees_a_cast):
+        if are_casts:
+            frees = list(group)
+            for event, storage in zip(frees, sorted(each[0] for each in frees), strict=True):
+                event[0] = storage
+    return document
+
+
+def changed_figures(then, now):
+    sides = ({n: with_casts_freed_in_order(each) for n, each in s.items()} for s in (then, now))
+    return list(differences(*sides))[:20]
+
+
+@pytest.mark.starts_emulation
 @pytest.mark.parametrize("job", RELEASED)
 def test_a_job_gives_what_it_gave(job):
     then, now = RELEASED[job], describe_job(job)
@@ -24,7 +54,32 @@ def test_a_job_gives_what_it_gave(job):
     assert [name for name in then["files"] if name not in now["files"]] == []
     for name, columns in then["files"].items():
         assert [column for column in now["files"][name] if column in columns] == columns
-    if torch.__version__ != RECORD["torch"]:
-        pytest.skip(f"the figures are those of torch {RECORD['torch']}; keys and files are right")
-    assert list(differences(then["figures"], now["figures"]))[:20] == []
+    if (torch.__version__, platform.machine()) != (RECORD["torch"], "x86_64"):
+        pytest.skip(f"the figures are those of torch {RECORD['torch']} on x86")
+    changes = changed_figures(then["figures"], now["figures"])
+    assert not changes, "\n".join(changes)
     assert [notice for notice in then["notices"] if notice not in now["notices"]] == []
+
+
+def test_a_stored_sweep_goes_on_and_keeps_every_cell(tmp_path):
+    def table(path):
+        return pd.read_csv(path, dtype=str, keep_default_na=False)
+
+    stored = table(DATA / SWEEP)
+    here = {
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+    }
+    if others := [name for name, value in here.items() if stored[name][0] != value]:
+        pytest.skip(f"a sweep goes on only in its own environment, and {others[0]} differs")
+    shutil.copytree((DATA / SWEEP).parent, tmp_path / "out")
+    (tmp_path / "more.toml").write_text("targets = ['models.py:mlp']\ngrid.batch = [2, 8, -1, 4]")
+    flags = "--out out/study.csv --nodes out/nodes.csv --device cpu"
+    done = python(tmp_path, f"-m inspector sweep more.toml {flags}")
+    assert done.returncode == 0, done.stderr
+    rows = table(tmp_path / "out/study.csv")
+    pd.testing.assert_frame_equal(rows[stored.columns][:3], stored)
+    assert rows[["batch", "status"]][3:].to_numpy().tolist() == [["4", "ok"]]
+    assert set(table(tmp_path / "out/nodes.csv")["batch"]) == {"2", "4", "8"}
