@@ -22,15 +22,15 @@ pytestmark = pytest.mark.slow
 
 
 def with_casts_freed_in_order(document):
-    """Sorts each run of frees in bfloat16. Autocast empties its cache in the order of addresses."""
+    """Sorts the frees of autocast's copies, which come in the order of their addresses' hashes."""
     if "trace" not in document:
         return document
     document = copy.deepcopy(document)
     storages, events = document["trace"]["storages"], document["trace"]["events"]
 
     def frees_a_cast(event):
-        storage, is_free, *_ = event
-        return is_free and storages[storage]["dtype"] == "bfloat16"
+        storage, is_free = storages[event[0]], event[1]
+        return is_free and storage["category"] == "activation" and storage["dtype"] is None
 
     for are_casts, group in itertools.groupby(events, frees_a_cast):
         if are_casts:
