@@ -7,17 +7,13 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from inspector.present.screen.plan import plan_parts
-from inspector.present.screen.plan_code import plan_code
-from inspector.present.screen.text import Parts
 from inspector.results import schema
 from inspector.results.errors import InspectorError
 from inspector.results.frames import frame_of
 from inspector.results.result import StoredResult
 
 if TYPE_CHECKING:
+    import pandas as pd
     import torch
 
 
@@ -58,6 +54,8 @@ class Plan(StoredResult[schema.PlanDocument]):
     @property
     def code(self) -> str:
         """Code that applies the plan to a variable `model`. Checkpoints need only PyTorch."""
+        from inspector.present.screen.plan_code import plan_code
+
         return plan_code(self._document)
 
     @contextlib.contextmanager
@@ -78,9 +76,6 @@ class Plan(StoredResult[schema.PlanDocument]):
             )
         with applied(model, edits_of(self._document)):
             yield model
-
-    def _shown(self) -> Parts:
-        return plan_parts(self._document)
 
     def _as_json(self) -> dict[str, Any]:
         return {**self._document, "code": self.code}

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 
 from inspector.analysis.advice.dataflow import CallGraph, LinkedCall, backward_of
 from inspector.analysis.advice.evidence import Diagnosis, Edit, Evidence
+from inspector.remedies.kinds.checkpointing import Checkpointing
 from inspector.results.names import counted, pattern
 from inspector.results.schema import CheckpointingSwitch
 from inspector.results.trace import lineage
 
 CAUSE = "inactive_checkpointing"
 _MAJORITY_SHARE, _MIN_SHARE_IF_UNSURE = 0.9, 0.1
+_CALL = Checkpointing.call(()).statement("block")
 _MIN_LAYERS = 8  # in one checkpoint; fewer may be a single block, which cannot be split
 
 
@@ -40,21 +42,21 @@ def _switched_on_in_vain(evidence: Evidence) -> Iterator[Diagnosis]:
         for calls in _calls_by_block(graph, blocks):
             _recompute(graph, edit, calls)
         reason = (
-            "Their forward does not read it. Call `inspector.remedies.checkpoint(block)` for each."
+            f"Their forward does not read it. Call `inspector.{_CALL}` for each."
             if is_training
             else "They are in eval mode, in which it is ignored. Call `.train()` on their model. "
             "That also switches dropout on, which takes some memory."
         )
         advice = f"`{attribute}` is on, but nothing is recomputed in {_listed(blocks)}. {reason}"
         yield from evidence.diagnosis_if_large(
-            CAUSE, edit, advice, _MIN_SHARE_IF_UNSURE * bool(is_unsure)
+            CAUSE, edit, advice, _MIN_SHARE_IF_UNSURE if is_unsure else 0
         )
 
 
 def _listed(blocks: list[str]) -> str:
     kinds = collections.Counter(pattern(name) or "the model" for name in blocks)
     (name, count), *others = kinds.most_common()
-    return counted(count, name) + " and other blocks" * bool(others)
+    return counted(count, name) + (" and other blocks" if others else "")
 
 
 def _blocks(evidence: Evidence, switches: list[CheckpointingSwitch]) -> list[str]:
@@ -83,7 +85,7 @@ def _calls_by_block(graph: CallGraph, blocks: list[str]) -> Iterator[list[Linked
 
 
 def _recompute(graph: CallGraph, edit: Edit, calls: list[LinkedCall]) -> None:
-    """What the block saves is made again as its backward begins, from inputs that stay."""
+    """Edit the lifetimes as a checkpoint does: what the block saves is made again in backward."""
     members, backward = set(calls), backward_of(calls)
     if not any(call.has_gradient for call in calls):
         return
@@ -113,7 +115,7 @@ def _severed(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _rebuilt_at_once(evidence: Evidence) -> Iterator[Diagnosis]:
-    """One checkpoint around everything only puts the same peak off until backward."""
+    """Find one checkpoint around everything, which only puts the same peak off until backward."""
     graph = evidence.graph
     checkpoints = [call for call in graph.calls if call.op == "checkpoint" and call.backward]
     alive = evidence.alive()

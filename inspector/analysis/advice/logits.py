@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from inspector.analysis.advice.dataflow import (
-    ARITHMETIC,
-    CASTS,
-    PRODUCTS,
-    CallGraph,
-    LinkedCall,
-    backward_of,
-)
+from inspector.analysis.advice.dataflow import PRODUCTS, CallGraph, LinkedCall, backward_of
 from inspector.analysis.advice.evidence import MIN_SHARE, Diagnosis, Edit, Evidence
-from inspector.results.names import line_text, tensor_text
+from inspector.remedies import output_layer
+from inspector.remedies.kinds.chunked_loss import ChunkedLoss, slice_for_step
+from inspector.results.names import line_text, pattern, tensor_text
 from inspector.simulation.step import LiveRange, levels_of
 
-_LOSSES = ("cross_entropy", "nll_loss", "log_softmax", "logsumexp")
-_COPIES = (*ARITHMETIC, *CASTS, "contiguous", "clone", "reshape", "flatten", "log_softmax")
-_SLICED = (*_COPIES, *_LOSSES, "gather", "sum", "argmax", "backward")
-_MIN_TOKENS, _SLICES, _MAX_TOKENS_IN_A_SLICE = 64, 16, 1024
-_WIDER_THAN_AN_MLP = 7
+_LOSSES = output_layer.LOSSES | {"log_softmax", "logsumexp"}
+_SLICED = output_layer.SLICEABLE | output_layer.REDUCTIONS | _LOSSES | {"backward"}
+_MIN_TOKENS = 64
 _MIN_COPY = 0.4  # of the logits' bytes: they may be shifted by a token, or cast down
 # Of the peak. The remedy costs time, and is seldom the thing to do for a narrow output layer.
 _MIN_SHARE, _MIN_SHARE_IF_NARROW, _NARROW = 2 * MIN_SHARE, 1 / 3, 1024
@@ -43,14 +37,14 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
         )
         return evidence.by_op("logits", ("cross_entropy", "log_softmax", "logsoftmax"), advice)
     largest = max(found, key=lambda each: graph.size(each.storages[0]))
-    tokens = min(max(_tokens(graph, largest) // _SLICES, 1), _MAX_TOKENS_IN_A_SLICE)
+    tokens = slice_for_step(_tokens(graph, largest))
     for each in found:
         _slice(graph, edit, each, min(tokens / _tokens(graph, each), 1))
     first = graph.storages[largest.storages[0]]
     advice = (
         f"The logits, {tensor_text(first['shape'], first['dtype'])}, are kept whole, and so are "
         "the loss's copies and gradients of them. Compute the output layer and the loss in slices: "
-        f"`inspector.remedies.chunk_loss(model, {_path(evidence, largest)!r}, {tokens})`."
+        f"`inspector.{ChunkedLoss.call(_path(evidence, largest), tokens).statement('model')}`."
     )
     if whole := next((c for each in found for c in each.calls if c.op not in _SLICED), None):
         edit.is_exact = False
@@ -64,37 +58,41 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
 
 
 def _heads(graph: CallGraph) -> list[LinkedCall]:
-    """The products behind a loss. A step may end before its loss, so also any over a vocabulary."""
-    vocabularies = {
-        graph.shape(weight)
-        for call in graph.calls
-        if call.op == "embedding"
-        for weight in graph.weights_of(call)
-    }
-    heads: dict[LinkedCall, None] = {}
+    """The matmuls behind a loss. A step may end before its loss, so also any over a vocabulary."""
+
+    def maker_of(call: LinkedCall) -> LinkedCall | None:
+        data = [n for n in graph.data_of(call) if graph.born[n] < call.start]
+        return graph.maker.get(data[0]) if data else None
+
+    layers = [call for call in graph.calls if call.op in PRODUCTS and graph.weights_of(call)]
+    heads = set[LinkedCall | None](_over_vocabulary(graph, layers))
     for call in graph.calls:
-        earlier: LinkedCall | None = call
         # One that reads a matrix of weights has the output layer inside it already.
         if call.op in _LOSSES and all(len(graph.shape(n)) < 2 for n in graph.weights_of(call)):
-            while earlier and earlier.op in (*_COPIES, *_LOSSES):
-                data = [n for n in graph.data_of(earlier) if graph.born[n] < earlier.start]
-                earlier = graph.maker.get(data[0]) if data else None
-        elif not (call.op in PRODUCTS and _is_over_vocabulary(graph, call, vocabularies)):
-            continue
-        if earlier and earlier.op in PRODUCTS and graph.weights_of(earlier):
-            heads[earlier] = None
-    return list(heads)
+            heads.add(output_layer.find_output_layer(call, lambda each: each.op, maker_of))
+    return [call for call in layers if call in heads]
 
 
-def _is_over_vocabulary(graph: CallGraph, call: LinkedCall, shapes: set[tuple[int, ...]]) -> bool:
-    """Its weight is like an embedding's. Gathered weights share a storage, and have no shape."""
-    words, width = _size_of_layer(graph, call)
-    weights = set(map(graph.shape, graph.weights_of(call))) & shapes
-    return words > _WIDER_THAN_AN_MLP * width > 0 and bool(weights & {(words, width), ()})
+def _over_vocabulary(graph: CallGraph, layers: list[LinkedCall]) -> Iterator[LinkedCall]:
+    """The widest layers, if their weight is like the largest embedding's and they are no MLP's."""
+    tables = (n for call in graph.calls if call.op == "embedding" for n in graph.weights_of(call))
+    sizes = {call: _size_of_layer(graph, call) for call in layers}
+    if (table := max(tables, key=graph.size, default=None)) is None or not sizes:
+        return
+    words, width = size = max(sizes.values())
+    widest = [call for call in layers if sizes[call] == size and words > width > 0]
+    is_repeated = len({call.module for call in widest}) > 1
+    for call in widest:
+        is_in_block = pattern(call.module or "") != (call.module or "")
+        if graph.shape(table):
+            if graph.shape(table) == size and not (is_in_block and is_repeated):
+                yield call
+        elif not is_in_block:  # gathered weights share a storage, and have no shape
+            yield call
 
 
 def _size_of_layer(graph: CallGraph, call: LinkedCall) -> tuple[int, int]:
-    """The widths of its result and its input, or 0."""
+    """The widths of a matmul's result and input, or 0."""
     result = graph.shape(graph.result_of(call)) if call.made else ()
     hidden = next(map(graph.shape, graph.data_of(call)), ())
     return result[-1] if result else 0, hidden[-1] if hidden else 0
@@ -110,7 +108,7 @@ def _followed(graph: CallGraph, head: LinkedCall) -> _Logits | None:
         for call in graph.readers.get(number, ()):
             if call not in logits.calls:
                 logits.calls.append(call)
-                copies = call.made if call.op in (*_SLICED, "softmax") else ()
+                copies = call.made if call.op in _SLICED | output_layer.UNSLICEABLE else ()
                 logits.storages.extend(n for n in copies if graph.size(n) >= least)
     return logits if graph.count(results[-1]) and _tokens(graph, logits) >= _MIN_TOKENS else None
 
@@ -120,7 +118,7 @@ def _tokens(graph: CallGraph, logits: _Logits) -> int:
 
 
 def _path(evidence: Evidence, logits: _Logits) -> str | None:
-    """Of the layer, or of the weight if the model multiplies by it itself."""
+    """The path of the layer, or of the weight if the model multiplies by it itself."""
     module = logits.head.module
     if module and evidence.module_types().get(module, "").endswith("Linear"):
         return module
@@ -128,7 +126,7 @@ def _path(evidence: Evidence, logits: _Logits) -> str | None:
 
 
 def _slice(graph: CallGraph, edit: Edit, logits: _Logits, share: float) -> None:
-    """As `chunk_loss` does: the same tensors, but for one slice at a time."""
+    """Edit the lifetimes as `chunk_loss` does: the same tensors, for one slice at a time."""
     backward = backward_of([logits.head, *logits.calls])
     _, width = _size_of_layer(graph, logits.head)
     words = graph.shape(logits.storages[0])[-1]
@@ -140,8 +138,8 @@ def _slice(graph: CallGraph, edit: Edit, logits: _Logits, share: float) -> None:
         if graph.storages[number]["category"] == "gradient":  # it is added up over the slices
             edit.add(backward.start, graph.born[number], graph.size(number))
             _add_in_place(graph, edit, number)
-        elif graph.size(number) >= least and not is_like_weight:
-            gone += [number] * (graph.freed[number] <= backward.stop)
+        elif graph.size(number) >= least and not is_like_weight and graph.freed[number] <= backward.stop:
+            gone.append(number)
     edit.remove(gone)
     lives = [LiveRange(graph.born[n], graph.freed[n], graph.size(n)) for n in dict.fromkeys(gone)]
     forward = range(logits.head.start, max(c.stop for c in (logits.head, *logits.calls)) + 1)
@@ -154,7 +152,7 @@ def _slice(graph: CallGraph, edit: Edit, logits: _Logits, share: float) -> None:
 
 
 def _add_in_place(graph: CallGraph, edit: Edit, gradient: int) -> None:
-    """A tied weight's two gradients are no longer summed into a third tensor."""
+    """Add a tied weight's two gradients in place, and no longer into a third tensor."""
     end, name = graph.freed[gradient], graph.storages[gradient]["parameter"]
     if end < graph.trace.end:
         for total in graph.born_in(range(max(end - 2, graph.born[gradient] + 1), end))[-1:]:

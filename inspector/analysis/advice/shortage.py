@@ -6,6 +6,11 @@ import collections
 from collections.abc import Iterator
 
 from inspector.analysis.advice.evidence import Diagnosis, Evidence
+from inspector.remedies.kinds import all_kinds
+from inspector.remedies.kinds.checkpointing import Checkpointing
+from inspector.remedies.kinds.fsdp import Fsdp
+from inspector.remedies.remedy import Tried
+from inspector.results.errors import listed
 from inspector.results.sizes import format_size
 
 _WEIGHTS, _OF_UPDATE = ("parameter", "buffer"), ("gradient", "optimizer_state")
@@ -35,10 +40,12 @@ def diagnose(evidence: Evidence, found: list[Diagnosis]) -> Iterator[Diagnosis]:
         )
         yield Diagnosis("large_tensor", failure["source"], advice, asked)
     elif weights and state >= _NEARLY_ALL * room:
+        shrinking = [kind for kind in all_kinds() if Tried.SHRINKING_WEIGHTS in kind.tried]
+        remedies = listed((kind.phrase for kind in (*shrinking, Fsdp)), "or")
         advice = (
             f"Weights, gradients and optimizer state need at least {format_size(state)}, so a "
-            "smaller batch will not do. Shrink them with a smaller dtype, an 8-bit optimizer, "
-            "LoRA or sharding. `inspector fit` measures each."
+            f"smaller batch will not do. Shrink them with {remedies}. "
+            "`inspector fit` measures each."
         )
         yield Diagnosis("model_state", (weights + update).most_common(1)[0][0], advice, state)
     elif saved.total() > _MUCH * (evidence.level - weights.total()) and not is_explained:
@@ -46,7 +53,8 @@ def diagnose(evidence: Evidence, found: list[Diagnosis]) -> Iterator[Diagnosis]:
         advice = "Activations fill what the weights leave. Use smaller inputs or a smaller batch"
         if any(maker.has_gradient for maker in makers) or not evidence.trace.links:
             advice += ", with accumulation"
-            advice += ", or gradient checkpointing" * (not evidence.settings.get("has_checkpoints"))
+            if not evidence.settings.get("has_checkpoints"):
+                advice += f", or gradient {Checkpointing.phrase}"
         advice += ". `inspector fit` measures each."
         yield evidence.diagnosis_without_saving(
             "activations", saved.most_common(1)[0][0], advice, saved.total()

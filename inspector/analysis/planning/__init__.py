@@ -29,7 +29,7 @@ def plan(
     accumulate: int = 1,
     ranks: int = 1,
 ) -> Plan:
-    """Choose the modules to checkpoint, and which of their products to keep all the same.
+    """Choose the modules to checkpoint, and which of their matmuls to keep all the same.
 
     Args:
         profile: One with times, or the path of one.
@@ -48,8 +48,8 @@ def plan(
         BudgetError: No plan fits. It has `minimum_bytes`.
         InspectorError: The profile has no times, or parts that were not measured.
     """
-    limit, scope = parse_budget(budget), coverage_of(total, optimizer, accumulate, ranks)
-    means, profile = allowed_remedies(allow, uniform), load_profile(profile)
+    limit, coverage = parse_budget(budget), coverage_of(total, optimizer, accumulate, ranks)
+    allowed, profile = allowed_remedies(allow, uniform), load_profile(profile)
     if profile not in _PLANNERS:
         _PLANNERS[profile] = Planner(document_of(profile))
-    return Plan(_PLANNERS[profile].plan(limit, scope, means))
+    return Plan(_PLANNERS[profile].plan(limit, coverage, allowed))

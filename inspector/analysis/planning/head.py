@@ -1,40 +1,32 @@
-"""Finding an output layer whose logits go only into a cross-entropy, from the graph alone.
-
-It accepts no more than `remedies.rules` can slice.
-"""
+"""Checking, from the graph alone, that an output layer's logits go only into a cross-entropy."""
 
 from __future__ import annotations
 
+import functools
 import math
 
+from inspector.remedies import output_layer
+from inspector.remedies.output_layer import ELEMENTWISE, IN_PLACE, LOSSES, MOVING
 from inspector.results.names import line_text
 from inspector.results.schema import CallRecord
 from inspector.simulation.chunking import Head
 from inspector.simulation.step import Simulation
 
-_LOSSES = ("cross_entropy", "nll_loss")
-_PRODUCTS = ("linear", "matmul")
-_ARITHMETIC = "mul div add sub".split()
-_ELEMENTWISE = [*_ARITHMETIC, *"rsub neg tanh sigmoid exp clamp clip clamp_min clamp_max".split()]
-_IN_PLACE = [f"{name}_" for name in (*_ARITHMETIC, "tanh", "clamp")]
-_CASTS = "float double half bfloat16 to type type_as contiguous clone".split()
-_VIEWS = "view reshape flatten unflatten squeeze unsqueeze getitem".split()
-_KNOWN = (*_ELEMENTWISE, *_CASTS, *_VIEWS, "log_softmax", "transpose", "permute")
+_MATMULS = ("linear", "matmul")
+_CASTS = output_layer.CASTS | output_layer.COPYING
+_VIEWS = output_layer.RESHAPING | {"getitem"}
 
 
 def find_head(step: Simulation) -> Head | str:
-    """The one with the most logits, or a phrase that says why there is none."""
-    losses = [index for index in step.backward_starts if step.calls[index]["op"] in _LOSSES]
+    """The output layer with the most logits, or a phrase that says why none can be sliced."""
+    losses = [index for index in step.backward_starts if step.calls[index]["op"] in LOSSES]
     losses.sort(key=lambda index: -math.prod(step.calls[index]["operands"][0]["shape"]))
     if not losses:
         return "the step has no cross-entropy outside checkpointed or compiled code"
-    index = losses[0]
-    while step.calls[index]["op"] not in _PRODUCTS:
-        numbers = step.nodes[index]["operands"][_position(step, index)][0]
-        maker = step.storages[numbers[0]]["maker"] if numbers else None
-        if maker is None or maker >= index or step.calls[maker]["op"] not in (*_KNOWN, *_PRODUCTS):
-            return f"its logits do not come from a linear layer, but from {_place(step, maker)}"
-        index = maker
+    maker_of = functools.partial(_maker_of, step)
+    index = output_layer.find_output_layer(losses[0], lambda i: step.calls[i]["op"], maker_of)
+    if index is None or step.calls[index]["op"] not in _MATMULS:
+        return f"its logits do not come from a linear layer, but from {_place(step, index)}"
     types = {row["module"]: row["type"] for row in step.document["modules"]}
     module = step.rows[index]["module"]
     calls = [call for call in step.graph["module_calls"] if call["module"] == module]
@@ -42,7 +34,7 @@ def find_head(step: Simulation) -> Head | str:
         weight = _weight_of(step, index)
         if weight is None:
             return (
-                f"{_place(step, index)} is neither an nn.Linear nor a product with a weight alone"
+                f"{_place(step, index)} is neither an nn.Linear nor a matmul with a weight alone"
             )
         return _followed(step, weight, index, losses[0])
     if len(calls) != 1:
@@ -53,7 +45,7 @@ def find_head(step: Simulation) -> Head | str:
 
 
 def _weight_of(step: Simulation, index: int) -> str | None:
-    """Its name, if the call is `F.linear(x, weight)` or `x @ weight.T`, and no other is."""
+    """The weight's name, if this call alone is `F.linear(x, weight)` or `x @ weight.T`."""
     call, operands = step.calls[index], step.nodes[index]["operands"]
     if len(operands) != 2 or call["keywords"] or len(operands[1][0]) != 1:
         return None
@@ -73,16 +65,18 @@ def _weight_of(step: Simulation, index: int) -> str | None:
     # Not a detached or a renamed one, which `chunk_loss` would not know.
     views = (step.calls[i]["op"] for i in range(index) if step.used[i] == {number})
     users = [
-        i for i, each in enumerate(step.calls) if each["op"] in _PRODUCTS and number in step.used[i]
+        i for i, each in enumerate(step.calls) if each["op"] in _MATMULS and number in step.used[i]
     ]
     is_plain = set(views) <= {"T", "t", "mT", "transpose"} and users == [index]
     return weight["name"] if is_plain and seen["requires_grad"] == weight["trained"] else None
 
 
-def _position(step: Simulation, index: int) -> int:
-    """Of the operand that could be the logits."""
+def _maker_of(step: Simulation, index: int) -> int | None:
+    """The node that made the largest operand of this one."""
     counts = [math.prod(each["shape"]) for each in step.calls[index]["operands"]]
-    return counts.index(max(counts))
+    numbers = step.nodes[index]["operands"][counts.index(max(counts))][0] if counts else ()
+    maker = step.storages[numbers[0]]["maker"] if numbers else None
+    return maker if maker is not None and maker < index else None
 
 
 def _place(step: Simulation, index: int | None) -> str:
@@ -100,11 +94,11 @@ def _followed(step: Simulation, module: str, first: int, loss: int) -> Head | st
         call, node = step.calls[index], step.nodes[index]
         own = [not family.isdisjoint(numbers) for numbers, _ in node["operands"]]
         is_first = own[0] or call["op"] in ("mul", "add")
-        if call["op"] in _IN_PLACE:  # another name for the logits would have to see the write
+        if call["op"] in IN_PLACE:  # another name for the logits would have to see the write
             others = family.difference(node["operands"][0][0])
-            has_views = any(step.calls[i]["op"] in (*_VIEWS, "transpose", "permute") for i in nodes)
+            has_views = any(step.calls[i]["op"] in _VIEWS | MOVING for i in nodes)
             is_first &= not has_views and all(step.dropped[n] <= step.starts[index] for n in others)
-        is_after_write = step.calls[nodes[-1]]["op"] in _IN_PLACE
+        is_after_write = step.calls[nodes[-1]]["op"] in IN_PLACE
         is_known = (
             _is_loss(call)
             if index == loss
@@ -114,7 +108,8 @@ def _followed(step: Simulation, module: str, first: int, loss: int) -> Head | st
             return f"{_place(step, index)} needs the logits whole"
         if index != loss:
             family.update(*(numbers for numbers, _ in node["outputs"]))
-        nodes += [index] * (index <= loss)
+        if index <= loss:
+            nodes.append(index)
     if not family.isdisjoint(set[int]().union(*step.made[loss + 1 :])):
         return "its logits are used again after the loss"
     return Head(module, tuple(nodes), math.prod(tokens), classes)
@@ -129,7 +124,7 @@ def _is_loss(call: CallRecord) -> bool:
 
 
 def _axis(call: CallRecord) -> int:
-    """Of the first operand's classes, which are next to each other in memory."""
+    """The dimension of the first operand's classes, which are next to each other in memory."""
     operand = call["operands"][0]
     dims = zip(operand["shape"], operand["stride"] or (), strict=False)
     return next((i for i, (size, stride) in enumerate(dims) if size > 1 and stride == 1), -1)
@@ -148,10 +143,10 @@ def _is_sliced(call: CallRecord, position: int, classes: int, is_after_write: bo
         return True
     if operand["requires_grad"] != result["requires_grad"] or operand["device"] != result["device"]:
         return False
-    if op in (*_ELEMENTWISE, *_IN_PLACE):
+    if op in (*ELEMENTWISE, *IN_PLACE):
         sizes = [(math.prod(each["shape"]), each["shape"][-1:]) for each in others]
         is_alike = all(n == 1 or (is_last and (n,) == last == shape[-1:]) for n, last in sizes)
-        is_same = op in _IN_PLACE or result["shape"] == shape  # a write to a view returns its base
+        is_same = op in IN_PLACE or result["shape"] == shape  # a write to a view returns its base
         return is_alike and is_same and not any(each["requires_grad"] for each in others)
     if op == "log_softmax":
         dim = call["keywords"].get("dim", call["arguments"][1:2] and call["arguments"][1])
@@ -160,4 +155,4 @@ def _is_sliced(call: CallRecord, position: int, classes: int, is_after_write: bo
         return is_last and len(result["shape"]) > 1 and result["shape"][-1] > 0.9 * classes
     if op in _VIEWS:
         return is_last and result["shape"][-1:] == shape[-1:]
-    return op in ("transpose", "permute") or (op in _CASTS and is_last)
+    return op in MOVING or (op in _CASTS and is_last)

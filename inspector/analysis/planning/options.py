@@ -161,7 +161,7 @@ class Options:
         """Each module around the outermost ones inside it."""
         once = [o.module for o in self.simple if not o.keep and len(o.calls) == 1]
         calls = [self.calls[module][0] for module in once]
-        inner = [call for call in calls if call.get("arguments", {"positional": ()})["positional"]]
+        inner = [call for call in calls if call["arguments"]["positional"]]
         inner.sort(key=lambda call: (call["start"], -call["stop"], call["module"]))
         starts = [call["start"] for call in inner]
         for outer in calls:

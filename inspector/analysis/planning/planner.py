@@ -12,8 +12,9 @@ from inspector.analysis.planning.head import find_head
 from inspector.analysis.planning.options import Choice, Option
 from inspector.analysis.planning.solver import Solver
 from inspector.analysis.planning.uniform import UniformSolver
-from inspector.analysis.planning.variant import Search, Variant, slice_tokens
+from inspector.analysis.planning.variant import Search, Variant
 from inspector.emulation.catalogue import link_of
+from inspector.remedies.kinds.chunked_loss import slice_for_step
 from inspector.results import schema
 from inspector.results.budget import AllowedRemedies, BudgetCoverage
 from inspector.results.errors import BudgetError, InspectorError
@@ -47,7 +48,7 @@ class Planner:
     @functools.cached_property
     def _head(self) -> Head | str:
         head = find_head(self._step)
-        if isinstance(head, Head) and head.tokens <= slice_tokens(head):
+        if isinstance(head, Head) and head.tokens <= slice_for_step(head.tokens):
             return f"it has only {head.tokens} tokens"
         return head
 
@@ -56,76 +57,80 @@ class Planner:
         calls = self._step.graph["module_calls"]
         if not self._step.blocks:
             return "the step does not run on a GPU"
-        if calls and not any("arguments" in call for call in calls):
-            return "the profile is from an earlier release, so measure again"
+        if not any(call["arguments"]["movable"] for call in calls):
+            return (
+                "no module is known to have an input that can move. If the profile is from an "
+                "earlier release, measure again"
+            )
         return None
 
     def _solvers(
-        self, scope: BudgetCoverage, means: AllowedRemedies, goes_further: bool
+        self, coverage: BudgetCoverage, allowed: AllowedRemedies, goes_further: bool
     ) -> Iterator[tuple[Variant, Solver | UniformSolver]]:
-        offload = means.offload and not self._offloading_obstacle
-        heads = [self._head] if means.chunk and isinstance(self._head, Head) else []
+        offload = allowed.offload and not self._offloading_obstacle
+        heads = [self._head] if allowed.chunk and isinstance(self._head, Head) else []
         for head in (None, *heads):
-            variant = self._variant(head, scope.accumulate > 1)
-            if solver := variant.solver(Search(offload, means.uniform, goes_further)):
+            variant = self._variant(head, coverage.accumulate > 1)
+            if solver := variant.solver(Search(offload, allowed.uniform, goes_further)):
                 yield variant, solver
 
     @collector_paused()
     def plan(
-        self, allowed: Limit, scope: BudgetCoverage, means: AllowedRemedies = _CHECKPOINTS_ONLY
+        self, asked: Limit, coverage: BudgetCoverage, allowed: AllowedRemedies = _CHECKPOINTS_ONLY
     ) -> schema.PlanDocument:
-        if (budget := allowed.of(unplanned := self._unplanned(scope))) >= unplanned:
+        if (budget := asked.of(unplanned := self._unplanned(coverage))) >= unplanned:
             return self._describe(
-                self._variant(None, scope.accumulate > 1), [], budget, scope, means
+                self._variant(None, coverage.accumulate > 1), [], budget, coverage, allowed
             )
         # Segments and nesting take longer to solve for, and are harder to read.
         for goes_further in (False, True):
             found = []
-            for variant, solver in self._solvers(scope, means, goes_further):
-                lasting, update, margin = variant.overheads(scope)
+            for variant, solver in self._solvers(coverage, allowed, goes_further):
+                lasting, update, margin = variant.overheads(coverage)
                 limit = budget - lasting - margin
                 if limit >= update and (chosen := solver.quickest(limit)) is not None:
                     found.append((variant, chosen))
             if found:
                 quickest = min(found, key=lambda each: each[0].time_ms(each[1]))
-                return self._describe(*quickest, budget, scope, means)
-        minimum, covered = self._lowest(scope, means)[0], scope.covers(bool(self._step.blocks))
+                return self._describe(*quickest, budget, coverage, allowed)
+        minimum, covered = self._lowest(coverage, allowed)[0], coverage.covers(bool(self._step.blocks))
+        kind = "uniform plan" if allowed.uniform else "plan"
         raise BudgetError(
-            f"No {'uniform ' * means.uniform}plan fits {format_size(budget)}. The least is "
+            f"No {kind} fits {format_size(budget)}. The least is "
             f"{format_enough(minimum)} ({minimum:,} bytes), for {covered}. "
-            + " ".join([self.cause(scope, means), *(each.text for each in self._refusals(means))]),
+            + " ".join([self.cause(coverage, allowed), *(each.text for each in self._refusals(allowed))]),
             minimum,
         )
 
     @collector_paused()
     def frontier(
-        self, scope: BudgetCoverage, count: int, means: AllowedRemedies = _CHECKPOINTS_ONLY
+        self, coverage: BudgetCoverage, count: int, allowed: AllowedRemedies = _CHECKPOINTS_ONLY
     ) -> list[schema.PlanDocument]:
         """Plans at evenly spaced budgets, each quicker and larger than the one before."""
-        ends = self._lowest(scope, means)[0], self._unplanned(scope)
+        ends = self._lowest(coverage, allowed)[0], self._unplanned(coverage)
         budgets = sorted({round(budget) for budget in numpy.linspace(*ends, count)})
-        plans = [self.plan(Limit(budget), scope, means) for budget in budgets]
+        plans = [self.plan(Limit(budget), coverage, allowed) for budget in budgets]
         kept: list[schema.PlanDocument] = []
         for plan in sorted(plans, key=lambda plan: (plan["needed_bytes"], plan["extra_time_ms"])):
             if not kept or plan["extra_time_ms"] < kept[-1]["extra_time_ms"]:
                 kept.append(plan)
         return kept
 
-    def _unplanned(self, scope: BudgetCoverage) -> int:
-        variant = self._variant(None, scope.accumulate > 1)
-        return variant.overheads(scope).needed(int(variant.step.levels.max()))
+    def _unplanned(self, coverage: BudgetCoverage) -> int:
+        variant = self._variant(None, coverage.accumulate > 1)
+        return variant.overheads(coverage).needed(int(variant.step.levels.max()))
 
     def _lowest(
-        self, scope: BudgetCoverage, means: AllowedRemedies
+        self, coverage: BudgetCoverage, allowed: AllowedRemedies
     ) -> tuple[int, Variant, list[Option]]:
-        solvers = (*self._solvers(scope, means, False), *self._solvers(scope, means, True))
-        plans = ((v.overheads(scope).needed(s.least_bytes), v, s.lowest) for v, s in solvers)
+        solvers = (*self._solvers(coverage, allowed, False), *self._solvers(coverage, allowed, True))
+        plans = ((v.overheads(coverage).needed(s.least_bytes), v, s.lowest) for v, s in solvers)
         return min(plans, key=lambda each: each[0])
 
-    def _refusals(self, means: AllowedRemedies) -> Iterator[Notice]:
-        if means.chunk and isinstance(self._head, str):
+    def _refusals(self, allowed: AllowedRemedies) -> Iterator[Notice]:
+        if allowed.chunk and isinstance(self._head, str):
             yield notice("no_chunk", reason=self._head)
-        if means.offload and self._offloading_obstacle:
+        if allowed.offload and self._offloading_obstacle:
             yield notice("no_offload", reason=self._offloading_obstacle)
 
     def _describe(
@@ -133,10 +138,10 @@ class Planner:
         variant: Variant,
         chosen: list[Option],
         budget: int,
-        scope: BudgetCoverage,
-        means: AllowedRemedies,
+        coverage: BudgetCoverage,
+        allowed: AllowedRemedies,
     ) -> schema.PlanDocument:
-        document, overheads = self._document, variant.overheads(scope)
+        document, overheads = self._document, variant.overheads(coverage)
         types = {row["module"]: row["type"] for row in document["modules"]}
         needed = overheads.needed(int(variant.step.levels_under(chosen).max()))
         counted, requested = (
@@ -152,11 +157,11 @@ class Planner:
             version=2,
             environment=document["environment"],
             budget_bytes=budget,
-            total=scope.total,
-            optimizer=scope.optimizer,
-            accumulate=scope.accumulate,
-            ranks=scope.ranks,
-            uniform=means.uniform,
+            total=coverage.total,
+            optimizer=coverage.optimizer,
+            accumulate=coverage.accumulate,
+            ranks=coverage.ranks,
+            uniform=allowed.uniform,
             chunk=variant.chunk,
             # Torch's allocator of pinned memory rounds a request up to a power of two.
             host_bytes=sum(1 << (self._step.storages[n]["bytes"] - 1).bit_length() for n in moved),
@@ -166,7 +171,7 @@ class Planner:
             unplanned_time_ms=sum(times),
             extra_time_ms=variant.time_ms(chosen),
             notices=document["notices"],
-            notice_codes=document.get("notice_codes", []),
+            notice_codes=document["notice_codes"],
             choices=[
                 row
                 for option in sorted(requested, key=lambda option: option.calls[0].start)
@@ -179,18 +184,20 @@ class Planner:
                 if storage["kind"] == "parameter" and storage["name"] and storage["shape"]
             },
         )
-        add_notices(plan, self._notices(plan, means))
+        if uncached := document.get("settings", {}).get("uncached"):
+            plan["uncached"] = uncached
+        add_notices(plan, self._notices(plan, allowed))
         if self._step.blocks:
             peak = int(variant.counted.step.levels_under(counted).max())
             plan["peak_in_blocks_bytes"] = peak + overheads.margin
         return plan
 
-    def _notices(self, plan: schema.PlanDocument, means: AllowedRemedies) -> Iterator[Notice]:
+    def _notices(self, plan: schema.PlanDocument, allowed: AllowedRemedies) -> Iterator[Notice]:
         if plan["chunk"]:
             yield notice("rounded_gradients")
         if plan["host_bytes"]:
             yield notice("link_bandwidth", rate=self._link / 1e9)
-        yield from self._refusals(means)
+        yield from self._refusals(allowed)
         if random_path_notices(self._document):
             yield notice("recorded_path")
         if self._document["meter"] == "process":
@@ -198,10 +205,10 @@ class Planner:
         if any(call["op"] == "checkpoint" for call in self._step.calls):
             yield notice("own_checkpoints")
 
-    def cause(self, scope: BudgetCoverage, means: AllowedRemedies = _CHECKPOINTS_ONLY) -> str:
+    def cause(self, coverage: BudgetCoverage, allowed: AllowedRemedies = _CHECKPOINTS_ONLY) -> str:
         """Why no plan is lower than the lowest."""
-        _, variant, lowest = self._lowest(scope, means)
-        step, (lasting, update, _) = variant.step, variant.overheads(scope)
+        _, variant, lowest = self._lowest(coverage, allowed)
+        step, (lasting, update, _) = variant.step, variant.overheads(coverage)
         levels = step.levels_under(lowest)
         resident = f"{format_size(lasting)} of it lasts the whole step. " if lasting else ""
         if update >= levels.max():
@@ -218,10 +225,10 @@ class Planner:
             f"{resident}The lowest peak is set by {phase} {row['node']}{module} "
             f"({line_text(row['source'])}). The gradients, and all else that outlasts backward, "
             f"come to {format_size(int(variant.requested.step.levels[-1]))}. "
-            f"{self._hint(variant, means, index)}"
+            f"{self._hint(variant, allowed, index)}"
         )
 
-    def _hint(self, variant: Variant, means: AllowedRemedies, node: int) -> str:
+    def _hint(self, variant: Variant, allowed: AllowedRemedies, node: int) -> str:
         options = [*variant.options.simple, *variant.options.further]
         obstacles = variant.options.obstacles
         rows, held = self._document["nodes"], self._document["held_bytes"]
@@ -235,7 +242,7 @@ class Planner:
             if call["module"] in obstacles:
                 blocked[pattern(call["module"])] += sum(missed[call["start"] : call["stop"]])
         remedy = "Raise the budget, or use a smaller batch."
-        if not means.chunk and isinstance(self._head, Head) and node in self._head.nodes:
+        if not allowed.chunk and isinstance(self._head, Head) and node in self._head.nodes:
             remedy = f"--allow chunk computes the logits in slices. Or {remedy.lower()}"
         if names := [name for name in obstacles if blocked[pattern(name)] > held / 10]:
             name = max(names, key=lambda name: name.count("."))

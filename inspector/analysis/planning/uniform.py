@@ -67,10 +67,9 @@ class UniformSolver:
         return min(fitting, key=lambda plan: plan[1])[2] if fitting else None
 
     def _is_plain(self, call: ModuleCallRecord) -> bool:
-        """The short code copies no arguments, and recomputes with buffers as forward left them."""
+        """Whether the short code is right for it, which copies neither arguments nor buffers."""
         step = self._step
-        given = call.get("arguments")
-        if given["has_containers"] if given else len(call["inputs"]) > 1:
+        if call["arguments"]["has_containers"]:
             return False
         for number in set[int]().union(*step.used[call["start"] : call["stop"]]):
             if step.storages[number]["kind"] == "buffer":

@@ -8,14 +8,12 @@ from typing import NamedTuple
 from inspector.analysis.planning.options import Option, Options
 from inspector.analysis.planning.solver import Solver
 from inspector.analysis.planning.uniform import UniformSolver
+from inspector.remedies.kinds.chunked_loss import slice_for_step
 from inspector.results.schema import ChunkRecord, ProfileDocument
 from inspector.simulation.budgeted import BudgetedStep
 from inspector.simulation.chunking import Head, chunked, chunking_ms
 from inspector.simulation.rewriting import accumulating
 from inspector.simulation.step import Simulation
-
-# A slice is a sixteenth of the tokens, within these. Beyond the most, products get no quicker.
-_SLICES, _FEWEST_TOKENS, _MAX_TOKENS = 16, 16, 512
 
 
 class Search(NamedTuple):
@@ -24,25 +22,19 @@ class Search(NamedTuple):
     goes_further: bool  # with segments and nested checkpoints
 
 
-def slice_tokens(head: Head) -> int:
-    return min(
-        max(1 << head.tokens.bit_length() - 1, _FEWEST_TOKENS * _SLICES) // _SLICES, _MAX_TOKENS
-    )
-
-
 class Variant:
     def __init__(
         self, document: ProfileDocument, head: Head | None, accumulates: bool, link: int
     ) -> None:
         self._head, self._link = head, link
-        self._single = chunked(document, head, slice_tokens(head)) if head else document
+        self._single = chunked(document, head, slice_for_step(head.tokens)) if head else document
         self._accumulates = accumulates
         self.step = BudgetedStep(accumulating(self._single) if accumulates else self._single)
         self.overheads = functools.cache(self.step.overheads)
         self.solver = functools.cache(self._new_solver)
         self.chunk = None
         if head:
-            time_ms = chunking_ms(self.step, head, tokens := slice_tokens(head))
+            time_ms = chunking_ms(self.step, head, tokens := slice_for_step(head.tokens))
             self.chunk = ChunkRecord(module=head.module, tokens=tokens, extra_time_ms=time_ms)
 
     @functools.cached_property
@@ -51,14 +43,14 @@ class Variant:
 
     @functools.cached_property
     def counted(self) -> Options:
-        """For one step that starts with no gradients, as a budget counts it."""
+        """The options for one step that starts with no gradients, as a budget counts it."""
         return (
             Options(BudgetedStep(self._single), self._link) if self._accumulates else self.options
         )
 
     @functools.cached_property
     def requested(self) -> Options:
-        """For the same in requested bytes."""
+        """The options of `counted`, in requested bytes."""
         return Options(Simulation(self._single), self._link) if self.step.blocks else self.counted
 
     def time_ms(self, chosen: list[Option]) -> float:
@@ -66,7 +58,7 @@ class Variant:
         return own + sum(option.time_ms for option in chosen)
 
     def _new_solver(self, search: Search) -> Solver | UniformSolver | None:
-        """None if going further offers nothing more."""
+        """A solver for this search, or None if going further offers nothing more."""
         offered = self._offered(self.options.simple, search.offload)
         if search.uniform:
             return (
@@ -80,7 +72,7 @@ class Variant:
         return Solver(self.step, offered + further) if further else None
 
     def _offered(self, options: list[Option], offload: bool) -> list[Option]:
-        """A checkpoint around a part of a chunked loss would hold or recompute the logits whole."""
+        """The options but those around a part of a chunked loss, which need the logits whole."""
         nodes = self._head.nodes if self._head else ()
         return [
             option

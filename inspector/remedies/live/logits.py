@@ -18,6 +18,7 @@ from torch import Tensor
 from inspector.remedies.live import rules
 from inspector.remedies.live.rules import SliceRecipe
 from inspector.remedies.live.slices import HeadCall, as_called, gradients_of
+from inspector.remedies.output_layer import IN_PLACE, SLICEABLE
 from inspector.results.errors import InspectorError
 from inspector.torch_compat.dispatcher import operator_name
 from inspector.torch_compat.tensors import overrides_off
@@ -28,7 +29,7 @@ _OWN = """shape size dim ndim ndimension numel nelement dtype device layout requ
     element_size itemsize nbytes get_device __len__ __hash__ new_zeros new_ones new_full new_empty
     new_tensor"""
 _OF_LAYOUT = "stride is_contiguous"
-_COMMUTATIVE = ("mul", "add", "__mul__", "__add__")
+_COMMUTATIVE = ("mul", "add")
 
 
 class _Value:
@@ -69,7 +70,7 @@ class _Family:
         return member
 
     def compute(self) -> None:
-        """All at once, because a write to one may or may not reach the others."""
+        """Compute all stand-ins at once, because a write to one may or may not reach the others."""
         self.call.check()
         self.call.count("whole")
         values = [member.cell[0] for member in self.members]
@@ -112,7 +113,7 @@ class Logits(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name_of(func)
+        kwargs, name = kwargs or {}, op_name(func)
         if not args and "input" in kwargs:
             args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
         if name in _COMMUTATIVE and len(args) == 2 and not kwargs:
@@ -130,7 +131,7 @@ class Logits(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """For TorchScript and C++, which do not call `__torch_function__`."""
+        """Give real logits to TorchScript and C++, which do not call `__torch_function__`."""
         with torch.no_grad():
             return func(*_real(args), **_real(kwargs or {}))
 
@@ -150,11 +151,11 @@ class Logits(Tensor):
             return result
         if torch.is_grad_enabled() != family.call.has_gradients:
             return NotImplemented
-        if is_in_place := name in rules.IN_PLACE:
+        if is_in_place := name in IN_PLACE:
             if len(family.members) > 1:
                 return NotImplemented
-            func = getattr(Tensor, name := rules.IN_PLACE[name])
-        if name not in rules.FOLLOWED:
+            func = getattr(Tensor, name := name.removesuffix("_"))
+        if name not in SLICEABLE:
             return NotImplemented
         args, kwargs = rules.as_given(args), rules.as_given(kwargs)
         if (recipe := rules.followed(value.recipe, func, name, args, kwargs)) is None:
@@ -175,12 +176,13 @@ def deferred(call: HeadCall, width: int) -> Logits:
     return _Family(call).add(_Value(recipe, call.forward, None))
 
 
-def _name_of(func: Any) -> str:
-    """Empty for a function that is not torch's own, whatever it is called."""
+def op_name(func: Any) -> str:
+    """A function's name as in `output_layer`, or "" for one that is not torch's own."""
     owner = func.__self__ if getattr(func, "__name__", "") == "__get__" else func
     module = getattr(owner, "__module__", None) or "torch"
     is_torch = module.partition(".")[0] == "torch" and operator_name(func) is None
-    return getattr(owner, "__name__", "") if is_torch else ""
+    name = getattr(owner, "__name__", "") if is_torch else ""
+    return rules.OPERATORS.get(name, name)
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -11,23 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inspector.remedies import output_layer
 from inspector.remedies.live.slices import HeadCall, as_called
 
-_ARITHMETIC = "mul div add sub truediv multiply divide true_divide".split()
-_ELEMENTWISE = {
-    *_ARITHMETIC,
-    *(f"__{side}{name}__" for name in (*_ARITHMETIC, "neg") for side in ("", "r")),
-    *"neg tanh sigmoid exp clamp clip clamp_min clamp_max nan_to_num".split(),
-}
-_CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
-_SOFTMAXES = {"log_softmax", "softmax"}
-_RESHAPING = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
-_COPYING = {"contiguous", "clone"}
-_MOVING = {"transpose", "swapaxes", "permute", "movedim"}
-FOLLOWED = {*_ELEMENTWISE, *_CASTS, *_SOFTMAXES, *_RESHAPING, *_COPYING, *_MOVING, "__getitem__"}
-IN_PLACE = {f"{name}_": name for name in (*_ARITHMETIC, "tanh", "clamp") if name != "truediv"}
-IN_PLACE |= {f"__i{name}__": f"__{name}__" for name in ("mul", "add", "sub", "truediv")}
-_REDUCTIONS = {"sum", "mean", "logsumexp", "amax", "argmax"}
+# By the names of Python's operators, those of their functions.
+OPERATORS = {f"__{side}{name}__": name for name in ("mul", "add", "sub") for side in ("", "r")}
+OPERATORS |= dict.fromkeys(("__div__", "__rdiv__", "__truediv__", "__rtruediv__"), "div")
+OPERATORS |= {"__neg__": "neg", "__getitem__": "getitem", "__itruediv__": "div_"}
+OPERATORS |= {f"__i{name}__": f"{name}_" for name in ("mul", "add", "sub")}
 
 
 class SliceRecipe(NamedTuple):
@@ -53,7 +44,7 @@ def call_on(func: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
 
 
 def as_given(value: Any) -> Any:
-    """Tensors are copied, because the call is made again later."""
+    """Arguments with their tensors copied, because the call is made again later."""
     if type(value) is dict:
         return {name: as_given(item) for name, item in value.items()}
     if type(value) in (tuple, list):
@@ -62,38 +53,38 @@ def as_given(value: Any) -> Any:
 
 
 def followed(old: SliceRecipe, func: Any, name: str, args: Any, kwargs: Any) -> SliceRecipe | None:
-    """None if it cannot be sliced, and `old` itself if the call returns its input."""
+    """The recipe after a call: None if it cannot be sliced, and `old` if it returns its input."""
     call = functools.partial(call_on, func, args, kwargs)
     is_last = old.axis == old.meta.dim() - 1
     if "out" in kwargs:
         return None
-    if name in _CASTS:
+    if name in output_layer.CASTS:
         cast = call(old.sample)
         if not isinstance(cast, Tensor) or cast.device != old.sample.device:
             return None
         if "memory_format" in kwargs or not cast.is_floating_point():
             return None
         return old if cast is old.sample else _then(old, lambda x, to=cast.dtype: x.to(to))
-    if name in _ELEMENTWISE:
+    if name in output_layer.ELEMENTWISE:
         return _elementwise(old, func, args, kwargs)
-    if name in _SOFTMAXES and _is_over_classes(old, args, kwargs):
+    if name in output_layer.SOFTMAXES and _is_over_classes(old, args, kwargs):
         dtype = kwargs.get("dtype", next((a for a in args if isinstance(a, torch.dtype)), None))
         return _then(old, functools.partial(getattr(F, name), dim=1, dtype=dtype))
-    if name in _COPYING:
+    if name in output_layer.COPYING:
         return old if (meta := call(old.meta)) is old.meta else old._replace(meta=meta)
-    if name in _MOVING:
+    if name in output_layer.MOVING:
         marks = torch.empty([1 + (i == old.axis) for i in range(old.meta.dim())], device="meta")
         return old._replace(
             meta=call(old.meta), rows=call(old.rows), axis=call(marks).shape.index(2)
         )
-    if name in _RESHAPING and is_last:
+    if name in output_layer.RESHAPING and is_last:
         meta = call(old.meta)
         if meta.dtype != old.meta.dtype or meta.shape[-1:] != old.meta.shape[-1:]:
             return None
         return old._replace(
             meta=meta, rows=old.rows.reshape(*meta.shape[:-1], 1), axis=meta.dim() - 1
         )
-    return _indexed(old, args[0]) if name == "__getitem__" and is_last else None
+    return _indexed(old, args[0]) if name == "getitem" and is_last else None
 
 
 def _then(old: SliceRecipe, step: Callable[..., Tensor]) -> SliceRecipe:
@@ -105,7 +96,7 @@ def _then(old: SliceRecipe, step: Callable[..., Tensor]) -> SliceRecipe:
 
 
 def _elementwise(old: SliceRecipe, func: Any, args: Any, kwargs: Any) -> SliceRecipe | None:
-    """The other operands must be the same for every token."""
+    """The recipe after an elementwise call, if its other operands are alike for every token."""
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
     for each in tensors:
         is_row = old.axis == old.meta.dim() - 1 and each.shape[:-1].numel() == 1
@@ -153,7 +144,7 @@ def reduced(
     if func in (F.cross_entropy, F.nll_loss):
         bound = inspect.signature(func).bind(None, *args, **kwargs)
         return _loss(call, recipe, func, {k: v for k, v in bound.arguments.items() if k != "input"})
-    if name not in (*_REDUCTIONS, "gather") or not _is_over_classes(recipe, args, kwargs):
+    if name not in output_layer.REDUCTIONS or not _is_over_classes(recipe, args, kwargs):
         return None
     shape = recipe.rows.squeeze(recipe.axis).shape
     options = {key: value for key, value in kwargs.items() if key not in ("dim", "index")}

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
+from inspector.remedies.live.logits import op_name
+from inspector.remedies.output_layer import LOSSES, find_output_layer
 from inspector.remedies.live.probing import probe
 
 
@@ -21,19 +24,18 @@ class Survey(NamedTuple):
 
 
 def survey(model: torch.nn.Module, forward: Callable[[], Any]) -> Survey:
-    """`forward` runs the model and its loss once. A few tokens are enough, and no gradients."""
-    calls: dict[str, tuple[Tensor, int] | None] = {}  # an empty input and the output's width
-    losses = _Losses(calls)
+    """Find what can be sliced. `forward` runs the model and its loss once, on a few tokens."""
+    calls: dict[str, Tensor | None] = {}  # an empty input, if all its calls took one tensor
+    makers = _Makers()
 
-    def note(name: str, _: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def note(name: str, module: Any, args: Any, kwargs: Any, result: Any) -> None:
         is_plain = len(args) == 1 and not kwargs and all(map(torch.is_tensor, (*args, result)))
-        if calls.pop(name, True) and is_plain and args[0].dim() > 1 and result.dim() > 1:
-            like = args[0].new_empty((*[0] * (args[0].dim() - 1), args[0].shape[-1]))
-            calls[name] = like, result.shape[-1]
-            probes[name] = (
-                torch.is_autocast_enabled(kind := like.device.type),
-                torch.get_autocast_dtype(kind),
-            )
+        if calls.get(name, True) is not None and is_plain and min(args[0].dim(), result.dim()) > 1:
+            calls[name] = args[0].new_empty((*[0] * (args[0].dim() - 1), args[0].shape[-1]))
+            kind = args[0].device.type
+            probes[name] = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+            if getattr(module, "weight", None) is not None:
+                makers.of[result] = _Maker("", makers.of.get(result), name)
         else:
             calls[name] = None
 
@@ -43,15 +45,15 @@ def survey(model: torch.nn.Module, forward: Callable[[], Any]) -> Survey:
         for name, module in modules.items():
             hook = functools.partial(note, name)
             stack.callback(module.register_forward_hook(hook, with_kwargs=True).remove)
-        with losses:
+        with makers:
             forward()
 
     @functools.cache
     def is_tokenwise(name: str) -> bool:
-        if not (call := calls.get(name)):
+        if (like := calls.get(name)) is None:
             return False
-        with torch.autocast(call[0].device.type, probes[name][1], probes[name][0]):
-            return probe(modules[name].forward, call[0]) is not None
+        with torch.autocast(like.device.type, probes[name][1], probes[name][0]):
+            return probe(modules[name].forward, like) is not None
 
     outermost: list[str] = []
     for name in modules:
@@ -61,23 +63,38 @@ def survey(model: torch.nn.Module, forward: Callable[[], Any]) -> Survey:
             and is_tokenwise(name)
         ):
             outermost.append(name)
-    heads = (name for name in losses.heads if getattr(modules[name], "weight", None) is not None)
-    return Survey(next(filter(is_tokenwise, heads), None), outermost)
+
+    def op_of(maker: _Maker) -> str:
+        """A module that cannot be sliced only passes on what was made inside it."""
+        return maker.op if maker.module is None else "" if is_tokenwise(maker.module) else "view"
+
+    head = makers.loss and find_output_layer(makers.loss, op_of, lambda maker: maker.earlier)
+    return Survey(head.module if head else None, outermost)
 
 
-class _Losses(TorchFunctionMode):
-    """Notes the modules that could have made the logits of the largest loss, the latest first."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Maker:
+    """A call of a function, or of a layer."""
 
-    def __init__(self, calls: dict[str, tuple[Tensor, int] | None]) -> None:
+    op: str
+    earlier: _Maker | None  # that of its largest operand, or for a layer the last call inside it
+    module: str | None = None
+
+
+class _Makers(TorchFunctionMode):
+    """Notes what made each tensor, and the largest loss."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self._calls, self._largest = calls, 0
-        self.heads: list[str] = []
+        self.of, self._largest = WeakIdKeyDictionary(), 0
+        self.loss: _Maker | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (F.cross_entropy, F.nll_loss) and args[0].numel() > self._largest:
-            self._largest, classes = args[0].numel(), args[0].shape[min(1, args[0].dim() - 1)]
-            widths = {name: call[1] for name, call in reversed(self._calls.items()) if call}
-            least = min((width for width in widths.values() if width >= classes), default=0)
-            # A padded vocabulary is cut before the loss.
-            self.heads = [name for name in widths if widths[name] == least < 1.1 * classes]
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        tensors = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, Tensor)]
+        if tensors and isinstance(result, Tensor):
+            operand = max(tensors, key=torch.numel)
+            self.of[result] = maker = _Maker(op_name(func), self.of.get(operand))
+            if maker.op in LOSSES and operand.numel() > self._largest:
+                self.loss, self._largest = maker, operand.numel()
+        return result
