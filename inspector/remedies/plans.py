@@ -13,7 +13,7 @@ from inspector.results.schema import PlanDocument
 
 def cache_edits(plan: PlanDocument) -> list[ModelEdit]:
     """Switch off the key-value caches that were off when the model was measured."""
-    return [Checkpointing.without_caches(plan.get("uncached", ()))] if plan["choices"] else []
+    return [Checkpointing.without_caches(plan["uncached"])] if plan["choices"] else []
 
 
 def edits_of(plan: PlanDocument) -> Iterator[ModelEdit]:

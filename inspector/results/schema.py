@@ -70,6 +70,7 @@ class AdviceFacts(TypedDict, total=False):
     evaluates_with_gradients: bool  # a whole model was called in eval mode, with gradients on
     optimizers: dict[str, bool]  # by class, whether it has a fused form
     least_update_bytes: NonNegativeInt  # of the gradients and the state that they call for
+    uncached: list[str]  # the modules whose `config.use_cache` is off
     expandable_segments: bool
     first_reserved_bytes: NonNegativeInt  # as a tracked block began
 
@@ -598,6 +599,7 @@ class PlanDocument(WithNotices):
     unplanned_time_ms: float
     extra_time_ms: float
     choices: list[ChoiceRow]
+    uncached: ListOrEmpty[str]  # as in the profile's settings
     # By name, to know the model again.
     module_types: dict[str, str]
     weight_shapes: dict[str, Shape]

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import inspect
+from typing import Any
 
 import torch
 
 
-def cache_owners(model: torch.nn.Module) -> list[str]:
-    """The paths of the modules whose `config.use_cache` is read, one for each configuration."""
-    owners: dict[int, str] = {}
+def cache_owners(model: torch.nn.Module) -> dict[str, bool]:
+    """Each `config.use_cache` that is read, by the path of the first module that reads it."""
+    owners: dict[int, tuple[str, bool]] = {}
     for path, module in model.named_modules():
-        config = vars(module).get("config")
+        config: Any = vars(module).get("config")
         if hasattr(config, "use_cache") and _takes_use_cache(module):
-            owners.setdefault(id(config), path)
-    return list(owners.values())
+            owners.setdefault(id(config), (path, bool(config.use_cache)))
+    return dict(owners.values())
 
 
 def _takes_use_cache(module: torch.nn.Module) -> bool:

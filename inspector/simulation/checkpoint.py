@@ -21,7 +21,7 @@ _RANDOM_STATE_BYTES = 5056  # of the CPU's generator. A GPU's is on the host too
 _CALL_MS, _KERNEL_MS = 0.3, 0.05
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     label: str
     node: int
     storage: int
@@ -41,9 +41,8 @@ class Checkpoint:
         inner: Sequence[Checkpoint] = (),
     ) -> None:
         self._step, self.call, self._inner = step, call, inner
-        given = call.get("arguments")
-        self.movable = set(given["movable"] if given else ())
-        self._positional = set(given["positional"] if given else ())
+        self.movable = set(call["arguments"]["movable"])
+        self._positional = set(call["arguments"]["positional"])
         self._covered = {index for each in inner for index in each._nodes}
         self._nodes = nodes = range(call["start"], call["stop"])
         savers = [index for index in nodes if step.droppable[index]]
@@ -97,7 +96,7 @@ class Checkpoint:
         self._kernel_count = sum(
             k["count"] * (1 + (i in self._run)) for i, k in self._kernels.items()
         )
-        self.products: list[_Product] = []
+        self.matmuls: list[_Matmul] = []
         self.spoiled_labels: set[str] = set()
         for index, kernels in self._kernels.items():
             for record in kernels["products"]:
@@ -116,7 +115,7 @@ class Checkpoint:
         return max(ends, default=0)
 
     def _input_until(self, number: int) -> int:
-        """The same for an input that is there only from the recomputation on."""
+        """The tick at which backward lets go of an input that returns for the recomputation."""
         if self._trigger is None:
             return self._end
         return max(self._trigger + 1, self._needed_until(number))
@@ -135,34 +134,34 @@ class Checkpoint:
         other = step.size_of_unlisted(record["other_bytes"])
         saved = min(record["ms"], self._ms(index))
         size, saved = step.sizes[numbers[0]] + other, saved if index in self._run else 0.0
-        self.products.append(_Product(record["label"], index, numbers[0], other, size, saved))
+        self.matmuls.append(_Matmul(record["label"], index, numbers[0], other, size, saved))
 
-    def _kept(self, keep: Sequence[str]) -> list[_Product]:
-        return [product for product in self.products if product.label in keep]
+    def _kept(self, keep: Sequence[str]) -> list[_Matmul]:
+        return [matmul for matmul in self.matmuls if matmul.label in keep]
 
     def freeable_bytes(self, keep: Sequence[str]) -> int:
-        """At best: its inputs may be kept anyway, by others."""
+        """The most bytes that it can free, which is if others keep its inputs anyway."""
         step = self._step
         cached = sum(
-            product.nbytes
-            for product in self._kept(keep)
-            if product.storage in self._freeable or step.death[product.storage] < self._end
-            if all(index in self._nodes for index in step.keepers[product.storage])
+            matmul.nbytes
+            for matmul in self._kept(keep)
+            if matmul.storage in self._freeable or step.death[matmul.storage] < self._end
+            if all(index in self._nodes for index in step.keepers[matmul.storage])
         )
         return self._freeable_bytes - cached - self._state_bytes
 
     def time_ms(self, keep: Sequence[str]) -> float:
         selective = _KERNEL_MS * self._kernel_count if keep else 0
-        return self._plain_ms + selective - sum(product.ms for product in self._kept(keep))
+        return self._plain_ms + selective - sum(matmul.ms for matmul in self._kept(keep))
 
     def transfer_ms(self, bytes_per_second: float) -> float:
-        """Of offloading. The copy to the host runs beside forward, and the copy back does not."""
+        """The time that offloading adds. Only the copy to the host runs beside forward."""
         nbytes = sum(self._step.storages[number]["bytes"] for number in self.movable)
         one_way = 1000 * nbytes / bytes_per_second
         return one_way + max(one_way - sum(map(self._ms, self._nodes)), 0)
 
     def add_to(self, change: Change, keep: Sequence[str], offload: bool = False) -> None:
-        """`keep` has the labels of the products that are not recomputed."""
+        """Add this checkpoint to a change. `keep` labels the matmuls that are not recomputed."""
         step, kept, trigger = self._step, self._kept(keep), self._trigger
         change.calls.append(self._nodes)
         extras = [LiveRange(step.starts[self._nodes.start], self._end, self._state_bytes)]
@@ -177,10 +176,10 @@ class Checkpoint:
                 change.hold(number, each._end)
         extras += inside.extras
         recomputations = dict(inside.recomputations)
-        for product in kept:
-            until = trigger if trigger is not None and product.node in self._run else self._end
-            change.hold(product.storage, until)
-            extras.append(LiveRange(step.starts[product.node], until, product.other_bytes))
+        for matmul in kept:
+            until = trigger if trigger is not None and matmul.node in self._run else self._end
+            change.hold(matmul.storage, until)
+            extras.append(LiveRange(step.starts[matmul.node], until, matmul.other_bytes))
         selective = [
             LiveRange(step.starts[index], step.starts[index + 1], nbytes)
             for index, nbytes in self._extra_bytes.items()
@@ -218,24 +217,24 @@ class Checkpoint:
         ticks = [trigger, *step.stage_starts[step.stage_at(trigger) : last + 1]]
         return int(step.levels[ticks].max() - step.levels[trigger])
 
-    def _recomputation_peak(self, kept: list[_Product], selective: list[LiveRange]) -> int:
-        """It repeats the lifetimes of forward. Kept products are there from its start."""
+    def _recomputation_peak(self, kept: list[_Matmul], selective: list[LiveRange]) -> int:
+        """The peak of the recomputation, which repeats forward with the kept matmuls there."""
         step = self._step
         ticks = range(step.starts[self._reached.start], step.starts[self._reached.stop])
-        cached = {product.storage: product for product in kept if product.node in self._run}
+        cached = {matmul.storage: matmul for matmul in kept if matmul.node in self._run}
         numbers = [number for index in self._reached for number in step.temporaries[index]]
         numbers += (number for index in self._run for number in step.made[index])
         lives = [
             LiveRange(0 if n in cached else step.born[n], self._death(n), step.sizes[n])
             for n in numbers
         ]
-        others = sum(product.other_bytes for product in cached.values())
+        others = sum(matmul.other_bytes for matmul in cached.values())
         casts = sum(step.sizes[number] for number in self._casts)
         states = sum(each._state_bytes for each in self._inner)
         return int(levels_of([*lives, *selective], ticks).max(initial=0)) + others + casts + states
 
     def _death(self, number: int) -> int:
-        """In a recomputation, during which the inner checkpoints save only their inputs."""
+        """When a storage dies in a recomputation, where inner checkpoints save only inputs."""
         if number in self._takers:
             return self._step.end
         return self._step.death_without(number, self._covered)

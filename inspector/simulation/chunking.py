@@ -28,7 +28,7 @@ class Head(NamedTuple):
 
 
 def chunking_ms(step: Simulation, head: Head, tokens: int) -> float:
-    """Backward computes each slice again."""
+    """The time that slicing adds, as backward computes each slice again."""
     again = sum(step.rows[index]["time_fwd_ms"] or 0.0 for index in head.nodes)
     return again + _SLICE_MS * math.ceil(head.tokens / tokens)
 
@@ -81,7 +81,8 @@ def _slice_lives(step: Simulation, head: Head, tokens: int) -> dict[int, LiveRan
             continue
         call = step.calls[index]
         counts = [max(math.prod(each["shape"]) for each in call["operands"])]
-        counts += [math.prod(call["outputs"][0]["shape"])] * (index != head.nodes[-1])
+        if index != head.nodes[-1]:
+            counts.append(math.prod(call["outputs"][0]["shape"]))
         if storage["bytes"] < min(counts):
             continue
         if storage["kind"] == "activation":  # no variable holds it
@@ -94,7 +95,7 @@ def _slice_lives(step: Simulation, head: Head, tokens: int) -> dict[int, LiveRan
 
 
 def _lives_in_head(step: Simulation, head: Head, tokens: int) -> dict[int, LiveRange]:
-    """The logits, and the scratch space of the products, which may or may not grow with them."""
+    """The logits, and the scratch space of the matmuls, which may or may not grow with them."""
     first, count, lives = head.nodes[0], head.tokens * head.classes, {}
     (logits,) = step.nodes[first]["outputs"][0][0]
     width = step.calls[first]["operands"][0]["shape"][-1]
@@ -121,7 +122,7 @@ def _at_peak(lives: dict[int, LiveRange], ticks: range) -> list[int]:
 
 
 def _weights(step: Simulation, index: int) -> list[TensorRecord]:
-    """As they were before autocast."""
+    """A matmul's weights, as they were before autocast."""
     pairs = zip(step.nodes[index]["operands"][1:], step.calls[index]["operands"][1:], strict=True)
     return [
         step.calls[step.storages[number]["maker"] or 0]["operands"][0]
@@ -132,7 +133,7 @@ def _weights(step: Simulation, index: int) -> list[TensorRecord]:
 
 
 def _add_in_place(step: Simulation, rewrite: Rewrite, first: int) -> None:
-    """A tied weight's gradient is no longer a view, so the embedding's is added to it in place."""
+    """Add the embedding's gradient in place to a tied weight's, which is no longer a view."""
     for index in step.graph["backward_order"]:
         for position, stage in enumerate(step.nodes[index]["backward"]):
             if [verb for verb, _ in stage] != ["allocate", "drop", "drop"]:

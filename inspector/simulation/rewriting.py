@@ -7,7 +7,7 @@ from inspector.simulation.step import Direction, Simulation
 
 
 class Rewrite:
-    """Nodes and storages keep their numbers, so a choice of checkpoints holds for both graphs."""
+    """An edited graph whose nodes and storages keep their numbers, so checkpoints carry over."""
 
     def __init__(self, step: Simulation) -> None:
         self._document, graph = step.document, step.graph
@@ -23,11 +23,11 @@ class Rewrite:
 
     @property
     def document(self) -> ProfileDocument:
-        """Only its graph is changed, and not its totals."""
+        """The profile with the edited graph, and its totals as they were."""
         return {**self._document, "graph": self._graph}
 
     def stages(self, index: int, direction: Direction) -> list[list[Action]]:
-        """To be changed in place."""
+        """A node's stages, as a list to change in place."""
         if index not in self._own:
             old = self.nodes[index]
             forward, backward = list(map(list, old["forward"])), list(map(list, old["backward"]))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from inspector import InspectorError, remedies
+from inspector.remedies.live.handle import submodule
 from tests.support import oracle
 
 WORDS, BATCH, LENGTH = 23, 2, 9
@@ -44,7 +45,7 @@ def compare(model, run, head="lm_head", **tolerance):
     expected = outcome(model, run)
     with remedies.chunk_loss(model, head, tokens=4) as handle:
         torch.testing.assert_close(outcome(model, run), expected, equal_nan=True, **tolerance)
-    assert "forward" not in vars(remedies.handle.submodule(model, head))
+    assert "forward" not in vars(submodule(model, head))
     return handle
 
 

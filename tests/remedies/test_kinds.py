@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import inspector
 from inspector.jobs.job import Job
 from inspector.remedies import kinds
 from inspector.remedies.combination import Combination
@@ -29,6 +30,7 @@ from inspector.runtime.workloads.zoo.hf.adapters import Adapters
 from inspector.studies.fit.job import JobOutcome
 from inspector.studies.fit.search import RemedySearch
 from inspector.studies.fit.structure import structure_of
+from tests.support.steps import minimum_budget
 
 CPU, BASE = torch.device("cpu"), Job("hf:tiny", {"batch": 4})
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 64}
@@ -265,3 +267,18 @@ import sys, inspector.studies.fit.search, inspector.remedies.combination, inspec
 assert len(inspector.remedies.kinds.all_kinds()) > 10 and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"uniform": True}, {"allow": ["chunk"]}], ids=str)
+def test_a_plan_switches_off_the_cache_that_was_off_when_it_was_measured(options, tmp_path):
+    measured = language_model("llama")
+    measured.config.use_cache = False
+    profile = inspector.inspect(measured, (), step_of(measured).kwargs)
+    inspector.plan(profile, minimum_budget(profile, **options), **options).save(tmp_path / "p.json")
+    plan, pasted, model = inspector.load(tmp_path / "p.json"), *map(language_model, ["llama"] * 2)
+    assert plan.choices["type"].str.contains("Attention|Layer").any()
+    exec(plan.code, {"model": pasted})
+    torch.testing.assert_close(gradients(pasted), gradients(measured))
+    with plan.apply(model):
+        torch.testing.assert_close(gradients(model), gradients(pasted), rtol=0, atol=0)
+    assert model.config.use_cache

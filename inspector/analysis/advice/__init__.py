@@ -24,7 +24,7 @@ _FINDERS = (logits, attention, small_ops, checkpointing, weights, retention, fra
 
 
 def advice_rows(document: ProfileDocument | RunDocument, trace: Trace) -> list[AdviceRow]:
-    """The weightiest first."""
+    """The advice for a profile or a run, the weightiest first."""
     evidence = Evidence(document, trace)
     found = [diagnosis for finder in _FINDERS for diagnosis in finder.diagnose(evidence)]
     found += list(shortage.diagnose(evidence, found))

@@ -142,7 +142,7 @@ def _of_written_out(evidence: Evidence) -> list[Diagnosis]:
 
 
 def _has_trained_bias(graph: CallGraph, attention: WrittenOut) -> bool:
-    """Its gradient is as large as the weights, in a fused kernel too."""
+    """Whether a bias trains, whose gradient is as large as the weights even if fused."""
     others = (n for call in attention.calls if call.op == "add" for n in call.reads)
     return any(
         n not in attention.scores and n in graph.maker and graph.maker[n].has_gradient
@@ -151,7 +151,7 @@ def _has_trained_bias(graph: CallGraph, attention: WrittenOut) -> bool:
 
 
 def _keep_operands(graph: CallGraph, edit: Edit, attention: WrittenOut) -> None:
-    """A fused kernel keeps query, key and value as they are: not scaled, repeated or copied."""
+    """Keep query, key and value as a fused kernel does: not scaled, repeated or copied."""
     backward = backward_of(attention.calls)
     for call in (call for call in attention.calls if call.op in PRODUCTS and call.made):
         operands = [number for number in call.reads if number not in attention.scores]
@@ -170,7 +170,7 @@ def _keep_operands(graph: CallGraph, edit: Edit, attention: WrittenOut) -> None:
 
 
 def _add_kernel(graph: CallGraph, edit: Edit, calls: list[LinkedCall], scores: int) -> None:
-    """What a fused kernel keeps for each row, and what its backward has at one time."""
+    """Add what a fused kernel keeps for each row, and what its backward has at one time."""
     backward, last = backward_of(calls), calls[-1]
     results = graph.outputs_of(last)
     if backward and results and graph.shape(scores):
@@ -216,7 +216,7 @@ def _of_math_kernel(evidence: Evidence) -> list[Diagnosis]:
 
 
 def _weights_of(graph: CallGraph, call: LinkedCall, records: list[AttentionRecord]) -> list[int]:
-    """Its storages with an element for each head and pair of tokens. A fused kernel has none."""
+    """A call's storages with an element for each head and pair of tokens, if it is unfused."""
     for record in records:
         pair, count = (record["rows"], record["columns"]), record["count"]
         weights = [

@@ -53,7 +53,7 @@ class Edit:
             self.extras.append(LiveRange(start, stop, nbytes))
 
     def changes(self) -> np.ndarray:
-        """To the total, at each time."""
+        """The change to the total bytes, at each time."""
         graph = self._graph
         moved = (LiveRange(graph.freed[n], end, graph.size(n)) for n, end in self.ends.items())
         return levels_of([*moved, *self.extras], range(graph.trace.end))
@@ -107,7 +107,7 @@ class Evidence:
         return self.document["module_types"]
 
     def alive(self) -> list[int]:
-        """At the peak, or when memory ran out."""
+        """The storages that are alive at the peak, or when memory ran out."""
         lives = enumerate(zip(self.graph.born, self.graph.freed, strict=True))
         return [number for number, (born, freed) in lives if born <= self.moment < freed]
 
@@ -120,7 +120,7 @@ class Evidence:
     def diagnosis_if_large(
         self, cause: str, edit: Edit, advice: str, least_share: float = MIN_SHARE
     ) -> list[Diagnosis]:
-        """Nothing, if the remedy would hardly lower the peak."""
+        """A diagnosis with the edit's saving, or none if it would hardly lower the peak."""
         if not (edit.ends and self.matters(reduction := self.peak_reduction(edit), least_share)):
             return []
         if edit.is_exact and self.is_whole:
@@ -135,14 +135,14 @@ class Evidence:
     def diagnosis_without_saving(
         self, cause: str, source: str | None, advice: str, nbytes: int
     ) -> Diagnosis:
-        """It says how much is alive, in place of how much would be saved."""
+        """A diagnosis that says how much is alive, in place of how much would be saved."""
         return Diagnosis(cause, source, f"It takes {self.text_of(nbytes)}. {advice}", nbytes)
 
     def text_of(self, nbytes: int) -> str:
         return f"{format_size(nbytes)} of the {format_size(self.level)} in use {self.when}"
 
     def by_op(self, cause: str, words: tuple[str, ...], advice: str) -> list[Diagnosis]:
-        """For calls whose operands are not known: in a snapshot, or inside compiled code."""
+        """Diagnose by op alone, where operands are unknown: in a snapshot or compiled code."""
         totals, graph = collections.Counter[str | None](), self.graph
         for number in self.alive():
             span = graph.storages[number]["call"]

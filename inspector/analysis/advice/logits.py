@@ -138,7 +138,11 @@ def _slice(graph: CallGraph, edit: Edit, logits: _Logits, share: float) -> None:
         if graph.storages[number]["category"] == "gradient":  # it is added up over the slices
             edit.add(backward.start, graph.born[number], graph.size(number))
             _add_in_place(graph, edit, number)
-        elif graph.size(number) >= least and not is_like_weight and graph.freed[number] <= backward.stop:
+        elif (
+            graph.size(number) >= least
+            and not is_like_weight
+            and graph.freed[number] <= backward.stop
+        ):
             gone.append(number)
     edit.remove(gone)
     lives = [LiveRange(graph.born[n], graph.freed[n], graph.size(n)) for n in dict.fromkeys(gone)]

@@ -40,8 +40,8 @@ def diagnose(evidence: Evidence, found: list[Diagnosis]) -> Iterator[Diagnosis]:
         )
         yield Diagnosis("large_tensor", failure["source"], advice, asked)
     elif weights and state >= _NEARLY_ALL * room:
-        shrinking = [kind for kind in all_kinds() if Tried.SHRINKING_WEIGHTS in kind.tried]
-        remedies = listed((kind.phrase for kind in (*shrinking, Fsdp)), "or")
+        shrinking = [kind.phrase for kind in all_kinds() if Tried.SHRINKING_WEIGHTS in kind.tried]
+        remedies = listed([*shrinking, Fsdp.phrase], "or")
         advice = (
             f"Weights, gradients and optimizer state need at least {format_size(state)}, so a "
             f"smaller batch will not do. Shrink them with {remedies}. "

@@ -70,12 +70,12 @@ def _chains(graph: CallGraph) -> list[_Chain]:
 
 
 def _ends_in_a_tensor(graph: CallGraph, chain: _Chain) -> bool:
-    """A loss does not."""
+    """Whether the chain's result is large, unlike a loss."""
     return any(graph.size(n) > _SMALL * graph.size(chain.root) for n in chain.calls[-1].made)
 
 
 def _fuse(graph: CallGraph, edit: Edit, chain: _Chain) -> None:
-    """One kernel keeps the input, and makes only the result and the input's gradient."""
+    """Edit the chain into one kernel, which keeps its input and makes no intermediates."""
     members, small = set(chain.calls), _SMALL * graph.size(chain.root)
     inner = [
         number
@@ -98,7 +98,7 @@ def _fuse(graph: CallGraph, edit: Edit, chain: _Chain) -> None:
 
 
 def _fused_call(ops: tuple[str, ...], is_cpu: bool) -> str | None:
-    """What these ops usually spell. The trace does not have their constants."""
+    """The function that these ops usually spell. The trace does not have their constants."""
     used = set(ops)
     if used & _STATISTICS:
         if "sub" in used:

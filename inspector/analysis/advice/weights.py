@@ -66,7 +66,7 @@ def _autocast_cache(evidence: Evidence) -> list[Diagnosis]:
 
 
 def _casts(graph: CallGraph) -> Iterator[tuple[int, int]]:
-    """Each with the time until which it would be alive without the cache."""
+    """Autocast's copies of weights, each with the time it would be freed without the cache."""
     for call in graph.calls:
         weights = [n for n in call.reads if graph.storages[n]["category"] == "parameter"]
         weights = [n for n in weights if graph.storages[n]["dtype"] == "float32"]
@@ -88,7 +88,7 @@ def _casts(graph: CallGraph) -> Iterator[tuple[int, int]]:
 
 
 def _is_cast(graph: CallGraph, number: int, weights: list[int]) -> bool:
-    """Only autograd shows it to us, if it saves it. No call of the model reads it."""
+    """Whether a storage is autocast's copy of a weight, which only autograd shows to us."""
     storage = graph.storages[number]
     if graph.readers.get(number) or storage["dtype"] not in (None, "bfloat16", "float16"):
         return False

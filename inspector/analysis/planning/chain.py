@@ -31,7 +31,7 @@ class _Link(NamedTuple):
 
 class Chain:
     def __init__(self, step: Simulation, options: Sequence[Option], holds_shared: bool) -> None:
-        """Each option must be of a module that is called once.
+        """Build the chain from options, each of a module that is called once.
 
         An input of many blocks stays if any is chosen. `holds_shared` takes that for granted.
         """
@@ -104,7 +104,7 @@ class Chain:
         return chosen
 
     def quickest(self, limit: int) -> list[Option]:
-        """A state is the bytes freed and the time spent before a place, by some choice."""
+        """The quickest plan under a limit. A state is the bytes freed and time spent so far."""
         limit = max(limit, self.least_bytes)
         states = {0: (numpy.zeros(1, "int64"), numpy.zeros(1))}
         origins = {}  # by place: each state's position among all that its links arrive with
@@ -136,7 +136,7 @@ class Chain:
 
 
 def _best_trades(freed: numpy.ndarray, times: numpy.ndarray) -> numpy.ndarray:
-    """The positions of those that no other beats in both, thinned out if there are too many."""
+    """The states that no other beats in both bytes and time, thinned out if they are many."""
     order = numpy.lexsort((times, -freed))
     if len(order) < 2:
         return order

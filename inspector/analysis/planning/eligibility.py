@@ -29,7 +29,7 @@ class Eligibility:
         self._on_contexts = list(map(self._on_context, range(len(step.nodes))))
 
     def obstacle(self, call: ModuleCallRecord) -> str | None:
-        """A phrase that follows the module's name."""
+        """Why a call cannot be checkpointed, as a phrase that follows the module's name."""
         return call["obstacle"] or next(self._obstacles(call), None)
 
     def _obstacles(self, call: ModuleCallRecord) -> Iterator[str]:
@@ -57,7 +57,7 @@ class Eligibility:
                 yield "leaves a tensor behind that it does not return"
 
     def _on_context(self, index: int) -> set[int]:
-        """What a Function puts on its `ctx` goes with the graph, but its output is a cycle."""
+        """What a Function keeps on its `ctx`, except its outputs, which make a cycle."""
         node = self._step.nodes[index]
         kept = {number for number, _, is_droppable in self._step.keeps[index] if not is_droppable}
         return kept.difference(*(numbers for numbers, _ in node["outputs"]))

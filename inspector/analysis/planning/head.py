@@ -33,9 +33,7 @@ def find_head(step: Simulation) -> Head | str:
     if types.get(module) != "Linear" or not module:
         weight = _weight_of(step, index)
         if weight is None:
-            return (
-                f"{_place(step, index)} is neither an nn.Linear nor a matmul with a weight alone"
-            )
+            return f"{_place(step, index)} is neither an nn.Linear nor a matmul with a weight alone"
         return _followed(step, weight, index, losses[0])
     if len(calls) != 1:
         return f"{module} is called more than once"

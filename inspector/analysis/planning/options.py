@@ -23,7 +23,7 @@ class Choice(NamedTuple):
     """Checkpointing every call of one module."""
 
     module: str
-    keep: tuple[str, ...] = ()  # labels of the products that are not recomputed
+    keep: tuple[str, ...] = ()  # labels of the matmuls that are not recomputed
     offload: bool = False
     layers: tuple[int, int] | None = None  # only these of a `Sequential`
     inner: tuple[str, ...] = ()  # modules inside it that have checkpoints of their own
@@ -47,7 +47,7 @@ class Option(Change):
         return self.choice.keep
 
     def freed_bytes(self, step: Simulation) -> int:
-        """At the end of forward, if it were the only one chosen."""
+        """The bytes that it frees at the end of forward, if it were the only one chosen."""
         last = range(step.forward_end - 1, step.forward_end)
         return -int(levels_of(step.differences(self), last)[0])
 
@@ -94,7 +94,7 @@ class Options:
 
     @functools.cached_property
     def simple(self) -> list[Option]:
-        """Of whole modules, with no checkpoint of the plan's inside."""
+        """The options of whole modules, with no checkpoint of the plan's inside."""
         modules = filter(self.is_possible, self.calls)
         return [self.of(choice) for module in modules for choice in self._worthwhile(module)]
 
@@ -104,7 +104,7 @@ class Options:
         return [self.of(choice) for choice in (*self._segments(), *self._nested())]
 
     def offloaded(self, options: list[Option]) -> list[Option]:
-        """Those of them that have an input to move. Also of modules that free nothing else."""
+        """Offloading forms of the options with an input to move, even if it frees no more."""
         choices = dict.fromkeys(option.choice for option in options if not option.keep)
         if options is self.simple:
             modules = filter(self.is_possible, self.calls)
@@ -135,7 +135,7 @@ class Options:
         return [Checkpoint(self.step, call, self.written, inside) for call in calls]
 
     def _worthwhile(self, module: str) -> Iterator[Choice]:
-        """From the one that frees most, each that is quicker than all before it."""
+        """The options that are quicker than all that free more."""
         frames = self._frames(module, None, ())
         if sum(frame.freeable_bytes(()) for frame in frames) <= 0:
             return
@@ -158,7 +158,7 @@ class Options:
                     yield Choice(module, layers=span)
 
     def _nested(self) -> Iterator[Choice]:
-        """Each module around the outermost ones inside it."""
+        """Options that checkpoint a module and also the outermost ones inside it."""
         once = [o.module for o in self.simple if not o.keep and len(o.calls) == 1]
         calls = [self.calls[module][0] for module in once]
         inner = [call for call in calls if call["arguments"]["positional"]]
@@ -183,9 +183,9 @@ def _label_sets(frames: list[Checkpoint]) -> list[tuple[str, ...]]:
     gains: dict[str, float] = collections.defaultdict(float)
     sizes: collections.Counter[str] = collections.Counter()
     for frame in frames:
-        for product in frame.products:
-            gains[product.label] += product.ms
-            sizes[product.label] += product.nbytes
+        for matmul in frame.matmuls:
+            gains[matmul.label] += matmul.ms
+            sizes[matmul.label] += matmul.nbytes
     spoiled = set().union(*(frame.spoiled_labels for frame in frames))
     labels = [label for label in gains if gains[label] and label not in spoiled]
     labels.sort(key=lambda label: sizes[label] / gains[label])

@@ -93,12 +93,17 @@ class Planner:
             if found:
                 quickest = min(found, key=lambda each: each[0].time_ms(each[1]))
                 return self._describe(*quickest, budget, coverage, allowed)
-        minimum, covered = self._lowest(coverage, allowed)[0], coverage.covers(bool(self._step.blocks))
+        minimum, covered = (
+            self._lowest(coverage, allowed)[0],
+            coverage.covers(bool(self._step.blocks)),
+        )
         kind = "uniform plan" if allowed.uniform else "plan"
         raise BudgetError(
             f"No {kind} fits {format_size(budget)}. The least is "
             f"{format_enough(minimum)} ({minimum:,} bytes), for {covered}. "
-            + " ".join([self.cause(coverage, allowed), *(each.text for each in self._refusals(allowed))]),
+            + " ".join(
+                [self.cause(coverage, allowed), *(each.text for each in self._refusals(allowed))]
+            ),
             minimum,
         )
 
@@ -123,7 +128,10 @@ class Planner:
     def _lowest(
         self, coverage: BudgetCoverage, allowed: AllowedRemedies
     ) -> tuple[int, Variant, list[Option]]:
-        solvers = (*self._solvers(coverage, allowed, False), *self._solvers(coverage, allowed, True))
+        solvers = (
+            *self._solvers(coverage, allowed, False),
+            *self._solvers(coverage, allowed, True),
+        )
         plans = ((v.overheads(coverage).needed(s.least_bytes), v, s.lowest) for v, s in solvers)
         return min(plans, key=lambda each: each[0])
 
@@ -177,6 +185,7 @@ class Planner:
                 for option in sorted(requested, key=lambda option: option.calls[0].start)
                 for row in _rows(variant, option, types)
             ],
+            uncached=document.get("settings", {}).get("uncached", []),
             module_types=types,
             weight_shapes={
                 storage["name"]: storage["shape"]
@@ -184,8 +193,6 @@ class Planner:
                 if storage["kind"] == "parameter" and storage["name"] and storage["shape"]
             },
         )
-        if uncached := document.get("settings", {}).get("uncached"):
-            plan["uncached"] = uncached
         add_notices(plan, self._notices(plan, allowed))
         if self._step.blocks:
             peak = int(variant.counted.step.levels_under(counted).max())

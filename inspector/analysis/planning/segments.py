@@ -38,7 +38,7 @@ def flat_sequences(step: Simulation) -> dict[str, list[ModuleCallRecord]]:
 
 
 def spans(layers: list[ModuleCallRecord], written: dict[int, int]) -> Iterator[tuple[int, int]]:
-    """None begins at a layer whose input is changed in place."""
+    """The segments to offer. None begins at a layer whose input is changed in place."""
     cuts = [
         position
         for position, call in enumerate(layers)

@@ -69,7 +69,7 @@ class Solver:
 
     @functools.cached_property
     def _chains(self) -> list[Chain]:
-        """Empty unless one predicts its own lowest plan, and they leave out no option of weight."""
+        """The chains, if one predicts its own lowest plan and they omit no large option."""
         single = [option for option in self._options if len(option.calls) == 1]
         if len(single) <= _FEW_OPTIONS:
             return []
@@ -85,7 +85,7 @@ class Solver:
         return chains if max(error, left_out) <= _CHAIN_GAP * peak else []
 
     def _along(self, chain: Chain, limit: int) -> list[Option] | None:
-        """It is asked again for less, by as much as its answer was too high."""
+        """A chain's quickest plan. It is asked again for less while its answer is too high."""
         asked = limit
         for _ in range(_MAX_CORRECTIONS):
             chosen = chain.quickest(asked)
@@ -116,7 +116,7 @@ class Solver:
         return self.peak(self.lowest)
 
     def quickest(self, limit: int) -> list[Option] | None:
-        """None if the limit is below the peak of `lowest`."""
+        """The quickest plan under a limit, or None if even `lowest` is above it."""
         if self._chains and limit < self.least_bytes:
             return None
         for chain in self._chains:
@@ -139,13 +139,13 @@ class Solver:
         return self._pruned(fallback, limit)
 
     def _above(self, levels: numpy.ndarray, limit: int) -> list[int]:
-        """Each half of `levels` is cut into stretches, and those that pass the limit give a row."""
+        """The highest tick of each stretch of `levels` that passes the limit."""
         stretches = numpy.array_split(numpy.arange(len(levels)), 2 * _STRETCHES)
         highest = [int(rows[levels[rows].argmax()]) for rows in stretches if len(rows)]
         return [row for row in highest if levels[row] > limit]
 
     def _solve(self, rows: dict[int, int], limit: int | None) -> list[Option] | None:
-        """The last variable is the peak, which is either minimised or fixed at the limit."""
+        """Solve with HiGHS. The last variable is the peak, minimised or fixed at the limit."""
         levels = numpy.array([self._level(row) for row in rows]) / self._unit
         margins = numpy.array(list(rows.values())) / self._unit
         memory = numpy.column_stack([levels[:, :-1], -numpy.ones(len(rows))])
@@ -190,7 +190,7 @@ class Solver:
         return [option for option, x in zip(self._options, result.x, strict=False) if x > 0.5]
 
     def _pruned(self, chosen: list[Option], limit: int) -> list[Option]:
-        """Without any that the solver's gap let it leave in.
+        """The plan without the needless options that the solver's gap let it leave in.
 
         A few rows show that nearly all are needed, so the whole step is seldom added up again.
         """

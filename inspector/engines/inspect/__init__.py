@@ -28,6 +28,7 @@ from inspector.runtime.compiled.pools import pool_notices
 from inspector.runtime.devices import place
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.host_memory import collector_paused
+from inspector.runtime.kv_cache import cache_owners
 from inspector.runtime.meters import choose_meter
 from inspector.runtime.meters.base import Meter
 from inspector.runtime.source_text import texts_at
@@ -130,6 +131,8 @@ def _assemble(
         graph=graph_record(recording, costs, ledger, origins.found, meter),
         lines=texts_at(row["source"] for rows in (nodes, saved) for row in rows),
     )
+    if uncached := [path for path, is_on in cache_owners(model).items() if not is_on]:
+        document["settings"] = document["settings"] | schema.AdviceFacts(uncached=uncached)
     simulation, environment = Simulation(document), document["environment"]
     document["peak_bytes"] = int(simulation.levels.max())
     notices += [

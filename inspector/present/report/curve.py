@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 from typing import Any, NamedTuple
 
 from inspector.present.report.names import numbered
 from inspector.present.screen.plan import FRONTIER_POINTS, choice_cells, frontier_table
 from inspector.present.screen.plan_code import plan_code
-from inspector.present.screen.text import Cells
 from inspector.results.budget import BudgetCoverage
 from inspector.results.errors import InspectorError
 from inspector.results.frames import rows_of
-from inspector.results.names import pattern
-from inspector.results.schema import ChoiceRow, PlanDocument, ProfileDocument
+from inspector.results.schema import PlanDocument, ProfileDocument
 
 _MAX_NODES = 5000  # above this the curve's plans take longer than people wait for a page
 
@@ -52,19 +49,6 @@ def curve_of(document: ProfileDocument | None, is_wanted: bool | None) -> Curve:
 def _plan_data(plan: PlanDocument) -> dict[str, Any]:
     return {
         "unplanned_peak_bytes": plan["unplanned_peak_bytes"],
-        "choices": _choice_cells(plan["choices"]),
+        "choices": choice_cells(plan["choices"], numbered),
         "code": plan_code(plan),
     }
-
-
-def _choice_cells(choices: list[ChoiceRow]) -> list[Cells]:
-    """As on the command line, but with the blocks' numbers in place of a star."""
-    groups = collections.defaultdict(list)
-    for row in choices:
-        how = row["keep"], row["offload"], row["inside"] is None, row["layers"] is None
-        groups[pattern(row["module"]), row["type"], how].append(row)
-    return [
-        cells if group[0]["layers"] else cells | {"module": numbered(r["module"] for r in group)}
-        for group in groups.values()
-        for cells in choice_cells(group)
-    ]

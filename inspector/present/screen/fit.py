@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inspector.present.screen import text
-from inspector.present.screen.text import Cells
+from inspector.present.screen.text import Cells, Numeric
 from inspector.results.fit_schema import FitDocument, RemedyRow
 from inspector.results.provenance import device_text, is_emulated, rank_text
 from inspector.results.sizes import format_size
@@ -25,7 +25,8 @@ def verdict_parts(document: FitDocument) -> text.Parts:
     if needed is None or (allocated := document["allocated_bytes"]) is None:
         return [text.Figures(heading, [("needs", "more", "--gpu NAME tells how much"), *rows])]
     outside = "CUDA's context" if is_emulated(environment) else "CUDA's context and other processes"
-    outside += ", and NCCL" * bool(environment.get("nccl_bytes"))
+    if environment.get("nccl_bytes"):
+        outside += ", and NCCL"
     cached = needed - document["outside_bytes"] - allocated
     rows += [
         ("needs", format_size(needed), "in a steady step:"),
@@ -48,10 +49,11 @@ def answer_parts(document: FitDocument) -> text.Parts:
     keeping = [(number, row) for number, row in rows if not row["changes_results"]]
     changing = [(number, row) for number, row in rows if row["changes_results"]]
     short = [
-        {"needs": _size(row["needed_bytes"]), "remedy": row["remedy"]}
+        {Numeric("needs"): _size(row["needed_bytes"]), "remedy": row["remedy"]}
         for row in document["not_enough"]
     ]
-    codes = document.get("notice_codes", ())
+    is_split = any(row["settings"].keys() & {"accumulate", "ranks"} for _, row in rows)
+    codes = document["notice_codes"]
     causes = [each["text"] for each in codes if each["code"].startswith("too_large")]
     return [
         "\n".join(filter(None, [largest_text(document), *causes])),
@@ -60,9 +62,9 @@ def answer_parts(document: FitDocument) -> text.Parts:
             "Remedies that change the results": [_cells(*each) for each in changing],
             "Not enough": short,
         },
-        _PER_GPU * any(row["settings"].keys() & {"accumulate", "ranks"} for _, row in rows),
+        _PER_GPU if is_split else "",
         *(part for number, row in rows for part in _code_parts(number, row)),
-        "No remedy that was tried fits. Use a smaller size." * bool(short and not rows),
+        "No remedy that was tried fits. Use a smaller size." if short and not rows else "",
         *(f"Note: {each}" for each in document["notices"] if each not in causes),
     ]
 
@@ -81,12 +83,12 @@ def _size(nbytes: int | None) -> str:
 
 def _cells(number: int, row: RemedyRow) -> Cells:
     time = row["extra_time_percent"]
-    host = f" ({format_size(row['host_bytes'])} of host memory)" * bool(row["host_bytes"])
+    host = f" ({format_size(row['host_bytes'])} of host memory)" if row["host_bytes"] else ""
     return {
         "": str(number),
-        "needs": format_size(row["needed_bytes"]),
-        "largest": "" if row["largest"] is None else f"{row['largest']:,}",
-        "time": "" if time is None else f"{round(time):+d}%",
+        Numeric("needs"): format_size(row["needed_bytes"]),
+        Numeric("largest"): "" if row["largest"] is None else f"{row['largest']:,}",
+        Numeric("time"): "" if time is None else f"{round(time):+d}%",
         "remedy": row["remedy"] + host,
     }
 

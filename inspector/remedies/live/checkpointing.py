@@ -21,7 +21,7 @@ def checkpoint(
 
     Args:
         offload: On a GPU, keep its inputs in pinned host memory until backward needs them.
-        keep: Products inside it that are not recomputed, as a plan names them.
+        keep: Matmuls inside it that are not recomputed, as a plan names them.
     """
     return installed(_Checkpointed(module, offload, tuple(keep)))
 
@@ -36,7 +36,7 @@ def checkpoint_segments(
     `offload` is for all of them, or lists some.
     """
     segments = sorted(segments)
-    offloaded = segments * offload if isinstance(offload, bool) else offload
+    offloaded = segments if offload is True else offload or ()
     return installed(_Segmented(sequential, segments, {start for start, _ in offloaded}))
 
 

@@ -50,7 +50,7 @@ class Replacement:
         functools.update_wrapper(self, module.forward, updated=())  # Trainer reads signatures
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """As it was before."""
+        """Run the forward that this one replaced."""
         if self.previous:
             return self.previous(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
@@ -66,7 +66,7 @@ class Replacement:
         handle.undo.callback(self._remove)
 
     def _remove(self) -> None:
-        """One that has been wrapped since stays where it is, and only passes calls on."""
+        """Put the old forward back. If this one was wrapped since, it stays and passes calls on."""
         self.is_removed, attributes = True, vars(self.module)
         while isinstance(outer := attributes.get("forward"), Replacement) and outer.is_removed:
             if outer.previous:
@@ -89,7 +89,7 @@ def installed(replacement: Replacement) -> Handle:
 
 
 def submodule(model: torch.nn.Module, path: str) -> torch.nn.Module:
-    """Wrappers such as PEFT's and DDP put names of their own in front of a path."""
+    """The module at a path, also behind the names that PEFT or DDP put in front of it."""
     if not isinstance(model, torch.nn.Module) or not isinstance(path, str):
         raise InspectorError(
             f"A model and the path of one of its modules are needed, not a {type(model).__name__} "

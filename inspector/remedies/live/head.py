@@ -18,11 +18,11 @@ from inspector.remedies.live.slices import HeadCall
 from inspector.remedies.live.tokenwise import Slicing
 from inspector.torch_compat.tensors import base_of
 
-_PRODUCTS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_MATMULS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class LossHandle(Handle):
-    """`sliced` counts the results that were computed in slices, and `whole` the logits."""
+    """A handle that counts the results computed in slices, and the logits computed `whole`."""
 
     sliced = whole = 0
 
@@ -38,8 +38,8 @@ def chunk_loss(model: torch.nn.Module, head: str = "lm_head", tokens: int = 512)
     """
     handle = LossHandle()
     if _is_weight(model, head):
-        (product := _DeferringProduct(model, head, tokens)).install(handle)
-        replacement = product.layer
+        (matmul := _DeferringMatmul(model, head, tokens)).install(handle)
+        replacement = matmul.layer
     else:
         (replacement := _Deferring(submodule(model, head), tokens)).install(handle)
     _HANDLES[replacement] = weakref.ref(handle)
@@ -78,8 +78,8 @@ def _is_weight(model: torch.nn.Module, path: str) -> bool:
     return any(name == path and weight.dim() == 2 for name, weight in weights)
 
 
-class _DeferringProduct(Replacement):
-    """A model's forward, in which a product with one weight goes through a layer of ours."""
+class _DeferringMatmul(Replacement):
+    """A model's forward, in which a matmul with one weight goes through a layer of ours."""
 
     def __init__(self, model: torch.nn.Module, path: str, tokens: int) -> None:
         super().__init__(model)
@@ -90,17 +90,17 @@ class _DeferringProduct(Replacement):
         if torch.compiler.is_compiling():
             return self.forward(*args, **kwargs)
         self.layer.module.weight = self.module.get_parameter(self._path)
-        with _Products(self.layer):
+        with _Matmuls(self.layer):
             return self.forward(*args, **kwargs)
 
 
-class _Products(TorchFunctionMode):
+class _Matmuls(TorchFunctionMode):
     def __init__(self, layer: _Deferring) -> None:
         super().__init__()
         self._layer = layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and not kwargs and all(each is None for each in args[2:]):
+        if func in _MATMULS and not kwargs and all(each is None for each in args[2:]):
             weight: Any = self._layer.module.weight
             if args[1] is weight if func is F.linear else _is_transpose(args[1], weight):
                 return self._layer(args[0])
@@ -117,7 +117,7 @@ def _is_transpose(view: Any, weight: Tensor) -> bool:
 
 
 def _outdate(head: weakref.ref[_Deferring], optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A fused optimizer changes weights without a sign of it on the tensors."""
+    """Mark the calls whose weights were updated: a fused optimizer leaves no sign on tensors."""
     if calls := [call for call in _CALLS if call.head is head()]:
         updated = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         for call in calls:

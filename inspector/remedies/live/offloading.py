@@ -77,13 +77,13 @@ def offloading(
 
 
 def movable(arguments: tuple[Any, ...]) -> list[Tensor]:
-    """Those with a history, and the first: after frozen embeddings, hidden states have none."""
+    """The arguments to offload: any with a history, and the first, which may be frozen."""
     tensors = [value for value in arguments if isinstance(value, Tensor)]
     return [each for each in tensors if (each.grad_fn or each is tensors[0]) and _can_move(each)]
 
 
 def _can_move(tensor: Tensor) -> bool:
-    """Only a tensor that fills its storage frees it, and comes back with the same strides."""
+    """Whether a tensor fills its storage, so that it frees it and comes back the same."""
     is_plain = type(tensor) is Tensor or is_fake(tensor)
     if not is_plain or not tensor.is_cuda or tensor.layout != torch.strided:
         return False

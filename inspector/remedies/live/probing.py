@@ -21,7 +21,7 @@ _RESHAPING = "view _unsafe_view reshape unsqueeze squeeze expand"
 _ELEMENTWISE = """alias detach clone _to_copy copy_ empty_like zeros_like ones_like native_dropout
     bernoulli_ bernoulli gelu silu mish softplus leaky_relu hardswish hardtanh elu where"""
 # These sum over the last dimension of the operand at this position.
-_PRODUCTS = {"mm": 0, "addmm": 1, "bmm": 0, "linear": 0, "gemm_4bit": 0, "gemv_4bit": 0}
+_MATMULS = {"mm": 0, "addmm": 1, "bmm": 0, "linear": 0, "gemm_4bit": 0, "gemv_4bit": 0}
 _NORMS = "native_layer_norm _fused_rms_norm rms_norm"
 # These work along the dimensions at this position, with this default.
 _ALONG: dict[str, tuple[int, int | None]] = {}
@@ -42,7 +42,7 @@ class _MixesTokensError(Exception):
 
 
 def probe(forward: Callable[[Tensor], Any], like: Tensor) -> Tokenwise | None:
-    """None unless every operator is known to keep tokens apart. It leaves the module as it is."""
+    """Describe a forward's result, if all its operators keep tokens apart. It changes nothing."""
     if like.dim() < 2 or not like.is_floating_point():
         return None
     kind, traces = like.device.type, [_Trace(count) for count in _COUNTS]
@@ -82,7 +82,7 @@ class _Trace:
         return bool(self._made.get(tensor.untyped_storage()))
 
     def _position(self, tensor: Tensor) -> int:
-        """Of the tokens' dimension. Only dimensions of size 1 may come before it."""
+        """The tokens' dimension. Only dimensions of size 1 may come before it."""
         position = next((i for i, size in enumerate(tensor.shape) if size != 1), None)
         if position is None or tensor.shape[position] != self._count:
             raise _MixesTokensError
@@ -116,8 +116,8 @@ class _Trace:
         own = [each for each in operands if self._has_tokens(each)]
         others = [each for each in operands if not self._has_tokens(each)]
         behind = {each.dim() - 1 - self._position(each) for each in own}  # dimensions after it
-        if name in _PRODUCTS:
-            is_apart = len(own) == 1 and own[0] is args[_PRODUCTS[name]] and 0 not in behind
+        if name in _MATMULS:
+            is_apart = len(own) == 1 and own[0] is args[_MATMULS[name]] and 0 not in behind
         elif name in _NORMS.split():
             is_apart = len(own) == 1 and own[0] is args[0] and len(args[1]) <= min(behind)
         elif name in _ALONG:

@@ -17,7 +17,12 @@ from inspector.remedies.live.slices import HeadCall, as_called
 # By the names of Python's operators, those of their functions.
 OPERATORS = {f"__{side}{name}__": name for name in ("mul", "add", "sub") for side in ("", "r")}
 OPERATORS |= dict.fromkeys(("__div__", "__rdiv__", "__truediv__", "__rtruediv__"), "div")
-OPERATORS |= {"__neg__": "neg", "__getitem__": "getitem", "__itruediv__": "div_"}
+OPERATORS |= {
+    "__neg__": "neg",
+    "__getitem__": "getitem",
+    "__idiv__": "div_",
+    "__itruediv__": "div_",
+}
 OPERATORS |= {f"__i{name}__": f"{name}_" for name in ("mul", "add", "sub")}
 
 

@@ -57,7 +57,7 @@ class HeadCall:
             )
 
     def reduce(self, rows: Tensor, reduction: Reduction, plain: bool) -> Tensor:
-        """For these rows of the logits. `plain` says that `reduction` has no weights itself."""
+        """Reduce these rows of the logits. `plain` says that `reduction` has no weights."""
         self.check()
         self.count("sliced")
         module, hidden, size = self.head.module, self.hidden.flatten(end_dim=-2), self.head.tokens
@@ -75,7 +75,7 @@ class HeadCall:
 
 
 class _Linear(torch.autograd.Function):
-    """Autograd would make a weight's gradient for each slice, and add them up out of place."""
+    """A linear head in slices, whose weight's gradient is added up in place, unlike autograd's."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, job: Any) -> Tensor:
@@ -107,7 +107,7 @@ class _Linear(torch.autograd.Function):
 
 
 def gradients_of(result: Tensor, inputs: Any, needed: Any, gradient: Tensor) -> list[Tensor | None]:
-    """Inside a backward, for those inputs that need one."""
+    """Inside a backward, the gradients of those inputs that need one."""
     wanted = [x for x, is_needed in zip(inputs, needed, strict=True) if is_needed]
     graph = torch.is_grad_enabled()
     found = iter(torch.autograd.grad(result, wanted, gradient, graph, graph, allow_unused=True))
@@ -116,7 +116,7 @@ def gradients_of(result: Tensor, inputs: Any, needed: Any, gradient: Tensor) -> 
 
 @contextlib.contextmanager
 def _operands(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[Any, Any]]:
-    """As autocast had them, but cast once for all slices."""
+    """The weight and bias as autocast had them, but cast once for all slices."""
     with torch.autocast(weight.device.type, enabled=False):
         yield weight.to(dtype), None if bias is None else bias.to(dtype)
 

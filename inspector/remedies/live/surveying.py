@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from inspector.remedies.live.logits import op_name
-from inspector.remedies.output_layer import LOSSES, find_output_layer
 from inspector.remedies.live.probing import probe
+from inspector.remedies.output_layer import LOSSES, find_output_layer
 
 
 class Survey(NamedTuple):
@@ -65,7 +65,7 @@ def survey(model: torch.nn.Module, forward: Callable[[], Any]) -> Survey:
             outermost.append(name)
 
     def op_of(maker: _Maker) -> str:
-        """A module that cannot be sliced only passes on what was made inside it."""
+        """The op, or none for a layer. One that cannot be sliced only passes its result on."""
         return maker.op if maker.module is None else "" if is_tokenwise(maker.module) else "view"
 
     head = makers.loss and find_output_layer(makers.loss, op_of, lambda maker: maker.earlier)

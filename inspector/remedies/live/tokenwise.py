@@ -23,7 +23,7 @@ def chunk_tokens(module: torch.nn.Module, tokens: int = 2048) -> Handle:
 
 
 class Slicing(Replacement):
-    """For a module that takes one tensor, with its tokens in all dimensions but the last."""
+    """A forward that takes one tensor, with its tokens in all dimensions but the last."""
 
     def __init__(self, module: torch.nn.Module, tokens: int) -> None:
         super().__init__(module)
@@ -31,7 +31,7 @@ class Slicing(Replacement):
         self._probed: dict[Any, Tokenwise | None] = {}
 
     def probed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tokenwise | None:
-        """None if this call is to run whole."""
+        """What the module makes of a slice, or None if this call is to run whole."""
         if torch.compiler.is_compiling():
             return None
         if kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.is_nested:

@@ -57,7 +57,7 @@ def structure_of(step: Step, device: torch.device) -> ModelStructure:
         ),
         None,
     )
-    owners = cache_owners(model)
+    owners = list(cache_owners(model))
     with applied(model, [Checkpointing.without_caches(owners)]):
         unrepeatable = _unrepeatable(step, blocks, lambda: forward(device))
     structure = ModelStructure(

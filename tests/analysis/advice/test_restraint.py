@@ -103,14 +103,17 @@ def test_scores_that_no_fused_kernel_computes_get_no_figure(measure):
 
 
 @both
-def test_logits_that_are_needed_whole_get_no_figure(measure):
+@pytest.mark.parametrize("op", ["sort", "square"])
+def test_logits_that_are_needed_whole_get_no_figure(measure, op):
     def forward(self, ids):
         logits = self.head(self.words(ids))
+        if op == "square":
+            return F.cross_entropy(logits.square(), ids)
         return F.cross_entropy(logits, ids) + logits.sort().values.mean()
 
     model = Apply(forward, words=nn.Embedding(2000, WIDTH), head=nn.Linear(WIDTH, 2000))
     advice = measure(model, (torch.randint(2000, (256,)),)).advice
-    assert "First change sort at" in advice["advice"][0] and advice["bytes"].isna().all()
+    assert f"First change {op} at" in advice["advice"][0] and advice["bytes"].isna().all()
 
 
 @both

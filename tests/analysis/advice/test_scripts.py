@@ -208,3 +208,25 @@ model(torch.empty(2**14, 2**14, device=device))
 def test_what_filled_the_memory(tmp_path, cause, source):
     advice = watch(tmp_path, source).run.advice
     assert advice["cause"].tolist() == [cause] and advice["bytes"].isna().all()
+
+
+@pytest.mark.parametrize(("last", "causes"), [("head", ["logits"]), ("blocks[2]", [])])
+def test_a_step_that_ends_before_its_loss_tells_a_vocabulary_from_an_mlp(tmp_path, last, causes):
+    """The vocabulary is only five times the width, and the MLPs are as wide."""
+    source = f"""
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(1280, 256), nn.Linear(256, 1280)
+            self.blocks = nn.ModuleList(nn.Linear(256, 1280) for _ in range(3))
+
+        def forward(self, ids):
+            x = self.words(ids)
+            {"pass" if last == "head" else "self.blocks[0](x), self.blocks[1](x)"}
+            return self.{last}(x)
+
+    logits = Model()(torch.zeros(8192, dtype=torch.long))
+    torch.empty(2**46, dtype=torch.uint8)
+    """
+    found = watch(tmp_path, source).run.advice["cause"].tolist()
+    assert [cause for cause in found if cause == "logits"] == causes
