@@ -30,8 +30,9 @@ from experiments.common import RESULTS, write_text
 from experiments.small_configs import attempts, small_images
 from inspector import InspectorError
 from inspector.engines.inspect import inspect_step
+from inspector.jobs.job import Job
 from inspector.results.errors import describe
-from inspector.runtime.workloads.workload import Workload, build
+from inspector.runtime.workloads.workload import build
 from inspector.runtime.workloads.zoo.hf.configuration import configured
 
 # The auto classes that are counted, after "AutoModelFor".
@@ -69,7 +70,7 @@ def listed() -> list[tuple[str, str, str]]:
 
 def measure(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     torch.manual_seed(0)
-    workload = Workload(f"hf:{folder}", settings)
+    workload = Job(f"hf:{folder}", settings)
     step, where = build(workload)
     losses = []
     step.model.register_forward_hook(

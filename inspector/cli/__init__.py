@@ -25,8 +25,8 @@ from inspector.cli.sweep import sweep
 from inspector.cli.track import track
 from inspector.cli.validate import validate
 from inspector.cli.watch import watch
+from inspector.jobs.importing import exit_error, no_arguments
 from inspector.results.errors import InspectorError
-from inspector.runtime.importing import exit_error, no_arguments
 
 
 @contextlib.contextmanager

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,9 +14,6 @@ from inspector.cli.report import write_page
 from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.placement import choose_placement
-
-if TYPE_CHECKING:
-    from inspector.studies.fit.answering import Fitting
 
 
 @options.with_target_options
@@ -45,43 +41,41 @@ def fit(
     as_json: options.Json = False,
 ) -> None:
     """Say whether training fits a GPU, and what to change if not."""
-    job = Job(
+    from inspector.jobs.process import share_sandbox
+    from inspector.jobs.runner import Runner
+    from inspector.present.screen.fit import answer_parts, verdict_parts
+    from inspector.results import fit as results
+    from inspector.results.optimizers import find_optimizer
+    from inspector.results.run import files_of
+    from inspector.studies.fit.answering import Fitting
+
+    optimizer_keywords = options.parse_settings(optimizer_settings, "--optimizer-set")
+    job = flags.job(
         target,
-        flags.keywords,
-        flags.dtype,
-        flags.autocast,
-        flags.compile,
-        optimizer,
-        options.parse_settings(optimizer_settings, "--optimizer-set"),
-        accumulate,
-        ranks,
-        shard and shard.strip().lower(),
-        options.parse_settings(shard_settings, "--shard-set"),
-        generate,
+        optimizer=find_optimizer(optimizer, optimizer_keywords).name,
+        optimizer_keywords=optimizer_keywords,
+        accumulate=accumulate,
+        generate=generate,
+        ranks=ranks,
+        shard=shard and shard.strip().lower(),
+        shard_keywords=options.parse_settings(shard_settings, "--shard-set"),
     )
     varied = largest and largest.strip().lower()
-    _check(job, varied, flags)
+    _check(job, varied)
     options.check_outputs(out, "fit.json remedies.csv run.json", html)
-    flags.start_emulation(plays_ranks=ranks is not None)
-    with printing(as_json) as printer:
+    share_sandbox(job)
+    with printing(as_json) as printer, Runner(job.changed(device="cuda")) as runner:
         with progress("Running the job"):
-            from inspector.present.screen.fit import answer_parts, verdict_parts
-            from inspector.results import fit as results
-            from inspector.results.run import files_of
-
-            fitting = _started(job, varied)
+            fitting = Fitting(runner, job, varied)
         document = fitting.document
         printer.show(verdict_parts(document), document)
-        gc.collect()
-        gc.freeze()  # each trial collects the last one's model, and need not walk the libraries
-        try:
-            with progress() as report:
-                fitting.find_largest(report)
-                if remedies and not document["fits"]:
-                    fitting.find_remedies(report)
-        finally:
-            gc.unfreeze()
-        fitting.finish()
+        tries_remedies = remedies and not document["fits"]
+        with progress() as report:
+            if tries_remedies:
+                fitting.begin_remedies()
+            fitting.find_largest(report)
+            if tries_remedies:
+                fitting.find_remedies(report)
         printer.show(answer_parts(document), document)
         if out is not None:
             step = {"run.json": files_of(fitting.run)["run.json"]} if fitting.run else {}
@@ -92,27 +86,14 @@ def fit(
         raise typer.Exit(1)
 
 
-def _check(job: Job, varied: str | None, flags: options.TargetOptions) -> None:
+def _check(job: Job, varied: str | None) -> None:
     if varied not in (None, "batch", "seq"):
         raise InspectorError(f"Cannot find the largest {varied!r}. Use --largest batch or seq.")
-    if flags.device not in (None, "cuda", "cuda:0"):
+    if job.device not in (None, "cuda", "cuda:0"):
         raise InspectorError(
-            f"fit is for cuda:0, not {flags.device}. Leave --device out. For the CPU, use "
+            f"fit is for cuda:0, not {job.device}. Leave --device out. For the CPU, use "
             "`inspector scale`, and for another GPU set CUDA_VISIBLE_DEVICES."
         )
     check_shard(job.shard, dict(job.shard_keywords), choose_placement(job.ranks, None, 1))
     if job.generate and (job.accumulate > 1 or job.shard == "ddp"):
         raise InspectorError("--generate does not train. Leave --accumulate and --shard ddp out.")
-
-
-def _started(job: Job, varied: str | None) -> Fitting:
-    import torch
-
-    if not torch.cuda.is_available():
-        raise InspectorError(
-            "fit needs a GPU, and this machine has none. Name one to emulate, as in --gpu rtx4090. "
-            "`inspector gpus` lists them."
-        )
-    from inspector.studies.fit.answering import Fitting
-
-    return Fitting(job, varied)

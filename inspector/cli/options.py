@@ -6,13 +6,13 @@ import ast
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import typer
 
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError, listed
 from inspector.results.files import check_page, check_writable
 from inspector.results.ownership import check_replaceable
@@ -138,31 +138,35 @@ class TargetOptions:
                 f"{reason} Leave --compile out, or measure the compiled model with `inspector run`."
             )
 
-    def start_emulation(self, plays_ranks: bool = False) -> None:
-        """The GPU of --gpu, and a sandbox for made-up values. Call it before torch is imported."""
-        from inspector import emulation, sandbox
-
+    def job(self, target: str = "", **fields: Any) -> Job:
+        """The job that these flags and a command's own `fields` describe."""
         check_gpu(self.gpu, self.gpu_memory, self.device)
-        enter_sandbox = functools.partial(sandbox.enter, self.writable or ())
-        if self.gpu is not None:
-            emulation.start(self.gpu, self.gpu_memory, None, enter_sandbox)
-            self.device = "cuda"
-        # A process that has torch already is a larger program's, which could never leave again.
-        elif plays_ranks and "torch" not in sys.modules:
-            enter_sandbox()
+        return Job(
+            target,
+            self.keywords,
+            self.dtype,
+            self.autocast,
+            self.compile,
+            device="cuda" if self.gpu else self.device,
+            gpu=self.gpu,
+            gpu_memory=self.gpu_memory,
+            writable=tuple(self.writable or ()),
+        ).changed(**fields)
+
+    def start_emulation(self) -> None:
+        """For a command that measures in its own process. Call it before torch is imported."""
+        from inspector.jobs.process import prepare_process
+
+        prepare_process(self.job())
 
     def build(
         self, target: str, meta: bool = False, keywords: Mapping[str, Any] | None = None
     ) -> tuple[Step, torch.device | None]:
-        from inspector.runtime.workloads.workload import Workload, build, load_factory
+        from inspector.runtime.workloads.workload import build, load_factory
 
-        keywords = self.keywords if keywords is None else keywords
         self._function = self._function or load_factory(target)  # `scale` builds many times
-        conversions = self.dtype, self.autocast, self.device
-        workload = Workload(
-            target, keywords, *conversions, meta, function=self._function, compile=self.compile
-        )
-        return build(workload)
+        job = self.job(target, meta=meta, keywords=self.keywords if keywords is None else keywords)
+        return build(job, self._function)
 
 
 def with_target_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -26,7 +26,12 @@ def sweep(
         ),
     ],
     jobs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Points to run at a time. Default: 1.")
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Points to run at a time. Default: 1, or with --gpu one for each core.",
+        ),
     ] = None,
     dask: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
@@ -70,16 +75,19 @@ def sweep(
     with printing(as_json) as printer:
         try:
             from inspector.emulation import choose_gpu, emulated_gpu
+            from inspector.jobs.job import Job
+            from inspector.jobs.tasks import Limits
             from inspector.results.sweep_table import STATUSES, read_results
             from inspector.studies.sweep.driver import Sweep, run_sweep
             from inspector.studies.sweep.tasks import PointOptions
 
             emulated = choose_gpu(gpu, gpu_memory) if gpu is not None else emulated_gpu()
             device = "cuda" if gpu else device
-            options = PointOptions(
-                device, meter, timing, meta, timeout, limit, emulated, tuple(writable or ())
-            )
-            asked = Sweep(file, out, options, jobs or 1, dask, nodes, retry)
+            job = Job(meta=meta, device=device, writable=tuple(writable or ()))
+            if emulated:  # by name, because a Dask worker does not inherit it
+                job = job.changed(gpu=emulated.name, gpu_memory=emulated.memory_bytes)
+            options = PointOptions(job, meter, timing, Limits(timeout, limit))
+            asked = Sweep(file, out, options, jobs, dask, nodes, retry)
             with progress("Checking the targets") as report:
                 statuses, earlier = run_sweep(asked, report, say_above_bar)
         except KeyboardInterrupt:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,8 +24,9 @@ from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.placement import launched
 
 if TYPE_CHECKING:
+    from inspector.jobs.job import Job
     from inspector.results.profile import Profile
-    from inspector.runtime.workloads.step import Step
+    from inspector.results.run import Run
 
 
 @options.with_target_options
@@ -57,34 +56,32 @@ def track(
     as_json: options.Json = False,
 ) -> None:
     """Measure a real step of a model, optimizer included."""
+    from inspector.jobs.process import share_sandbox
+    from inspector.jobs.runner import run_task
+    from inspector.jobs.tasks import Task
+    from inspector.results.optimizers import find_optimizer
+
     optimizer_keywords = options.parse_settings(optimizer_settings, "--optimizer-set")
     shard_keywords = options.parse_settings(shard_settings, "--shard-set")
     options.check_report(html)
     launcher = launched()
     played = played_placement(ranks, rank, flags.gpu, gpu_count=1)
     check_shard(shard, shard_keywords, played or launcher)
-    flags.start_emulation(plays_ranks=played is not None)
+    job = flags.job(
+        target,
+        optimizer=find_optimizer(optimizer, optimizer_keywords).name,
+        optimizer_keywords=optimizer_keywords,
+        accumulate=accumulate,
+        ranks=played and played.ranks,
+        rank=played and played.rank,
+        shard=shard and shard.strip().lower(),
+        shard_keywords=shard_keywords,
+    )
+    share_sandbox(job)
     with printing(as_json) as printer:
-        with progress("Building the model") as report, contextlib.ExitStack() as stack:
-            from inspector.engines.observe.training import Training, track_training
-            from inspector.results.optimizers import find_optimizer
-            from inspector.runtime.ranks.sharding import Sharding
-            from inspector.runtime.ranks.targets import rank_of_target
-
-            choice = find_optimizer(optimizer, optimizer_keywords)
-
-            is_compiled = flags.compile
-            sharding = (
-                Sharding(shard.strip().lower(), shard_keywords, is_compiled) if shard else None
-            )
-            flags.compile = is_compiled and not sharding  # that comes after the wrapping
-            if played or sharding:
-                build = functools.partial(flags.build, target)
-                step, notices = stack.enter_context(rank_of_target(build, played, sharding))
-            else:
-                step, notices = flags.build(target)[0], []
-            training = Training(choice, warmup, accumulate, is_compiled)
-            run, failure = track_training(step, training, notices, report)
+        inspects = html is not None and not (played or launcher)
+        task = Task(f"{__name__}:tracked", job, (warmup, inspects), uses_terminal=True)
+        run, profiles, failure = run_task(task).result()
         if run and out is not None and launcher:
             write_run(run, out, printer, launcher)
         if shown := run_to_show(run, launcher, failure is not None):
@@ -92,19 +89,26 @@ def track(
         if run and out is not None and not launcher:
             write_run(run, out, printer, launcher)
         if shown and html is not None:
-            is_alone = not (failure or played or launcher)
-            write_page([shown, *_inspected(step)] if is_alone else [shown], html, printer)
+            write_page([shown, *profiles], html, printer)
     if failure:
         raise failure
 
 
-def _inspected(step: Step) -> list[Profile]:
-    """A run does not know the snippets, nor which nodes keep a tensor."""
-    from inspector.engines.inspect import inspect_step
+def tracked(
+    job: Job, warm_ups: int, inspects: bool
+) -> tuple[Run | None, list[Profile], InspectorError | None]:
+    """What the job's own process does. A report needs a profile too, for its saved tensors."""
+    with progress("Building the model") as report:
+        from inspector.engines.inspect import inspect_step
+        from inspector.engines.observe.training import track_training
+        from inspector.runtime.ranks.targets import step_of
 
-    try:
-        with progress() as report:
-            return [inspect_step(step, None, "auto", False, False, report)]
-    except InspectorError as error:
-        typer.echo(f"note: the report has no saved tensors. {error}", err=True)
-        return []
+        with step_of(job) as (step, notices):
+            run, failure = track_training(job, step, notices, warm_ups, report)
+        if failure or not inspects:
+            return run, [], failure
+        try:
+            return run, [inspect_step(step, None, "auto", False, False, report)], None
+        except InspectorError as error:
+            typer.echo(f"note: the report has no saved tensors. {error}", err=True)
+            return run, [], None

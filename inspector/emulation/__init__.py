@@ -11,7 +11,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -156,20 +156,18 @@ def choose_gpu(name: str, memory: int | str | None) -> GpuSpec:
     return dataclasses.replace(spec, memory_bytes=nbytes)
 
 
-def emulating(
-    spec: GpuSpec, variables: Mapping[str, str], count: int = 1, writable: Sequence[str] = ()
-) -> dict[str, str]:
+def emulating(spec: GpuSpec, variables: Mapping[str, str], count: int = 1) -> dict[str, str]:
     """These environment variables, changed so that Python emulates the GPU.
 
     Any other program then finds our driver, and not a real one. A Python that is not in a sandbox
-    enters one, with `writable`.
+    enters one.
     """
     folder = compiled_runtime()
     first = {"PYTHONPATH": sandbox.STARTUP, "LD_LIBRARY_PATH": str(folder)}
     return {
         **variables,
         **sandbox.starting_with(first, variables),
-        _INHERITED: json.dumps([spec.name, spec.memory_bytes, count, writable]),
+        _INHERITED: json.dumps([spec.name, spec.memory_bytes, count]),
         "TRITON_LIBCUDA_PATH": str(folder),
         # These remember which kernels were quickest, and emulated times say nothing of that.
         "TORCHINDUCTOR_CACHE_DIR": str(folder.with_name("inductor")),
@@ -180,5 +178,4 @@ def emulating(
 def emulate_as_parent_does() -> None:
     """A Python without torch is left alone: it may be a launcher, or a tool that a script calls."""
     if (inherited := os.environ.get(_INHERITED)) and importlib.util.find_spec("torch"):
-        name, memory, count, writable = json.loads(inherited)
-        start(name, memory, count, lambda: sandbox.enter(writable))
+        start(*json.loads(inherited))

@@ -18,19 +18,31 @@ def dtype_name(typed: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    target: str
+    """Plain data, so that it can be varied, compared and sent to another process."""
+
+    # What runs: a target with its sizes and settings, or a user's own command.
+    target: str = ""
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # batch, seq and --set
     dtype: str | None = None
     autocast: str | None = None
     compile: bool = False
+    meta: bool = False
+    command: tuple[str, ...] = ()
+    # A target's step.
     optimizer: str = "adamw"
     optimizer_keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     accumulate: int = 1
+    generate: int | None = None
+    # The layout. Without a launcher, `rank` of the `ranks` is played.
     ranks: int | None = None
+    rank: int | None = None
     shard: str | None = None
     shard_keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    generate: int | None = None
+    # Where it runs. `gpu` is one to emulate, and `writable` is what its sandbox lets through.
+    device: str | None = None
     gpu: str | None = None
+    gpu_memory: int | str | None = None
+    writable: tuple[str, ...] = ()
     # The remedies that no field above stands for, by name, each with its parameter or True.
     remedies: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -44,6 +56,11 @@ class Job:
         """Add these remedies. A parameter of 0, False or None takes its remedy out."""
         merged = sorted({**self.remedies, **remedies}.items())
         return self.changed(remedies={name: value for name, value in merged if value})
+
+    @property
+    def makes_up_values(self) -> bool:
+        """Whether its tensors have made-up values, which must not reach the user's files."""
+        return self.gpu is not None or self.ranks is not None
 
     @property
     def key(self) -> str:

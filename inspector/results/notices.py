@@ -174,8 +174,6 @@ SENTENCES = {
     "checkpointing can help, so they were not tried by themselves.",
     "too_large_unmeasured": "The {what} alone do not fit. No smaller batch and no checkpointing "
     "can help, so they were not tried by themselves.",
-    "left_between_runs": "Up to {bytes} stayed on the GPU from one run to the next, so the largest "
-    "sizes may be too low, and the remedies' needs too high. Keep no tensor in a global variable.",
     "remedy_failed": "Could not try {remedy}. {reason}",
     # Plans
     "rough_budget": "The process meter's peak is rough, so leave room in the budget.",

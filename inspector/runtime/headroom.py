@@ -6,25 +6,14 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 import torch
 
+from inspector.jobs.host import free_host_bytes
 from inspector.results.errors import InspectorError
 from inspector.results.sizes import format_size
 
-# A container's limit, usage and statistics under cgroup v2 and v1. psutil sees only the host's.
-_CGROUPS = (
-    ("/sys/fs/cgroup", "", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
-)
 # NVIDIA's libraries allocate outside torch's allocator, and each has its own words for failing.
 _SIGNS_OF_NO_MEMORY = re.compile(
     r"DefaultCPUAllocator|std::bad_alloc"
@@ -55,7 +44,7 @@ def available_bytes(device: torch.device) -> int:
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
         room = min(free + torch.cuda.memory_reserved(device), allowed)
         return max(room - torch.cuda.memory_allocated(device), 0)
-    return min([psutil.virtual_memory().available, *_container_room(), *_room_to_grow()])
+    return min([free_host_bytes(), *_room_to_grow()])
 
 
 def limit_growth(nbytes: int) -> None:
@@ -68,23 +57,6 @@ def limit_growth(nbytes: int) -> None:
 def _room_to_grow() -> Iterator[int]:
     if _data_ceiling is not None:
         yield max(_data_ceiling - psutil.Process().memory_info().data, 0)
-
-
-def _container_room() -> Iterator[int]:
-    if sys.platform != "linux":
-        return
-    with contextlib.suppress(OSError):
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
-        own = dict(line.split(":", 2)[1:] for line in lines)
-        for root, controller, limit, usage, reclaimable in _CGROUPS:
-            group = Path(own.get(controller, "/").lstrip("/"))
-            # A batch scheduler sets its limit on a parent group.
-            for folder in (Path(root, each) for each in (group, *group.parents)):
-                with contextlib.suppress(OSError, ValueError, KeyError):  # "max" is no limit
-                    words = (folder / "memory.stat").read_text().split()
-                    cache = int(dict(zip(words[::2], words[1::2], strict=True))[reclaimable])
-                    used = int((folder / usage).read_text()) - cache
-                    yield int((folder / limit).read_text()) - used
 
 
 @contextlib.contextmanager

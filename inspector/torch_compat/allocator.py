@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from inspector.torch_compat.calls import COMPILER
 from inspector.torch_compat.profiler import begin_range, end_range
 
 _C: Any = torch._C
@@ -33,15 +31,6 @@ def expandable_segments() -> Iterator[None]:
     finally:
         for text in ("expandable_segments:False", own):  # it lasts until it is named again
             _C._accelerator_setAllocatorSettings(text)
-
-
-def empty_allocators() -> None:
-    """Of all that no tensor holds, as in a new process."""
-    if COMPILER in sys.modules and torch._dynamo.utils.counters["frames"]:
-        torch._dynamo.reset()
-    _C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
-    _C._host_emptyCache()
 
 
 def cuda_history_is_on() -> bool:

@@ -177,15 +177,6 @@ def run_on_engine_thread(
     return results.pop()
 
 
-def wait_for_engine(device: torch.device) -> None:
-    """A backward that fails returns at once, while the device's thread still holds its graph."""
-    with torch.enable_grad():
-        empty = torch.empty(0, device=device, requires_grad=True)
-        root: Any = empty.clone()
-    root.grad_fn._set_sequence_nr(0)  # so that it comes last in that thread's queue
-    torch.autograd.grad(root, empty, root.detach())
-
-
 def is_computing_gradients() -> bool:
     """In backward, but not in a checkpoint's recomputation."""
     return _C._current_graph_task_id() != -1 and not torch.is_grad_enabled()

@@ -62,7 +62,8 @@ def test_paths_mean_what_they_did_at_the_start(run, tmp_path, place, command, op
     write_script(**{place: f"os.chdir({folder!r})"})
     status, _, error = run("script.py:build", *options.split(), command=command)
     assert status == 0, error
-    assert Path.cwd() == tmp_path / "empty" and not list(Path.cwd().iterdir())
+    assert command == "track" or Path.cwd() == tmp_path / "empty"  # its job has its own process
+    assert not list((tmp_path / "empty").iterdir())
     assert all((tmp_path / name).is_file() for name in written)
 
 

@@ -190,7 +190,7 @@ def test_a_block_that_would_differ_is_not_checkpointed(act):
     exec(combination.code(), {"model": model})
     assert [bool(replacements_of(each)) for each in model] == [True, False, True]
     assert combination.words() == "checkpointing 2 of 3 blocks"
-    (notice,) = RemedySearch(bench_of(structure, lambda job: False), BASE, None).notices
+    (notice,) = RemedySearch(trials_of(structure, lambda job: False)).notices
     assert notice.text.startswith("Could not try checkpointing 1. ")
 
 
@@ -200,11 +200,13 @@ def test_a_cache_that_the_caller_asks_for_rules_checkpointing_out():
     assert not Checkpointing(BASE, structure_of(step, CPU)).applies()
 
 
-def bench_of(structure, fits):
+def trials_of(structure, fits):
     def measure(job):
-        return JobOutcome(fits(job), 0, 2**60, 2**60)  # too much for any larger GPU
+        return JobOutcome(fits(job), 0, 1, 2**60, 2**60)  # too much for any larger GPU
 
-    return types.SimpleNamespace(measure=measure, anatomy=lambda job: structure, capacity_bytes=1)
+    return types.SimpleNamespace(
+        measure=measure, structure=lambda job: structure, job=BASE, varied=None
+    )
 
 
 FROZEN_HEAD = """
@@ -235,7 +237,7 @@ def test_a_new_remedy_is_one_new_file(tmp_path, monkeypatch):
             apply(model)
             return not model.lm_head.weight.requires_grad
 
-    search = RemedySearch(bench_of(structure, fits), BASE, None)
+    search = RemedySearch(trials_of(structure, fits))
     search.run()
     (found,) = search.fitting.values()
     combination = Combination(BASE, found.job, structure)

@@ -159,16 +159,17 @@ def test_a_target_with_no_size_gets_a_verdict_and_the_remedy(fit):
 
 @pytest.mark.cuda
 @pytest.mark.emulated
-def test_a_target_that_keeps_tensors_between_runs_gets_a_notice(fit, tmp_path):
+def test_what_a_target_keeps_does_not_reach_the_next_trial(fit, tmp_path):
     (tmp_path / "keeping.py").write_text(
         "import torch\nkept = []\n"
         "def build(batch=1):\n"
-        "    kept.append(torch.empty(2**25, device='cuda'))\n"
+        "    kept.append(torch.empty(2**32, device='cuda'))\n"
         "    return torch.nn.Linear(1, 2**20), (torch.ones(batch, 1),)\n"
     )
     answer = fit("keeping.py:build")
-    sys.modules["keeping"].kept.clear()
-    assert answer["fits"] and "stayed on the GPU from one run to the next" in answer["notices"][-1]
+    # Beside the 16 GiB that it keeps, an example takes an output of 4 MiB, and as much in backward.
+    room = (answer["capacity_bytes"] - answer["outside_bytes"] - 2**34) / (4 * MIB)
+    assert answer["fits"] and 0.48 * room < answer["largest"] < room
 
 
 SLOW_TO_LET_GO = """
@@ -216,7 +217,6 @@ def test_a_backward_that_runs_out_leaves_nothing_to_the_next_run(fit, tmp_path):
     (tmp_path / "lingering.py").write_text(SLOW_TO_LET_GO)
     answer = fit("lingering.py:build", "--batch", 3, "--no-remedies")
     assert answer["largest"] == 1  # a second step splits the cached block, and needs another
-    assert not any("stayed on the GPU" in each for each in answer["notices"])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Sweeps on this machine. Those in this process share their servers, and so one import of torch."""
 
-import dataclasses
 import json
 import os
 import random
@@ -16,8 +15,7 @@ import transformers
 
 import inspector
 from inspector.results.sweep_table import read_results
-from inspector.studies.sweep.gpus import HostGpu, usable
-from inspector.studies.sweep.pool import POOL
+from inspector.studies.sweep.machine import MACHINES, HostGpu, Machine, usable
 from tests.support import oracle
 from tests.support.paths import DATA
 from tests.support.sweeps import (
@@ -211,6 +209,29 @@ def test_attention_and_checkpointing_reach_transformers_models(sweep):
         assert f"Did you mean {hint!r}?" in sweep(*arguments, "--out", "new.csv", status=1)
 
 
+def test_the_optimizer_and_the_ranks_are_axes(sweep):
+    Path("study").mkdir()
+    Path("study/wide.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    return torch.nn.Linear(256, 256, bias=False), torch.ones(1, 256)\n"
+        "def own(**keywords):\n"
+        "    return torch.nn.Tanh(), torch.ones(len(keywords), requires_grad=True)\n"
+    )
+    grid = "optimizer = ['sgd', 'sgd-momentum']\nranks = [2, 4]\nshard = 'fsdp'"
+    arguments = write_sweep(["wide.py:build", "wide.py:own"], grid)
+    assert "Leave --nodes out" in sweep(*arguments, "--nodes", "nodes.csv", status=1)
+    assert "8 ok" in sweep(*arguments)
+    weight, inputs = 256 * 256 * 4, 256 * 4
+    tracked, own = rows_of()[:4], rows_of()[4:]
+    assert [(row["resident_bytes"], row["held_bytes"]) for row in tracked] == [
+        (str(copies * weight // ranks + inputs), "") for copies in (1, 2) for ranks in (2, 4)
+    ]
+    assert {row["resident_bytes"] for row in own} == {str(3 * 4)}  # **keywords got all three
+    step = inspector.load(read_results("out.csv")[3].profile)
+    assert step.at_peak["optimizer_state"] == weight // 4
+
+
 def test_points_are_seeded_and_a_broken_target_gives_rows(sweep):
     sweep(*write_sweep(["nets.py:draws", "=missing.py:build"], "batch = [1, 2]"))
     random.seed(0)
@@ -224,8 +245,7 @@ def test_points_are_seeded_and_a_broken_target_gives_rows(sweep):
 
 def test_each_gpu_has_one_point_at_a_time(sweep, monkeypatch):
     gpus = [HostGpu(f"cuda:{i}", str(i + 4), uuid.uuid4().hex, "Stand-in") for i in range(2)]
-    machine = dataclasses.replace(POOL.machine(lambda: False), gpus=gpus)
-    monkeypatch.setattr(POOL, "_machine", machine)
+    monkeypatch.setitem(MACHINES, None, Machine("host", {}, gpus))
     monkeypatch.setattr("tempfile.tempdir", os.getcwd())
     # Without the command's own cap on --jobs, as on Dask workers, the locks alone must do it.
     monkeypatch.setattr("inspector.studies.sweep.driver._jobs", lambda *_: 4)
@@ -273,6 +293,9 @@ def test_other_environments_and_other_files_are_left_alone(sweep):
         ("checkpoint = true", [], "Did you mean 'checkpointing'?"),
         ("device = 'cpu'", [], "an option of the command: --device"),
         ("dtype = ['float32', 'flaot16']", [], "Did you mean 'float16'?"),
+        ("optimizer = ['adamw', 'adamv']", [], "Did you mean 'adam"),
+        ("ranks = 0", [], "Give a whole number"),
+        ("shard = 'fsdp'", [], "shard needs a number of ranks"),
         ("autocast = true", [], "Use bfloat16 or float16"),
         ("checkpointing = 'false'", [], "without quotes"),
         ("attention = 'eager'\nattn_implementation = 'sdpa'", [], "the same key"),

@@ -70,7 +70,7 @@ def test_a_cluster_needs_no_shared_disk_and_can_lose_a_worker(client, run, monke
 
     def kill_the_stalled_worker():
         pids = stalled_pids(note)
-        os.kill(psutil.Process(pids[1]).ppid(), signal.SIGKILL)
+        os.kill(psutil.Process(pids[1]).parent().ppid(), signal.SIGKILL)
         return pids
 
     def read_and_remove(*where):
@@ -91,10 +91,10 @@ def test_a_cluster_needs_no_shared_disk_and_can_lose_a_worker(client, run, monke
     assert inspector.load(results[0].profile).held_bytes == held(results[0].values["batch"])
 
     def age_torch():
-        from inspector.studies.sweep.pool import POOL
+        from inspector.studies.sweep.machine import MACHINES
 
-        if POOL._machine:
-            POOL._machine.facts["torch"] = "2.0.0"
+        for machine in MACHINES.values():
+            machine.facts["torch"] = "2.0.0"
 
     client.run(age_torch)
     write_sweep(["nets.py:stalls"], grid.replace("5]", "5, 6, 7, 8, 9]"))

@@ -22,7 +22,7 @@ from inspector.results.sweep_table import PointResult, journal_path, read_result
 from inspector.studies.sweep import row_file
 from inspector.studies.sweep.grid import Point, read_grid
 from inspector.studies.sweep.row_file import RowFile
-from inspector.studies.sweep.tasks import Outcome, PointMeasurement
+from inspector.studies.sweep.tasks import PointMeasurement, PointOutcome
 from tests.support.paths import DATA
 from tests.support.sweeps import held, rows_of, write_sweep
 
@@ -70,7 +70,7 @@ def opened(path, keys, say=lambda _: None, **options):
 
 
 def measured(peak):
-    return Outcome("ok", None, PointMeasurement({"held_bytes": 1, "peak_bytes": peak}, b""))
+    return PointOutcome("ok", None, PointMeasurement({"held_bytes": 1, "peak_bytes": peak}, b""))
 
 
 def copies(path):
@@ -81,8 +81,8 @@ def copies(path):
 def test_a_file_cut_at_any_byte_goes_on_with_no_row_torn_or_repeated(values, error, alone, data):
     points = [Point("@m.py:f", {"-key": value}) for value in values]
     outcomes = [
-        Outcome("error", error),
-        Outcome("ok", None, PointMeasurement(SIZES, b"profile")),
+        PointOutcome("error", error),
+        PointOutcome("ok", None, PointMeasurement(SIZES, b"profile")),
     ] * 2
 
     def go_on(path):
@@ -146,7 +146,7 @@ def test_a_file_that_was_saved_again_is_read_and_added_to(tmp_path, save, has_fo
     path.write_bytes(saved)
     assert read_results(path) == read_results(PINNED)
     store = opened(path, VALUES)
-    store.add(Point("m.py:build", VALUES | {"batch": 8}), Outcome("timeout", "-late"), None)
+    store.add(Point("m.py:build", VALUES | {"batch": 8}), PointOutcome("timeout", "-late"), None)
     *earlier, added = read_results(path)
     assert earlier == read_results(PINNED) and added.error == "-late"
     assert [row["act"] for row in rows_of(path)] == ["'=é"] * 3
@@ -157,7 +157,7 @@ def test_a_file_that_was_saved_again_is_read_and_added_to(tmp_path, save, has_fo
 
 def test_a_key_that_is_one_of_our_columns_in_another_case(tmp_path):
     path, point = tmp_path / "out.csv", Point("m.py:f", {"Device": "mine"})
-    outcome = Outcome("ok", None, PointMeasurement(SIZES | {"device": "cpu"}, b""))
+    outcome = PointOutcome("ok", None, PointMeasurement(SIZES | {"device": "cpu"}, b""))
     opened(path, ["Device"]).add(point, outcome, None)
     opened(path, ["Device"])
     assert [(row["Device"], row["device"]) for row in rows_of(path)] == [("mine", "cpu")]
@@ -166,7 +166,7 @@ def test_a_key_that_is_one_of_our_columns_in_another_case(tmp_path):
 @pytest.mark.parametrize("has_folder", [False, True])
 def test_a_tracked_step_has_no_held_bytes(tmp_path, has_folder):
     path, point = tmp_path / "out.csv", Point("m.py:f", {"ranks": 2})
-    outcome = Outcome("ok", None, PointMeasurement({"peak_bytes": 7}, b""))
+    outcome = PointOutcome("ok", None, PointMeasurement({"peak_bytes": 7}, b""))
     opened(path, ["ranks"]).add(point, outcome, None)
     if not has_folder:
         shutil.rmtree(journal_path(path).parent)
@@ -181,7 +181,7 @@ def test_stored_rows_may_lack_a_new_column(tmp_path, monkeypatch, has_folder):
     monkeypatch.setattr(sweep_table, "OPTIONAL_COLUMNS", ("new_bytes",))
     for module in (sweep_table, row_file):
         monkeypatch.setattr(module, "COLUMNS", ("new_bytes", *module.COLUMNS))
-    outcome = Outcome("ok", None, PointMeasurement(SIZES | {"new_bytes": 5}, b""))
+    outcome = PointOutcome("ok", None, PointMeasurement(SIZES | {"new_bytes": 5}, b""))
     opened(path, VALUES).add(Point("m.py:build", VALUES | {"batch": 8}), outcome, None)
     assert [row["new_bytes"] for row in rows_of(path)] == ["", "", "5"]
 
@@ -241,7 +241,7 @@ def test_a_file_that_is_saved_while_the_sweep_runs_is_set_aside(tmp_path, save, 
     path, points = tmp_path / "out.csv", [Point("m.py:f", {"batch": n}) for n in range(5)]
     store = opened(path, ["batch"])
     for number, point in enumerate(points):
-        store.add(point, Outcome("error", "no"), None)
+        store.add(point, PointOutcome("error", "no"), None)
         if number == 1:
             text = path.read_text()
         if number == 3 + is_last:

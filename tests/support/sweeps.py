@@ -107,7 +107,7 @@ def wait_until(condition):
 
 
 def stalled_pids(note):
-    """The point's, its server's and its child's."""
+    """The point's, its supervisor's and its child's."""
     wait_until(Path(note).exists)
     return [int(pid) for pid in Path(note).read_text().split()]
 

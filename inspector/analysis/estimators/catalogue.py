@@ -11,8 +11,8 @@ from inspector.analysis.estimators import published
 from inspector.analysis.estimators.custom import by_function
 from inspector.analysis.estimators.estimate import Estimate, MeasuredStep
 from inspector.analysis.estimators.operators import by_operators
+from inspector.jobs.importing import load_function
 from inspector.results.errors import InspectorError, suggestion
-from inspector.runtime.importing import load_function
 
 
 class Estimator(NamedTuple):

@@ -1,18 +1,19 @@
-"""The training step that `inspector track` makes up for a target."""
+"""The training step that `inspector track` and a sweep make up for a target."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
 from inspector.emulation import caveats, emulated_at
 from inspector.engines.observe.block import devices_of, track
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import Notice, add_notices
-from inspector.results.optimizers import OptimizerChoice
+from inspector.results.optimizers import find_optimizer
+from inspector.results.progress import Progress
 from inspector.results.result import document_of
 from inspector.results.run import Run
 from inspector.runtime.headroom import failing_allocations, is_out_of_memory
@@ -21,31 +22,27 @@ from inspector.runtime.workloads.step import Step
 from inspector.torch_compat.source_lines import line_of
 
 
-class Training(NamedTuple):
-    optimizer: OptimizerChoice
-    warm_ups: int
-    micro_batches: int
-    is_compiled: bool
-
-
 def track_training(
+    job: Job,
     step: Step,
-    training: Training,
     notices: list[Notice],
-    progress: Callable[[str, int, int | None], None],
+    warm_ups: int = 1,
+    progress: Progress = lambda *_: None,
 ) -> tuple[Run | None, InspectorError | None]:
-    """If memory runs out, there is both an error and a run that ends there."""
+    """Track a step after `warm_ups` others. If memory runs out, there is a run and an error."""
     device = devices_of(step.model)[0]
-    optimizer = make_optimizer(training.optimizer, step.model)
+    optimizer = make_optimizer(
+        find_optimizer(job.optimizer, dict(job.optimizer_keywords)), step.model
+    )
     run = None
-    train = functools.partial(step.train, device, optimizer, training.micro_batches)
+    train = functools.partial(step.train, device, optimizer, job.accumulate)
     try:
         with failing_allocations(device), caveats.ignored():  # the tracked step has the same
-            if training.is_compiled:  # the optimizer's first step may be the one to track
+            if job.compile:  # the optimizer's first step may be the one to track
                 progress("Compiling", 0, None)
                 _warm_up(functools.partial(step.train, device, None), step.model, 1)
             progress("Warming up", 0, None)
-            _warm_up(train, step.model, training.warm_ups)
+            _warm_up(train, step.model, warm_ups)
         progress("Tracking", 0, None)
         with track(step.model, optimizer) as run, failing_allocations(device):
             train()

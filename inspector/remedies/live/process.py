@@ -16,19 +16,11 @@ from inspector.remedies.remedy import ModelStructure
 from inspector.torch_compat.allocator import expandable_segments
 
 
-def needs_structure(job: Job) -> bool:
-    """Whether `remedied` has to know the structure of the job's model."""
-    return bool(job.remedies.keys() - {ExpandableSegments.name})
-
-
 @contextlib.contextmanager
 def remedied(
     job: Job, structure: ModelStructure | None
 ) -> Iterator[Callable[[torch.nn.Module], None]]:
-    """Enter this before the model is built, and give the model to the function that it yields.
-
-    All is undone at the end, because a factory may give the same model again.
-    """
+    """Enter this before the model is built, and give the model to the function that it yields."""
     edits = Combination(job, job, structure or ModelStructure()).edits()
     with contextlib.ExitStack() as stack:
         if ExpandableSegments.name in job.remedies:

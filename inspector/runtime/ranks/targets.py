@@ -1,4 +1,4 @@
-"""A target's step as one rank runs it."""
+"""A job's step, as one rank runs it or as it runs alone."""
 
 from __future__ import annotations
 
@@ -11,36 +11,60 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn import Module
 
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice
 from inspector.runtime.devices import homes_of, is_sharded
 from inspector.runtime.headroom import is_out_of_memory
-from inspector.runtime.ranks.placement import Placement, variables_of
+from inspector.runtime.ranks.placement import Placement, launched, variables_of
 from inspector.runtime.ranks.playing import playing
 from inspector.runtime.ranks.sharding import Sharding
 from inspector.runtime.workloads.step import Step
+from inspector.runtime.workloads.workload import build, load_factory
 
-Build = Callable[[bool], tuple[Step, Any]]  # with weights on 'meta' or not; gives the device too
+_Built = tuple[Step, torch.device | None]
 
 
 @contextlib.contextmanager
-def rank_of_target(
-    build: Build, played: Placement | None, sharding: Sharding | None
+def step_of(
+    job: Job,
+    function: Callable[..., Any] | None = None,
+    is_blank: bool = False,
+    adjust: Callable[[Module], None] = lambda model: None,
 ) -> Iterator[tuple[Step, list[Notice]]]:
-    """Unless it is `played`, a launcher has started it. Without `sharding`, the factory wraps."""
+    """Build the job's step, as its rank has it. Without `job.shard`, a rank's factory wraps.
+
+    Args:
+        function, is_blank: As for `build`.
+        adjust: Changes the model before it is wrapped.
+    """
+    sharding = Sharding(job.shard, job.shard_keywords, job.compile) if job.shard else None
+    played = (launched() or Placement(job.rank or 0, job.ranks)) if job.ranks else None
+
+    def built(meta: bool = False) -> _Built:
+        # A sharded model is compiled after it is wrapped.
+        whole = job.changed(meta=meta, compile=job.compile and not sharding)
+        step, device = build(whole, function, is_blank)
+        adjust(step.model)
+        return step, device
+
     with contextlib.ExitStack() as stack:
         if played:
             stack.enter_context(variables_of(played._replace(per_node=1)))
             stack.enter_context(playing(played))
-        elif torch.cuda.is_available():
+        elif sharding and torch.cuda.is_available():
             stack.enter_context(torch.cuda.device(int(os.environ.get("LOCAL_RANK", 0))))
-        if not dist.is_initialized():
+        if (played or sharding) and not dist.is_initialized():
             stack.callback(_leave_group)
+        function = function or load_factory(job.target)
         if sharding is None:
-            yield _wrapped_by_factory(build(False)[0]), []
+            yield _wrapped_by_factory(built()[0]) if played else built()[0], []
             return
-        step, device = _build_whole(build)
+        # A script builds a model that is to be split on 'meta', so that it need not fit.
+        is_split = job.shard != "ddp" and function is None and "quantize" not in job.keywords
+        step, device = built(meta=True) if is_blank and is_split else _build_whole(built)
         device = device or homes_of(step.model)[0]
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -52,14 +76,14 @@ def _leave_group() -> None:
         dist.destroy_process_group()
 
 
-def _build_whole(build: Build) -> tuple[Step, torch.device | None]:
+def _build_whole(built: Callable[[bool], _Built]) -> _Built:
     try:
-        return build(False)
+        return built(False)
     except InspectorError as error:
         if not (error.__cause__ and is_out_of_memory(error.__cause__)):
             raise
     gc.collect()
-    return build(True)
+    return built(True)
 
 
 def _wrapped_by_factory(step: Step) -> Step:

@@ -1,4 +1,4 @@
-"""Turning a TARGET from the command line into a step."""
+"""Turning a job's target into a step."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import gc
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -18,10 +17,11 @@ from torch import Tensor
 from inspector.emulation import caveats, emulated_at
 from inspector.emulation.values.contents import is_weight
 from inspector.emulation.values.writing import uploads_unfollowed
+from inspector.jobs.importing import exit_error, load_function
+from inspector.jobs.job import Job, dtype_name
 from inspector.results.errors import InspectorError, describe, suggestion
 from inspector.runtime.devices import input_devices, parse_device
 from inspector.runtime.headroom import available_bytes, failing_allocations, is_out_of_memory
-from inspector.runtime.importing import exit_error, load_function
 from inspector.runtime.workloads import zoo
 from inspector.runtime.workloads.step import Step, step_from
 from inspector.runtime.workloads.zoo.common import OWN_FACTORY
@@ -30,79 +30,66 @@ from inspector.torch_compat.compiler import compile_in_place
 from inspector.torch_compat.source_lines import line_of
 from inspector.torch_compat.tensors import convert_module
 
-_DTYPES = {
-    **{name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")},
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp64": torch.float64,
-    "float": torch.float32,
-    "half": torch.float16,
-    "double": torch.float64,
-}
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 _META = torch.device("meta")
+_KEYWORDS = "--batch, --seq and --set KEY=VALUE, or a sweep's grid"
 _PURPOSE = "Name one that returns (model, args) or (model, args, kwargs)."
 # The rest is for the recording forward and the largest node.
 _LARGEST_SHARE_FOR_WEIGHTS = 0.6
 
 
-@dataclass(frozen=True)
-class Workload:
-    target: str
-    options: Mapping[str, Any] = field(default_factory=dict)  # batch, seq and --set
-    dtype: str | None = None
-    autocast: str | None = None
-    device: str | None = None
-    meta: bool = False
-    origin: str = "--batch, --seq and --set KEY=VALUE"  # of the options, for messages
-    function: Callable[..., Any] | None = None  # from `load_factory`, if it has been imported
-    compile: bool = False
-    is_blank: bool = False  # a library's model needs no values, and its weights need not fit
+def build(
+    job: Job, function: Callable[..., Any] | None = None, is_blank: bool = False
+) -> tuple[Step, torch.device | None]:
+    """The job's step, and the device to measure it on if the model does not say.
 
-
-def build(workload: Workload) -> tuple[Step, torch.device | None]:
-    """The step, and the device to measure it on if the model does not say."""
-    dtype, autocast = parse_dtype(workload.dtype), parse_autocast(workload.autocast)
-    device = parse_device(workload.device) if workload.device else None
-    factory, adapters, is_users = _factory_of(workload)
-    meta, step = workload.meta, None
+    Args:
+        function: From `load_factory`, if it has been imported.
+        is_blank: A library's model needs no values, and its weights need not fit.
+    """
+    dtype, autocast = parse_dtype(job.dtype), parse_autocast(job.autocast)
+    device = parse_device(job.device) if job.device else None
+    factory, adapters, is_users = _factory_of(job, function)
+    meta, step = job.meta, None
     if not (is_users or meta):
-        step = _call(factory, workload, _META)
-        if device and (workload.is_blank or (adapters and emulated_at(device))):
+        step = _call(factory, job, _META)
+        if device and (is_blank or (adapters and emulated_at(device))):
             # A model may make its buffers where its weights are, and those need their values.
             is_whole = not any(each.is_meta for each in step.model.buffers())
             step = _with_blank_weights(step, dtype) if is_whole else None
         else:
             meta, step = not _weights_fit(step.model, dtype, device), None
-    if meta and (workload.compile or adapters.quantize):
+    if meta and (job.compile or adapters.quantize):
         raise InspectorError(
-            f"--{'compile' if workload.compile else 'quantize'} needs real weights, and these "
+            f"--{'compile' if job.compile else 'quantize'} needs real weights, and these "
             "would be on 'meta', by --meta or because they do not fit. Use --gpu NAME, where "
             "weights take no memory, or fewer layers."
         )
     if step is None and device and emulated_at(device) and not meta:
-        step = _build_without_values(factory, workload, dtype, device)
+        step = _build_without_values(factory, job, dtype, device)
     elif step is None:
-        step = _call(factory, workload, _META if meta else None)
+        step = _call(factory, job, _META if meta else None)
     if device is None and any(weight.is_meta for weight in step.model.parameters()):
         inputs = [t.device for t in (*step.args, *step.kwargs.values()) if isinstance(t, Tensor)]
         device = next((d for d in inputs if d.type == "cuda"), torch.device("cpu"))
     adapters.quantize_layers(step.model, dtype)
     step = _convert(step, dtype, device or (torch.device("cpu") if adapters.quantize else None))
-    if workload.is_blank and not (is_users or meta or emulated_at(device)):
+    if is_blank and not (is_users or meta or emulated_at(device)):
         fill_randomly(step.model.parameters())
     step = dataclasses.replace(step, model=adapters.add_lora(step.model), autocast=autocast)
-    if workload.compile:
+    if job.compile:
         compile_in_place(step.model)  # so that its modules keep their names
     return step, device
 
 
-def _factory_of(workload: Workload) -> tuple[Callable[[], Any], Adapters, bool]:
-    """And whether it is the user's own."""
-    source, _, name = workload.target.partition(":")
-    if function := workload.function or load_factory(workload.target):
-        return _user_factory(function, workload), Adapters(), True
-    options = dict(workload.options)
+def _factory_of(
+    job: Job, function: Callable[..., Any] | None
+) -> tuple[Callable[[], Any], Adapters, bool]:
+    """What builds the model, what is added to it, and whether the factory is the user's own."""
+    source, _, name = job.target.partition(":")
+    if function := function or load_factory(job.target):
+        return _user_factory(function, job), Adapters(), True
+    options = dict(job.keywords)
     adapters = Adapters(**{key: options.pop(key) for key in ADAPTER_OPTIONS if key in options})
     if adapters and source != "hf":
         raise InspectorError(f"--lora and --quantize are for hf: targets. {OWN_FACTORY}")
@@ -137,7 +124,7 @@ def parse_autocast(name: str | None) -> torch.dtype | None:
 
 
 def _dtype_named(name: str) -> torch.dtype | None:
-    return _DTYPES.get(name.lower().removeprefix("torch."))
+    return _DTYPES.get(dtype_name(name))
 
 
 def parse_dtype(name: str | None) -> torch.dtype | None:
@@ -157,14 +144,14 @@ def load_factory(target: str) -> Callable[..., Any] | None:
     return None if source in zoo.SOURCES and name else load_function(target, _PURPOSE, zoo.SOURCES)
 
 
-def _user_factory(function: Callable[..., Any], workload: Workload) -> Callable[[], Any]:
-    name, options = workload.target.rpartition(":")[2], workload.options
+def _user_factory(function: Callable[..., Any], job: Job) -> Callable[[], Any]:
+    name, options = job.target.rpartition(":")[2], job.keywords
     try:
         inspect.signature(function).bind(**options)
     except TypeError as error:
         raise InspectorError(
             f"Cannot call {name}{inspect.signature(function)}: {error}. Its arguments come from "
-            f"{workload.origin}."
+            f"{_KEYWORDS}."
         ) from error
     except ValueError:
         pass  # a built-in has no signature to check
@@ -172,7 +159,7 @@ def _user_factory(function: Callable[..., Any], workload: Workload) -> Callable[
 
 
 def _build_without_values(
-    factory: Callable[[], Any], workload: Workload, dtype: torch.dtype | None, gpu: torch.device
+    factory: Callable[[], Any], job: Job, dtype: torch.dtype | None, gpu: torch.device
 ) -> Step:
     """The weights are initialised on the emulated GPU, which takes neither RAM nor time.
 
@@ -182,14 +169,14 @@ def _build_without_values(
     step = None
     try:
         with caveats.ignored():
-            step = _call(factory, workload, gpu, dtype)
+            step = _call(factory, job, gpu, dtype)
     except InspectorError as error:
         if error.__cause__ and is_out_of_memory(error.__cause__):
             raise
     if step is None:  # it may run its model on the host, as for lazy layers
         gc.collect()
         torch.cuda.empty_cache()
-        return _call(factory, workload, None)
+        return _call(factory, job, None)
     for weight in step.model.parameters():
         if type(weight) is torch.nn.Parameter and weight.device == gpu and is_weight(weight):
             weight.data = torch.empty_like(weight, device="cpu")
@@ -199,7 +186,7 @@ def _build_without_values(
 
 def _call(
     factory: Callable[[], Any],
-    workload: Workload,
+    job: Job,
     home: torch.device | None,
     dtype: torch.dtype | None = None,
 ) -> Step:
@@ -212,9 +199,9 @@ def _call(
     except InspectorError:
         raise
     except SystemExit as error:
-        raise exit_error(f"Building {workload.target}", error) from error
+        raise exit_error(f"Building {job.target}", error) from error
     except Exception as error:
-        remedy = f"Check it, and the values from {workload.origin}."
+        remedy = f"Check it, and the values from {_KEYWORDS}."
         if is_out_of_memory(error) and not meta:
             remedy = "Use --meta to measure it without its weights."
         elif not torch.cuda.is_available() and re.search("CUDA|NVIDIA", str(error)):
@@ -222,9 +209,9 @@ def _call(
         elif meta and "meta" in str(error).lower():
             remedy = "With --meta it must not move or use its weights; choose a device by --device."
         raise InspectorError(
-            f"Building {workload.target} raised {describe(error)}, at {line_of(error)}. {remedy}"
+            f"Building {job.target} raised {describe(error)}, at {line_of(error)}. {remedy}"
         ) from error
-    return step_from(built, workload.target)
+    return step_from(built, job.target)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import bisect
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from inspector.emulation.catalogue import CATALOGUE
 from inspector.jobs.job import Job
@@ -18,11 +18,8 @@ from inspector.remedies.kinds.micro_batches import MicroBatches
 from inspector.remedies.remedy import ModelStructure, Remedy, Tried
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice, notice
-from inspector.studies.fit.elsewhere import measure_elsewhere
 from inspector.studies.fit.job import JobOutcome
-
-if TYPE_CHECKING:
-    from inspector.studies.fit.bench import Bench
+from inspector.studies.fit.trials import Trials
 
 _MAX_RANKS = 1024
 _TRIES = 3  # of more ranks, of more checkpointed blocks, and of larger GPUs
@@ -31,7 +28,6 @@ _TRIES = 3  # of more ranks, of more checkpointed blocks, and of larger GPUs
 class TriedRemedy(NamedTuple):
     job: Job
     trial: JobOutcome
-    largest: int | None = None  # only if it was found in another process
 
 
 def _with_all(job: Job, remedies: Iterable[Remedy]) -> Job:
@@ -41,17 +37,18 @@ def _with_all(job: Job, remedies: Iterable[Remedy]) -> Job:
 class RemedySearch:
     """`fitting` gets the remedies to offer, and `short` those that were not enough."""
 
-    def __init__(self, bench: Bench, job: Job, varied: str | None) -> None:
-        self._bench, self._job, self._varied = bench, job, varied
-        self._trial = bench.measure(job)
-        self._room = bench.capacity_bytes - self._trial.outside_bytes
+    def __init__(self, trials: Trials) -> None:
+        job = self._job = trials.job
+        self._trials, self._varied = trials, trials.varied
+        self._trial = trials.measure(job)
+        self._room = self._trial.capacity_bytes - self._trial.outside_bytes
         self.is_too_large = self._is_too_large(self._trial)
         self.fitting: dict[str, TriedRemedy] = {}
         self.short: dict[str, TriedRemedy] = {}
         self.failures: dict[str, tuple[Job, str]] = {}
         self.notices: list[Notice] = []  # of the remedies that cannot be tried
         try:
-            self._structure = bench.anatomy(job)
+            self._structure = trials.structure(job)
         except InspectorError as error:  # on a real GPU, the weights may not fit
             self._structure = ModelStructure()
             self._cannot_try("checkpointing or chunking", str(error))
@@ -74,6 +71,16 @@ class RemedySearch:
     def _at_any_batch(self) -> list[Remedy]:
         remedies, job = self._remedies(Tried.AT_ANY_BATCH), self._job
         return [each for each in remedies if not each.changes_results(each.change(job))]
+
+    def look_ahead(self) -> None:
+        """Give spare cores, last first, the parts of `run` that depend on no other part."""
+        ahead = self._trials.ahead
+        ahead(self._offer_larger_gpu)
+        if self._fsdp.applies():
+            ahead(self._offer_sharding)
+        alone = [] if self.is_too_large else self._remedies(Tried.ALONE)
+        for remedy in reversed([*alone, *self._remedies(Tried.CHANGING_RESULTS)]):
+            ahead(self._offer, remedy.change(self._job))
 
     def run(self) -> None:
         if not self.is_too_large:
@@ -100,7 +107,7 @@ class RemedySearch:
     def _measure(self, job: Job) -> JobOutcome | None:
         if job.key not in self.failures:
             try:
-                return self._bench.measure(job)
+                return self._trials.measure(job)
             except InspectorError as error:
                 self.failures[job.key] = job, str(error)
         return None
@@ -114,7 +121,9 @@ class RemedySearch:
             return False
         if trial.fits:
             job = self._with_largest_micro_batch(job)
-            self.fitting[job.key] = TriedRemedy(job, self._bench.measure(job))
+            self.fitting[job.key] = TriedRemedy(job, self._trials.measure(job))
+            if self._varied:
+                self._trials.ahead(self._trials.largest, job)
         elif is_alone:
             self.short[job.key] = TriedRemedy(job, trial)
         return trial.fits
@@ -156,7 +165,7 @@ class RemedySearch:
         whole = [each for each in self.fitting.values() if checkpointing.is_in(each.job)]
         if not whole:
             return
-        job, trial, _ = min(whole, key=lambda each: each.trial.seconds or 0)
+        job, trial = min(whole, key=lambda each: each.trial.seconds or 0)
         without = self._measure(job.with_remedies(checkpointed=0))
         if not (without and without.pass_bytes and trial.pass_bytes):
             return
@@ -196,15 +205,10 @@ class RemedySearch:
             if gpu.usable_bytes <= need or (tries := tries + 1) > _TRIES:
                 continue
             job = LargerGpu(self._job, self._structure).change(self._job, gpu.name)
-            self._bench.on_trial()
-            try:
-                trial, largest = measure_elsewhere(job, self._varied)
-            except InspectorError as error:
-                self.failures[job.key] = job, str(error)
-                continue
-            if trial.fits:
-                self.fitting[job.key] = TriedRemedy(job, trial, largest)
+            if self._offer(job):
                 return
+            if (trial := self._measure(job)) is None:
+                continue
             if gpu.capability[0] >= 8:  # an older one lacks kernels, and may need far more
                 need = max(need, trial.allocated_bytes or 0)
 

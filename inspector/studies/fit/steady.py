@@ -14,8 +14,8 @@ from inspector.jobs.job import Job
 from inspector.results.notices import Notice, notice
 from inspector.runtime.workloads.generation import generate
 from inspector.runtime.workloads.step import Step
+from inspector.studies.fit.job import MAX_STEPS
 
-MAX_STEPS = 6
 _MAX_MICRO_BATCHES = 2  # the second has the gradients beside it, and so has each later one
 
 

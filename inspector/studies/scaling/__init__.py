@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from inspector.engines.inspect import inspect_step
+from inspector.jobs.importing import exit_error
 from inspector.results.errors import InspectorError, describe
 from inspector.results.result import document_of
 from inspector.results.schema import ProfileDocument
-from inspector.runtime.importing import exit_error
 from inspector.runtime.preserve import PythonState
 from inspector.runtime.workloads.step import step_from
 from inspector.studies.scaling.fitting import fit

@@ -8,48 +8,51 @@ import importlib.metadata
 import json
 import os
 import platform
-import random
 import sys
-import traceback
-import warnings
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
 from inspector.engines.inspect import inspect_step
+from inspector.engines.observe.training import track_training
+from inspector.jobs.job import Job
+from inspector.jobs.tasks import RanOutError
 from inspector.results import errors
 from inspector.results.files import json_text
-from inspector.results.result import document_of
+from inspector.results.profile import Profile
+from inspector.results.result import MeasuredResult, document_of
 from inspector.results.sweep_table import LIBRARIES
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.headroom import OutOfRoomError, is_out_of_memory, limit_growth
-from inspector.runtime.importing import no_arguments
-from inspector.studies.sweep.axes import build_point, check_keys
-from inspector.studies.sweep.gpus import HostGpu
-from inspector.studies.sweep.tasks import KeyCheck, Machine, Outcome, PointMeasurement, Task
+from inspector.runtime.ranks.targets import step_of
+from inspector.runtime.workloads.workload import build, load_factory
+from inspector.studies.sweep.axes import check_keys, job_of_point
+from inspector.studies.sweep.machine import HostGpu, Machine
+from inspector.studies.sweep.tasks import KeyCheck, PointMeasurement, PointTask
 
 
-def act(task: Task, folder: str) -> Outcome:
-    """`folder` is where the target's files are on this machine."""
-    if task.gpu:
-        os.environ["CUDA_VISIBLE_DEVICES"] = task.gpu.selector
-    elif task.options.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the GPUs may be other points'
+def act(job: Job, point: PointTask) -> KeyCheck | PointMeasurement:
+    """Check or measure a point. Errors name the user's files, and not a worker's copies."""
+    source = point.source
+    folder = os.getcwd() if point.is_remote else source.folder
+    if point.is_remote:
+        source.unpack(folder)
+    sys.path.insert(0, folder)
+    job = job.changed(target=source.target(folder))
     try:
-        os.chdir(task.directory or folder)
-        sys.path.insert(0, folder)
-        action = {"describe": describe, "check": check, "measure": measure}[task.action]
-        with no_arguments(sys.argv[0]):
-            return Outcome("ok", value=action(task, folder))
-    except BaseException as error:
-        traceback.print_exc()
+        return (
+            check_keys(job.target, point.values)
+            if point.action == "check"
+            else _measure(job, point, folder)
+        )
+    except Exception as error:
         cause = str(error) if isinstance(error, errors.InspectorError) else _raised(error)
-        cause = cause.replace(folder, task.source.folder) if task.source else cause
-        return Outcome("oom" if _ran_out(error) else "error", cause)
+        kind = RanOutError if _ran_out(error) else errors.InspectorError
+        raise kind(cause.replace(folder, source.folder)) from error
 
 
-def describe(task: Task, folder: str) -> Machine:
+def describe(job: Job) -> Machine:
     facts = describe_environment(torch.device("cpu"), on_meta=False)
     for name in LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -62,43 +65,53 @@ def describe(task: Task, folder: str) -> Machine:
     return Machine(platform.node(), facts, gpus)
 
 
-def check(task: Task, folder: str) -> KeyCheck:
-    assert task.source
-    return check_keys(task.source.target(folder), task.values)
-
-
-def measure(task: Task, folder: str) -> PointMeasurement:
-    assert task.source
-    options = task.options
-    torch.set_num_threads(max(torch.get_num_threads() // task.jobs, 1))
-    if options.memory and not task.gpu:  # CUDA maps far more than it uses
+def _measure(job: Job, point: PointTask, folder: str) -> PointMeasurement:
+    options = point.options
+    if options.limits.host_bytes and not point.gpu_device:  # CUDA maps far more than it uses
         torch.ones(2**16).exp()  # the threads' stacks are not the point's
-        limit_growth(options.memory)
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
-    step, device = build_point(task.source.target(folder), task.values, options)
-    profile = inspect_step(step, device, options.meter, options.timing, False)
-    facts = profile.environment
-    with warnings.catch_warnings(action="ignore"):  # that totals are estimates has its own column
-        cells = {
-            "held_bytes": profile.held_bytes,
-            "peak_bytes": profile.peak_bytes,
-            "resident_bytes": profile.resident_bytes,
-            "estimated": bool(profile.unmeasured),
-            "meter": profile.meter,
-            "device": task.gpu.device if task.gpu and facts["device"] != "cpu" else facts["device"],
-            "weights": facts["weights"],
-            "threads": facts["threads"],
-            "notices": " ".join([*profile.unmeasured, *profile.notices]),
-        }
-    for name in ("time_fwd_ms", "time_bwd_ms") if options.timing else ():
+        limit_growth(options.limits.host_bytes)
+    # The point's process sees one GPU only.
+    job = job.changed(ranks=None, device=job.device and job.device.partition(":")[0])
+    factory = load_factory(job.target)
+    job, adjust = job_of_point(job, factory, point.values)
+    result: MeasuredResult[Any]
+    if point.is_tracked:
+        with step_of(job, factory, adjust=adjust) as (step, notices):
+            run, failure = track_training(job, step, notices)
+        if failure or run is None:
+            raise RanOutError(str(failure))
+        result, cells = run, {"estimated": False, "notices": " ".join(run.notices)}
+    else:
+        step, device = build(job, factory)
+        adjust(step.model)
+        result = inspect_step(step, device, options.meter, options.timing, False)
+        cells = _cells_of(result, options.timing)
+    facts, document = result.environment, document_of(result)
+    cells |= {
+        "peak_bytes": document["peak_bytes"],
+        "resident_bytes": document["resident_bytes"],
+        "device": point.gpu_device if facts["device"] != "cpu" else "cpu",
+        "weights": facts["weights"],
+        "threads": facts["threads"],
+    }
+    # Source lines should lead to the user's files, not to a worker's copies.
+    copy, original = (json.dumps(path)[1:-1] for path in (folder, point.source.folder))
+    return PointMeasurement(
+        cells, gzip.compress(json_text(document).replace(copy, original).encode())
+    )
+
+
+def _cells_of(profile: Profile, is_timed: bool) -> dict[str, Any]:
+    cells = {
+        "held_bytes": document_of(profile)["held_bytes"],
+        "estimated": bool(profile.unmeasured),
+        "meter": profile.meter,
+        "notices": " ".join([*profile.unmeasured, *profile.notices]),
+    }
+    for name in ("time_fwd_ms", "time_bwd_ms") if is_timed else ():
         total = profile.nodes[name].sum(skipna=False)
         cells[name] = None if pd.isna(total) else round(float(total), 4)
-    # Source lines should lead to the user's files, not to a worker's copies.
-    copy, original = (json.dumps(path)[1:-1] for path in (folder, task.source.folder))
-    return PointMeasurement(
-        cells, gzip.compress(json_text(document_of(profile)).replace(copy, original).encode())
-    )
+    return cells
 
 
 def _raised(error: BaseException) -> str:

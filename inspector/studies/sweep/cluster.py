@@ -10,9 +10,11 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
+from inspector.jobs.runner import UnwantedError, run_task
+from inspector.jobs.tasks import Outcome, Task
 from inspector.results.errors import InspectorError, describe
-from inspector.studies.sweep.pool import UnwantedError, perform
-from inspector.studies.sweep.tasks import Outcome, Task
+from inspector.studies.sweep.machine import perform
+from inspector.studies.sweep.tasks import PointOutcome, PointTask
 
 try:
     import distributed
@@ -52,7 +54,9 @@ def connected(address: str, say: Callable[[str], None]) -> Iterator[Any]:
         yield functools.partial(_run_on, client)
 
 
-def _run_on(client: Any, tasks: Sequence[Task]) -> Generator[tuple[int, Outcome], None, None]:
+def _run_on(
+    client: Any, tasks: Sequence[PointTask]
+) -> Generator[tuple[int, PointOutcome], None, None]:
     waiting = collections.deque(range(len(tasks)))
     submissions: collections.Counter[int] = collections.Counter()
     indices: dict[Any, int] = {}
@@ -72,7 +76,7 @@ def _run_on(client: Any, tasks: Sequence[Task]) -> Generator[tuple[int, Outcome]
                 if submissions[index] < _MAX_SUBMISSIONS:
                     waiting.append(index)
                 else:
-                    yield index, Outcome("error", _ALL_LOST)
+                    yield index, PointOutcome("error", _ALL_LOST)
     except InspectorError:
         raise
     except Exception as error:
@@ -83,14 +87,18 @@ def _run_on(client: Any, tasks: Sequence[Task]) -> Generator[tuple[int, Outcome]
         ) from error
 
 
-def _inspector_point(task: Task) -> Outcome:
+def _inspector_point(point: PointTask) -> PointOutcome:
     """Runs on a worker, whose dashboard shows this name."""
     worker = distributed.get_worker()
     state = worker.state.tasks[worker.get_current_task()]
-    # Dask cannot stop a running task. It marks one whose client has gone.
-    outcome = perform(
-        dataclasses.replace(task, jobs=worker.state.nthreads),
-        lambda: state.state == "cancelled" or worker.status.name in ("closing", "closed"),
-    )
+
+    def unwanted() -> bool:
+        """Dask cannot stop a running task. It marks one whose client has gone."""
+        return state.state == "cancelled" or worker.status.name in ("closing", "closed")
+
+    def run(task: Task) -> Outcome:
+        return run_task(dataclasses.replace(task, neighbours=worker.state.nthreads), unwanted)
+
+    outcome = perform(dataclasses.replace(point, is_remote=True), run, unwanted)
     outcome.host = f"{outcome.host} ({worker.address})"
     return outcome

@@ -13,13 +13,13 @@ from inspector.results.errors import InspectorError, suggestion
 from inspector.results.progress import Counting, Progress
 from inspector.results.sweep_table import Point, Row, profile_folder, profile_path
 from inspector.studies.sweep.grid import Grid, read_grid
+from inspector.studies.sweep.machine import run_here
 from inspector.studies.sweep.node_file import check_node_file, write_node_file
-from inspector.studies.sweep.pool import run_here
 from inspector.studies.sweep.row_file import RowFile, locked
 from inspector.studies.sweep.sources import TargetSource, find_source
-from inspector.studies.sweep.tasks import Outcome, PointOptions, Task
+from inspector.studies.sweep.tasks import PointOptions, PointOutcome, PointTask
 
-Runner = Callable[[Sequence[Task]], Generator[tuple[int, Outcome], None, None]]
+RunPoints = Callable[[Sequence[PointTask]], Generator[tuple[int, PointOutcome], None, None]]
 Say = Callable[[str], None]
 _FLAGS = ("device", "gpu", "meter", "meta", "timeout", "memory", "jobs")
 _SWEEPING = Counting("Sweeping", "points", estimates_time=True)
@@ -30,7 +30,7 @@ class Sweep:
     file: Path
     out: Path
     options: PointOptions
-    jobs: int = 1
+    jobs: int | None = None
     dask: str | None = None
     nodes: Path | None = None
     retry: bool = False
@@ -45,13 +45,14 @@ def run_sweep(sweep: Sweep, progress: Progress, say: Say) -> tuple[collections.C
         # A new sweep makes its folder only once nothing has been refused.
         if is_locked := profile_folder(sweep.out).exists():
             stack.enter_context(locked(sweep.out))
-        run: Runner = functools.partial(run_here, jobs=1)
+        run: RunPoints = functools.partial(run_here, jobs=1)
         if sweep.dask:
             from inspector.studies.sweep.cluster import connected
 
             run = stack.enter_context(connected(sweep.dask, say))
         checks = _check(grid, sources, sweep.options, run)
         points = _points(grid, checks, say)
+        tracked = _tracked_targets(sweep, checks)
         if not is_locked:
             stack.enter_context(locked(sweep.out))
         row_file = RowFile(sweep.out, grid.axes, say)
@@ -66,7 +67,10 @@ def run_sweep(sweep: Sweep, progress: Progress, say: Say) -> tuple[collections.C
             run = functools.partial(run_here, jobs=_jobs(sweep, checks, say))
         earlier = len(points) - len(todo)
         progress(_SWEEPING, earlier, len(points))
-        tasks = [Task("measure", sources[p.target], p.values, sweep.options) for p in todo]
+        tasks = [
+            PointTask("measure", sources[p.target], p.values, sweep.options, p.target in tracked)
+            for p in todo
+        ]
         finished = stack.enter_context(contextlib.closing(run(tasks)))
         for done, (index, outcome) in enumerate(finished, earlier + 1):
             point = todo[index]
@@ -80,15 +84,15 @@ def run_sweep(sweep: Sweep, progress: Progress, say: Say) -> tuple[collections.C
 
 
 def _check(
-    grid: Grid, sources: Mapping[str, TargetSource], options: PointOptions, run: Runner
-) -> dict[str, Outcome]:
-    tasks = [Task("check", source, grid.axes, options) for source in sources.values()]
+    grid: Grid, sources: Mapping[str, TargetSource], options: PointOptions, run: RunPoints
+) -> dict[str, PointOutcome]:
+    tasks = [PointTask("check", source, grid.axes, options) for source in sources.values()]
     with contextlib.closing(run(tasks)) as finished:
         outcomes = dict(finished)
     return {target: outcomes[index] for index, target in enumerate(sources)}
 
 
-def _points(grid: Grid, checks: Mapping[str, Outcome], say: Say) -> list[Point]:
+def _points(grid: Grid, checks: Mapping[str, PointOutcome], say: Say) -> list[Point]:
     """A target that could not be asked gets every key, and its points will show what is wrong."""
     answers = {target: check.value for target, check in checks.items() if check.value}
     taken = {t: answers[t].taken if t in answers else list(grid.axes) for t in grid.targets}
@@ -98,7 +102,8 @@ def _points(grid: Grid, checks: Mapping[str, Outcome], say: Say) -> list[Point]:
             hint = f" It is an option of the command: --{key}." if key in _FLAGS else ""
             raise InspectorError(
                 f"No target takes the grid key {key!r}.{hint or suggestion(key.lower(), known)} A "
-                "key is dtype, autocast, a keyword of a factory, or a field of a configuration."
+                "key is dtype, autocast, optimizer, ranks, shard, a keyword of a factory, or a "
+                "field of a configuration."
             )
     for target, keys in answers.items():
         if keys.fault:
@@ -131,10 +136,20 @@ def _open(sweep: Sweep, grid: Grid, points: list[Point], row_file: RowFile) -> N
     row_file.open(drop=is_retried)
 
 
-def _jobs(sweep: Sweep, checks: Mapping[str, Outcome], say: Say) -> int:
+def _tracked_targets(sweep: Sweep, checks: Mapping[str, PointOutcome]) -> set[str]:
+    tracked = {target for target, check in checks.items() if check.value and check.value.is_tracked}
+    if tracked and (sweep.nodes or sweep.options.job.meta):
+        raise InspectorError(
+            "With optimizer or ranks in the grid, each point is a real step, which needs its "
+            f"weights and has no nodes. Leave {'--nodes' if sweep.nodes else '--meta'} out."
+        )
+    return tracked
+
+
+def _jobs(sweep: Sweep, checks: Mapping[str, PointOutcome], say: Say) -> int | None:
     gpus = next(iter(checks.values())).gpus
-    if 0 < gpus < sweep.jobs:
-        remedy = "" if sweep.options.device else " For models on the CPU, give --device cpu."
+    if 0 < gpus < (sweep.jobs or 1):
+        remedy = "" if sweep.options.job.device else " For models on the CPU, give --device cpu."
         say(f"note: each point gets a GPU to itself, so --jobs is {gpus}.{remedy}")
         return gpus
     return sweep.jobs

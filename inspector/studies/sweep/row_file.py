@@ -20,7 +20,7 @@ from inspector.results import sweep_table as results
 from inspector.results.errors import InspectorError
 from inspector.results.files import append_text, encoded, guarded, write_files
 from inspector.results.sweep_table import COLUMNS, Point, Row, key_column, lines_of, text_of
-from inspector.studies.sweep.tasks import Outcome
+from inspector.studies.sweep.tasks import PointOutcome
 
 Say = Callable[[str], None]
 _LONGEST_MESSAGE = 2000
@@ -48,7 +48,7 @@ class RowFile:
                 if row[name] or (name == "gpu_name" and row["torch"]):  # there, empty means none
                     self._environment.setdefault(name, row[name])
 
-    def admit(self, outcome: Outcome) -> None:
+    def admit(self, outcome: PointOutcome) -> None:
         """Refuses an outcome from another environment than those before it."""
         for name, value in outcome.environment.items():
             if name in results.LIBRARIES and value is None:
@@ -84,7 +84,7 @@ class RowFile:
         self._write()
         self._record(shown=list(self.rows), removed=stored.deleted + dropped)
 
-    def add(self, point: Point, outcome: Outcome, source_hash: str | None) -> Row:
+    def add(self, point: Point, outcome: PointOutcome, source_hash: str | None) -> Row:
         self.admit(outcome)
         profile = results.profile_path(self.path, point.id)
         beside = {

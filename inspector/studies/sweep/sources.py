@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from inspector.jobs.importing import is_file
 from inspector.results.sweep_table import LIBRARIES
-from inspector.runtime.importing import is_file
 
 _LIBRARY_OF = {"hf": "transformers", "timm": "timm", "torchvision": "torchvision"}
 

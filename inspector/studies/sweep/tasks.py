@@ -1,51 +1,43 @@
-"""What is sent to a point's process, and what comes back."""
+"""What a sweep asks of a point's process, and what comes back."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from inspector.emulation.catalogue import GpuSpec
-from inspector.studies.sweep.gpus import HostGpu
+from inspector.emulation import choose_gpu
+from inspector.jobs.job import Job
+from inspector.jobs.tasks import Limits, Outcome
 from inspector.studies.sweep.sources import TargetSource
 
 
 @dataclass(frozen=True)
 class PointOptions:
-    device: str | None = None
+    job: Job = field(default_factory=Job)  # what all points share: the device, the GPU and `meta`
     meter: str = "auto"
     timing: bool = True
-    meta: bool = False
-    timeout: float | None = None
-    memory: int | None = None
-    emulated: GpuSpec | None = None
-    writable: tuple[str, ...] = ()  # in the sandbox of an emulated GPU
+    limits: Limits = field(default_factory=Limits)
 
     def summary(self) -> str:
         """Those that change a row's figures. A GPU's number does not."""
-        device = (self.device or "model").partition(":")[0]
-        text = f"device={device} meter={self.meter} timing={self.timing} meta={self.meta}".lower()
-        if gpu := self.emulated:
+        job = self.job
+        device = (job.device or "model").partition(":")[0]
+        text = f"device={device} meter={self.meter} timing={self.timing} meta={job.meta}".lower()
+        if job.gpu:
+            gpu = choose_gpu(job.gpu, job.gpu_memory)
             text += f" emulated={gpu.name} gpu_memory={gpu.memory_bytes}"
         return text
 
 
 @dataclass(frozen=True)
-class Task:
-    action: Literal["describe", "check", "measure"]  # a function in `actions`
-    source: TargetSource | None = None
-    values: dict[str, Any] = field(default_factory=dict)  # a point's, or to check, the whole grid's
-    options: PointOptions = PointOptions()
-    directory: str | None = None  # the caller's. None on another machine, where files are unpacked
-    jobs: int = 1  # how many points share the machine's threads
-    gpu: HostGpu | None = None
-
-
-@dataclass(frozen=True)
-class Machine:
-    host: str
-    facts: dict[str, Any]
-    gpus: list[HostGpu]
+class PointTask:
+    action: Literal["check", "measure"]  # a function in `actions`
+    source: TargetSource
+    values: dict[str, Any]  # a point's, or to check, the whole grid's
+    options: PointOptions
+    is_tracked: bool = False  # as `KeyCheck` has said
+    is_remote: bool = False  # it runs on another machine, where the source's files are unpacked
+    gpu_device: str | None = None  # of the GPU that it has to itself, as its host numbers them
 
 
 @dataclass(frozen=True)
@@ -55,6 +47,7 @@ class KeyCheck:
     taken: list[str]
     known: list[str]  # for hints
     fault: str | None  # why a value cannot be used
+    is_tracked: bool = False  # its points are whole training steps
 
 
 @dataclass(frozen=True)
@@ -64,12 +57,9 @@ class PointMeasurement:
 
 
 @dataclass
-class Outcome:
-    status: str
-    error: str | None = None
-    value: Any = None  # what the action returned: a Machine, KeyCheck or PointMeasurement
-    seconds: float | None = None
-    output: bytes = b""  # the end of what it printed
+class PointOutcome(Outcome):
+    """Its value is a `KeyCheck` or a `PointMeasurement`."""
+
     host: str | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     gpus: int = 0  # how many the machine has for this sweep

@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import inspector
+from inspector.jobs.job import Job
 from inspector.runtime.workloads import zoo
-from inspector.runtime.workloads.workload import Workload, build
+from inspector.runtime.workloads.workload import build
 from tests.support import oracle
 
 SMALL = {
@@ -185,7 +186,7 @@ CASES = {
 def test_inputs_have_the_documented_layout_and_give_a_loss(tmp_path, architecture):
     fields, options, batch = CASES[architecture]
     target = saved(tmp_path, architecture, fields)
-    step, _ = build(Workload(target, {"batch": 3, **options}))
+    step, _ = build(Job(target, {"batch": 3, **options}))
     assert layout(step.kwargs) == layout(batch)
     assert step.model(**step.kwargs).loss.isfinite()
 
@@ -208,7 +209,7 @@ def test_the_figures_are_those_of_a_plain_step(run, architecture):
 
 def test_patches_are_laid_out_as_the_processor_does(tmp_path):
     target = saved(tmp_path, "Qwen2VLForConditionalGeneration", QWEN2_VL)
-    step, _ = build(Workload(target, {"seq": 8, "image_size": (56, 112)}))
+    step, _ = build(Job(target, {"seq": 8, "image_size": (56, 112)}))
     images = [PIL.Image.new("RGB", (112, 56))] * 2
     processed = transformers.Qwen2VLImageProcessor()(images=images, return_tensors="pt")
     assert step.kwargs["pixel_values"].shape == processed["pixel_values"].shape
@@ -220,7 +221,7 @@ def test_patches_are_laid_out_as_the_processor_does(tmp_path):
 def test_audio_has_its_placeholders_in_the_text(tmp_path):
     fields = {"text_config": LLAMA, "audio_config": WHISPER, "audio_token_index": MARK}
     target = saved(tmp_path, "Qwen2AudioForConditionalGeneration", fields)
-    step, _ = build(Workload(target, {"seq": 8}))
+    step, _ = build(Job(target, {"seq": 8}))
     assert step.kwargs["input_features"].shape == (2, 8, 20)
     # A convolution and a pooling each halve the 20 frames.
     assert (step.kwargs["input_ids"] == MARK).sum(1).tolist() == [5, 5]
@@ -228,7 +229,7 @@ def test_audio_has_its_placeholders_in_the_text(tmp_path):
 
 def test_the_image_size_reaches_the_tower_and_the_text(tmp_path):
     target = saved(tmp_path, "LlavaForConditionalGeneration", LLAVA)
-    step, _ = build(Workload(target, {"batch": 3, "seq": 8, "image_size": 48}))
+    step, _ = build(Job(target, {"batch": 3, "seq": 8, "image_size": 48}))
     assert layout(step.kwargs) == layout({"pixel_values": torch.ones(3, 3, 48, 48), **marked(36)})
     assert torch.equal(step.kwargs["labels"] == -100, step.kwargs["input_ids"] == MARK)
 

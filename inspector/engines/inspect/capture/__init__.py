@@ -14,10 +14,10 @@ from inspector.engines.inspect.capture.attempt import Attempt, StartOverError
 from inspector.engines.inspect.capture.meta_weights import MissingValuesError
 from inspector.engines.inspect.capture.recorder import CaptureConfig, Recorder
 from inspector.engines.inspect.capture.recording import Recording
+from inspector.jobs.importing import exit_error
 from inspector.results.errors import InspectorError, describe
 from inspector.results.graph import Graph
 from inspector.runtime.devices import input_devices, misplaced_inputs
-from inspector.runtime.importing import exit_error
 from inspector.runtime.tensors import contents, find_tensors, layout_of
 from inspector.runtime.workloads.step import Step
 from inspector.torch_compat.autograd import current_pack_hook

@@ -18,15 +18,24 @@ from typing import IO, Any
 
 import psutil
 
+from inspector.jobs.tasks import Limits, Outcome
 from inspector.results.sizes import format_size
-from inspector.studies.sweep.tasks import Outcome, PointOptions
 
 _LOOK_SECONDS = 0.05
 _OUTPUT_BYTES = 2**16
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def isolated(function: Callable[[], Outcome], limits: PointOptions, caller: Connection) -> Outcome:
-    """For the leader of a session. Raises EOFError if the caller hangs up."""
+def isolated(
+    function: Callable[[], Outcome], limits: Limits, caller: Connection, terminal: list[int]
+) -> Outcome:
+    """Call it in a fork of this process, which has to lead its session.
+
+    `terminal` has the descriptors for its stdin, stdout and stderr, or is empty to keep its output.
+    Raises EOFError if the caller hangs up.
+    """
+    import resource
+
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
     output = bytearray()
@@ -36,7 +45,7 @@ def isolated(function: Callable[[], Outcome], limits: PointOptions, caller: Conn
         open(writing, "wb"),
     ):
         process = multiprocessing.get_context("fork").Process(
-            target=_child, args=(function, answer, writing, caller)
+            target=_child, args=(function, answer, terminal or [0, writing, writing], caller)
         )
 
         def collect() -> None:
@@ -59,12 +68,15 @@ def isolated(function: Callable[[], Outcome], limits: PointOptions, caller: Conn
             content = answer.read() if process.exitcode == 0 else None
             outcome = pickle.loads(content) if content else _died(process.exitcode or 0)
     outcome.seconds, outcome.output = round(time.monotonic() - started, 3), bytes(output)
+    outcome.host_bytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * _MAXRSS_UNIT
     return outcome
 
 
 def end_session(leader: int) -> None:
     """Kills what the leader started: its descendants, and the orphans that are in its session."""
-    doomed = psutil.Process(leader).children(recursive=True)
+    doomed = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        doomed += psutil.Process(leader).children(recursive=True)
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             if pid != leader and os.getsid(pid) == leader:
@@ -75,13 +87,14 @@ def end_session(leader: int) -> None:
 
 
 def _child(
-    function: Callable[[], Outcome], answer: IO[bytes], output: int, caller: Connection
+    function: Callable[[], Outcome], answer: IO[bytes], streams: list[int], caller: Connection
 ) -> None:
     caller.close()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.setpgid(0, 0)  # a signal to its group must not reach the server
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(output, stream.fileno())
+    os.setpgid(0, 0)  # a signal to its group must not reach its supervisor
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    sys.stdin = os.fdopen(0, closefd=False)  # multiprocessing has closed it
     faulthandler.enable()
     with contextlib.suppress(OSError):  # when memory runs out, Linux should kill this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -90,15 +103,15 @@ def _child(
     os._exit(0)  # without waiting for the model's threads
 
 
-def _past_a_limit(pid: Any, seconds: float, base: int, limits: PointOptions) -> Outcome | None:
-    if limits.timeout and seconds > limits.timeout:
+def _past_a_limit(pid: Any, seconds: float, base: int, limits: Limits) -> Outcome | None:
+    if limits.seconds and seconds > limits.seconds:
         return Outcome(
             "timeout",
-            f"It did not finish in {limits.timeout:g} s. Raise --timeout, or use --no-timing.",
+            f"It did not finish in {limits.seconds:g} s. Raise --timeout, or use --no-timing.",
         )
-    if limits.memory and _resident_bytes(pid) - base > limits.memory:
+    if limits.host_bytes and _resident_bytes(pid) - base > limits.host_bytes:
         return Outcome(
-            "oom", f"It took more than {format_size(limits.memory)} of memory. Raise --memory."
+            "oom", f"It took more than {format_size(limits.host_bytes)} of memory. Raise --memory."
         )
     return None
 
@@ -118,7 +131,7 @@ def _died(code: int) -> Outcome:
         return Outcome(
             "oom",
             "Its process was killed by SIGKILL, which is how the system ends one when memory runs "
-            "out. Use a smaller point, fewer --jobs, or --meta.",
+            "out. Use a smaller size, or in a sweep fewer --jobs or --meta.",
         )
     if code >= 0:
         return Outcome("error", f"Its process exited with status {code} before it had a result.")

@@ -1,0 +1,31 @@
+"""What a job needs of its process before torch is imported: a GPU to emulate, and a sandbox."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from inspector import emulation, sandbox
+from inspector.jobs.job import Job
+
+
+def prepare_process(job: Job) -> None:
+    """Give this process the job's emulated GPU, and a sandbox if its values are made up."""
+    if job.gpu is not None:
+        enter_sandbox = functools.partial(sandbox.enter, job.writable)
+        emulation.start(job.gpu, job.gpu_memory, None, enter_sandbox)
+    elif job.makes_up_values:
+        sandbox.enter(job.writable)
+
+
+def share_sandbox(job: Job) -> None:
+    """Enter the job's sandbox, so that all of a command's processes have one scratch layer.
+
+    A process that has torch is a larger program's, which could never leave again. It stays outside,
+    and each server that it starts enters a sandbox of its own.
+    """
+    if job.gpu is not None:  # what these refuse should come before the sandbox's messages
+        emulation.choose_gpu(job.gpu, job.gpu_memory)
+        emulation.compiled_runtime()
+    if job.makes_up_values and "torch" not in sys.modules:
+        sandbox.enter(job.writable)

@@ -1,0 +1,129 @@
+"""What `fit` does in a job's own process, whose allocator is as empty as a new script's."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+
+import torch
+
+from inspector import emulation
+from inspector.emulation import caveats
+from inspector.engines.observe.block import track
+from inspector.jobs.job import Job
+from inspector.remedies.live.process import remedied
+from inspector.remedies.remedy import ModelStructure
+from inspector.results.errors import InspectorError, describe
+from inspector.results.notices import notice
+from inspector.results.optimizers import find_optimizer
+from inspector.runtime.devices import parse_device
+from inspector.runtime.environment import describe_environment
+from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.meters.cuda import CudaAllocatorMeter, pinned_bytes
+from inspector.runtime.ranks.playing import played_rank
+from inspector.runtime.ranks.targets import step_of
+from inspector.runtime.tensors import find_tensors
+from inspector.runtime.workloads.generation import check_generates
+from inspector.runtime.workloads.optimizers import make_optimizer
+from inspector.runtime.workloads.workload import load_factory
+from inspector.runtime.workloads.zoo.common import BATCH
+from inspector.runtime.workloads.zoo.hf.text import TOKENS
+from inspector.studies.fit.job import Conditions, JobOutcome, TargetFacts
+from inspector.studies.fit.steady import SteadyRun
+from inspector.studies.fit.structure import structure_of
+from inspector.torch_compat.source_lines import line_of
+
+
+def describe_target(job: Job) -> TargetFacts:
+    if not torch.cuda.is_available():
+        raise InspectorError(
+            "fit needs a GPU, and this machine has none. Name one to emulate, as in --gpu rtx4090. "
+            "`inspector gpus` lists them."
+        )
+    function, device = load_factory(job.target), parse_device("cuda")
+    CudaAllocatorMeter(device).check_backend()
+    if function is None:
+        sizes = (
+            {"batch": BATCH, "seq": TOKENS} if job.target.startswith("hf:") else {"batch": BATCH}
+        )
+    else:
+        parameters = inspect.signature(function).parameters.values()
+        sizes = {each.name: each.default for each in parameters if type(each.default) is int}
+    return TargetFacts(sizes, function is not None, describe_environment(device, False))
+
+
+def survey(job: Job) -> ModelStructure:
+    try:
+        with emulation.unlimited(), caveats.ignored(), step_of(job, is_blank=True) as (step, _):
+            return structure_of(step, parse_device("cuda"))
+    except Exception as error:
+        raise _explained(error) from error
+
+
+def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None) -> JobOutcome:
+    """Run the job until its memory is steady, or until it runs out."""
+    function, device = load_factory(job.target), parse_device("cuda")
+    free, capacity = torch.cuda.mem_get_info(device)
+    outside, steady, run = capacity - free - torch.cuda.memory_reserved(device), None, None
+    try:
+        with contextlib.ExitStack() as stack:
+            if conditions.is_unlimited:
+                stack.enter_context(emulation.unlimited())
+            apply_remedies = stack.enter_context(remedied(job, structure))
+            emulated = stack.enter_context(caveats.collected())
+            with caveats.ignored():
+                step, notices = stack.enter_context(step_of(job, function, is_blank=True))
+            apply_remedies(step.model)
+            choice = find_optimizer(job.optimizer, dict(job.optimizer_keywords))
+            optimizer = None if job.generate else make_optimizer(choice, step.model)
+            if job.generate:
+                check_generates(step)
+                step.model.eval()
+            steady = SteadyRun(job, step, optimizer, device)
+            steady.until_steady(
+                conditions.steps, math.inf if conditions.is_tracked else 2 * capacity
+            )
+            if played := played_rank():
+                outside += played.nccl_bytes
+                notices += played.notices()
+            notices += [*steady.notices, *emulated.notices()]
+            if conditions.is_tracked:
+                with track(step.model, optimizer) as run:
+                    steady.step()
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, InspectorError) else error
+        if conditions.is_unlimited or not (cause and is_out_of_memory(cause)):
+            raise _explained(error) from error
+        where = notice("ran_out", source=line_of(cause).rpartition("/")[2])
+        # Without a first step, the weights alone may be what does not fit.
+        lasting = steady.lasting_bytes if steady else capacity
+        return JobOutcome(
+            False, outside, capacity, lasting_bytes=lasting, notices=(where,), run=run
+        )
+    inputs = find_tensors((step.args, step.kwargs))
+    return JobOutcome(
+        fits=steady.reserved_bytes + outside <= capacity,  # a real GPU has not given NCCL its share
+        outside_bytes=outside,
+        capacity_bytes=capacity,
+        allocated_bytes=steady.allocated_bytes,
+        reserved_bytes=steady.reserved_bytes,
+        lasting_bytes=steady.lasting_bytes,
+        pass_bytes=steady.pass_bytes,
+        input_bytes=sum(each.nbytes for each in inputs if each.layout is torch.strided),
+        host_bytes=pinned_bytes() if "offload" in job.remedies else 0,
+        is_tight=steady.is_tight,
+        # Triton's kernels have no estimate.
+        seconds=None if job.compile and emulation.emulated_gpu() else steady.seconds,
+        notices=tuple(notices),
+        run=run,
+    )
+
+
+def _explained(error: Exception) -> InspectorError:
+    if isinstance(error, InspectorError):
+        return InspectorError(str(error))
+    return InspectorError(
+        f"The step raised {describe(error)}, at {line_of(error)}. Check that the model trains on "
+        "these inputs, and with this --optimizer."
+    )

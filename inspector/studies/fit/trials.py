@@ -1,0 +1,127 @@
+"""Asking the runner for `fit`'s trials, each only once, and some ahead of when they are needed."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+from inspector import emulation
+from inspector.jobs.job import Job
+from inspector.jobs.runner import Runner
+from inspector.jobs.tasks import Task
+from inspector.remedies.kinds.expandable_segments import ExpandableSegments
+from inspector.remedies.remedy import ModelStructure
+from inspector.results.errors import InspectorError
+from inspector.studies.fit.job import MAX_STEPS, Conditions, JobOutcome, TargetFacts
+from inspector.studies.fit.largest import NEXT_SHARE, Largest, find_largest
+from inspector.studies.fit.sizes import with_sizes
+
+_SHARES = {"batch": 1.002, "seq": 1.01}  # the largest is exact to this factor
+_SURVEYED = {"batch": 2, "seq": 64}  # at most; batch norm needs two examples
+
+
+class Trials:
+    """Any thread may ask, and gets the answer that a single thread would.
+
+    A job that names no GPU runs where the user's does. An emulated GPU can go on past its capacity,
+    and so tells how much a job would need.
+    """
+
+    def __init__(self, runner: Runner, job: Job, varied: str | None) -> None:
+        self._runner, self._home = runner, job
+        self._lock = threading.Lock()
+        self._answers: dict[Hashable, Future[Any]] = {}
+        self._spare = runner.threads(runner.workers - 1) if runner.workers > 1 else None
+        self.on_trial: Callable[[], None] = lambda: None
+        self.is_emulated = bool(job.gpu or emulation.emulated_gpu())
+        self.target: TargetFacts = self._run("describe_target", job)
+        anywhere = job.changed(device=None, gpu=None, gpu_memory=None)
+        self.job, self.varied = with_sizes(self.target, anywhere, varied)
+
+    def ahead(self, search: Callable[..., object], *arguments: Any) -> None:
+        """Run a search on a spare core, so that its trials are done when it is called again."""
+        if self._spare:
+            self._spare.submit(search, *arguments)
+
+    def measure(self, job: Job, is_tracked: bool = False) -> JobOutcome:
+        """Whether it fits, and what it needs."""
+        return self._once(("measure", job.key), lambda: self._measure(job, is_tracked))
+
+    def _measure(self, job: Job, is_tracked: bool) -> JobOutcome:
+        is_unlimited = self.is_emulated or job.gpu is not None
+        trial = self._trial(job, Conditions(is_unlimited, is_tracked=is_tracked))
+        if trial.fits or not is_unlimited:
+            return trial
+        # When it is short of memory, the allocator gives cached blocks back and tries again.
+        could_fit = (trial.allocated_bytes or 0) + trial.outside_bytes <= trial.capacity_bytes
+        if could_fit and (tight := self.attempt(job)).fits:
+            return tight._replace(run=trial.run)
+        return trial
+
+    def attempt(self, job: Job, steps: int = MAX_STEPS) -> JobOutcome:
+        """Only whether it fits. A job that does not ends early."""
+        return self._trial(job, Conditions(False, steps))
+
+    def largest(self, job: Job, is_rough: bool = True) -> Largest:
+        """The largest `varied` size that fits. A rough one is within 3%, from fewer steps."""
+        varied, trial = self.varied, self.measure(job)
+        assert varied
+        # Expandable segments are steady soonest.
+        steps = (2 if ExpandableSegments.name in job.remedies else 3) if is_rough else MAX_STEPS
+        return find_largest(
+            lambda size: self.attempt(job.with_keywords(**{varied: size}), steps),
+            job.keywords[varied],
+            trial,
+            trial.capacity_bytes,
+            NEXT_SHARE if is_rough else _SHARES[varied],
+        )
+
+    def structure(self, job: Job) -> ModelStructure:
+        """What the job's model is made of, found at a small size, unwrapped and uncompiled."""
+        # The user's own sizes, so that the answer does not depend on which job asks first.
+        sizes = {name: size for name, size in self.job.keywords.items() if name in _SURVEYED}
+        whole = Job(job.target, {**job.keywords, **sizes}, job.dtype, self.job.autocast)
+        small = whole.with_keywords(**{name: min(sizes[name], _SURVEYED[name]) for name in sizes})
+
+        def surveyed() -> ModelStructure:
+            with contextlib.suppress(InspectorError):  # a model may need its full length
+                return self._run("survey", small)
+            return self._run("survey", whole)
+
+        return self._once(("survey", whole.key), surveyed)
+
+    def _trial(self, job: Job, conditions: Conditions) -> JobOutcome:
+        def tried() -> JobOutcome:
+            structure = (
+                self.structure(job) if job.remedies.keys() - {ExpandableSegments.name} else None
+            )
+            with self._lock:
+                self.on_trial()
+            # Later trials would only repeat the warnings of the first, which is the tracked one.
+            return self._run(
+                "run_trial", job, conditions, structure, is_shown=conditions.is_tracked
+            )
+
+        return self._once((job.key, conditions), tried)
+
+    def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        new: Future[Any] = Future()
+        if (answer := self._answers.setdefault(key, new)) is new:
+            try:
+                new.set_result(compute())
+            except BaseException as error:
+                new.set_exception(error)
+        return answer.result()
+
+    def _run(self, function: str, job: Job, *arguments: Any, is_shown: bool = False) -> Any:
+        home = self._home
+        job = job.changed(device="cuda", writable=home.writable)
+        if job.gpu is None:
+            job = job.changed(gpu=home.gpu, gpu_memory=home.gpu_memory)
+        task = Task(
+            f"inspector.studies.fit.in_process:{function}", job, arguments, uses_terminal=is_shown
+        )
+        return self._runner.run(task).result()
