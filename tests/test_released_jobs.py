@@ -61,7 +61,7 @@ def test_a_job_gives_what_it_gave(job):
     assert [notice for notice in then["notices"] if notice not in now["notices"]] == []
 
 
-def test_a_stored_sweep_goes_on_and_keeps_every_cell(tmp_path):
+def test_a_stored_sweep_goes_on_and_keeps_every_cell(tmp_path, monkeypatch):
     def table(path):
         return pd.read_csv(path, dtype=str, keep_default_na=False)
 
@@ -70,10 +70,10 @@ def test_a_stored_sweep_goes_on_and_keeps_every_cell(tmp_path):
         "torch": torch.__version__,
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
     }
     if others := [name for name, value in here.items() if stored[name][0] != value]:
         pytest.skip(f"a sweep goes on only in its own environment, and {others[0]} differs")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", stored["cpu_capability"][0].lower())
     shutil.copytree((DATA / SWEEP).parent, tmp_path / "out")
     (tmp_path / "more.toml").write_text("targets = ['models.py:mlp']\ngrid.batch = [2, 8, -1, 4]")
     flags = "--out out/study.csv --nodes out/nodes.csv --device cpu"
