@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 import pydantic
@@ -19,7 +19,7 @@ from inspector.loading.snapshots import is_pickle, read_snapshot
 from inspector.results import fit_schema, rank_tables, schema
 from inspector.results.audit import findings_of
 from inspector.results.errors import InspectorError, describe
-from inspector.results.fit import Fit, fault_of_fit
+from inspector.results.fit import Fit
 from inspector.results.plan import Plan
 from inspector.results.profile import Profile
 from inspector.results.result import document_of
@@ -34,14 +34,14 @@ _NOT_JSON = {
     ".csv": "Give the JSON file beside it or, for a sweep, one from its .profiles folder.",
     ".html": "A report cannot be read back. Give the JSON file of `--out`.",
 }
-
-
-class _Format(NamedTuple):
-    version: int
-    document_type: type
-    find_fault: Callable[[Any], str | None]
-    make: Callable[[Any], Any]
-    complete: Callable[[Any], None] = lambda document: None
+# Each format's latest version, its schema, and what makes a result of it.
+_FORMATS: dict[str, tuple[int, type, Callable[[Any], Any]]] = {
+    schema.FORMAT: (schema.VERSION, schema.ProfileDocument, Profile),
+    schema.RUN_FORMAT: (schema.RUN_VERSION, schema.RunDocument, Run),
+    schema.PLAN_FORMAT: (schema.PLAN_VERSION, schema.PlanDocument, Plan),
+    schema.AUDIT_FORMAT: (schema.AUDIT_VERSION, schema.AuditDocument, findings_of),
+    fit_schema.FIT_FORMAT: (fit_schema.FIT_VERSION, fit_schema.FitDocument, Fit),
+}
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -58,11 +58,11 @@ def load(path: str | os.PathLike[str]) -> Any:
     if is_pickle(Path(path)):
         return Run(read_snapshot(Path(path)))
     document = _read(path)
-    kind = _FORMATS[document["format"]]
-    kind.complete(document)
-    if fault := kind.find_fault(document):
+    migrations.complete(document)
+    if fault := faults.first_fault(document):
         raise InspectorError(f"{path} is damaged: {fault}. {_REMEDY}")
-    return kind.make(document)
+    *_, make = _FORMATS[document["format"]]
+    return make(document)
 
 
 def load_profile(source: Any) -> Profile:
@@ -148,7 +148,7 @@ def _read(path: str | os.PathLike[str]) -> Any:
             f"{path} is not an Inspector profile, run, plan or audit. Give a file written by "
             "their save, or the JSON file of a command's --out."
         )
-    latest, document_type, *_ = _FORMATS[data["format"]]
+    latest, document_type, _ = _FORMATS[data["format"]]
     version = data.get("version")
     if isinstance(version, int) and version > latest:
         raise InspectorError(
@@ -167,30 +167,3 @@ def _read(path: str | os.PathLike[str]) -> Any:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise InspectorError(f"{path} is damaged at {place}: {first['msg']}. {_REMEDY}") from error
-
-
-_FORMATS = {
-    schema.FORMAT: _Format(
-        schema.VERSION,
-        schema.ProfileDocument,
-        faults.fault_of_profile,
-        Profile,
-        migrations.complete_profile,
-    ),
-    schema.RUN_FORMAT: _Format(
-        schema.RUN_VERSION, schema.RunDocument, faults.fault_of_run, Run, migrations.complete_run
-    ),
-    schema.PLAN_FORMAT: _Format(
-        schema.PLAN_VERSION, schema.PlanDocument, faults.fault_of_plan, Plan
-    ),
-    fit_schema.FIT_FORMAT: _Format(
-        fit_schema.FIT_VERSION, fit_schema.FitDocument, fault_of_fit, Fit
-    ),
-    schema.AUDIT_FORMAT: _Format(
-        schema.AUDIT_VERSION,
-        schema.AuditDocument,
-        faults.fault_of_audit,
-        findings_of,
-        migrations.complete_audit,
-    ),
-}

@@ -1,6 +1,6 @@
-"""Figures in a file that no measurement gives: impossible ones, and those that contradict others.
+"""Figures in a file that contradict each other. The schema has the limits of each by itself.
 
-Each function has the first such fault of a document as a phrase, or None.
+The checks are generators of phrases. Only the first is taken, so each may rely on those before it.
 """
 
 from __future__ import annotations
@@ -8,34 +8,30 @@ from __future__ import annotations
 import collections
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
-from inspector.results import schema
+from inspector.results import fit_schema, schema
 from inspector.results.holdings import held_by_module
 from inspector.results.trace import CATEGORIES, Trace
+from inspector.simulation.step import Simulation
 
 _KINDS = (*get_args(schema.Category), *schema.RESIDENT_KINDS, schema.UNSORTED)
-_TIMES = ("time_fwd_ms", "time_bwd_ms")
-_MAX_FIGURE = 2**60  # so that sums stay within 64 bits
 
 
-def fault_of_profile(document: schema.ProfileDocument) -> str | None:
-    return next(filter(None, _profile_faults(document)), None)
+def first_fault(document: Any) -> str | None:
+    check = _CHECKS.get(document["format"])
+    return next(check(document), None) if check else None
 
 
-def _profile_faults(document: schema.ProfileDocument) -> Iterator[str | None]:
-    """Each check may rely on those before it."""
+def _profile_faults(document: schema.ProfileDocument) -> Iterator[str]:
     nodes, held = document["nodes"], document["held_bytes"]
-    # The process meter's readings are noisy, and any call may free more than it allocates.
-    is_exact = document["meter"] != "process"
-    overheads = ("overhead_fwd", "overhead_bwd") if is_exact else ()
-    yield _impossible("nodes", nodes, "mem_held", *overheads, *_TIMES)
-    yield _impossible("saved", document["saved"], "bytes")
-    yield _impossible("modules", document["modules"], "calls", "mem_held", *_TIMES)
-    yield _impossible("", [document], "held_bytes", "peak_bytes", "resident_bytes")
-    if document["verification"] and is_exact:
-        yield _impossible("verification", [document["verification"]], "peak_bytes")
+    if document["meter"] != "process":  # whose readings are noisy
+        for node in nodes:
+            if min(node["overhead_fwd"] or 0, node["overhead_bwd"] or 0) < 0:
+                yield f"an overhead of {node['node']} is negative"
+        if document["verification"] and document["verification"]["peak_bytes"] < 0:
+            yield "the peak_bytes of its verification is negative"
     if sum(node["mem_held"] for node in nodes) != held:
         yield "its nodes do not add up to held_bytes"
     if document["peak_bytes"] < held:
@@ -49,28 +45,12 @@ def _profile_faults(document: schema.ProfileDocument) -> Iterator[str | None]:
         yield "its saved tensors name nodes that it does not have"
     yield from _table_faults(document)
     if graph := document["graph"]:
-        yield _impossible("graph.storages", graph["storages"], "bytes")
-        yield _impossible("graph.module_calls", graph["module_calls"], "buffer_bytes")
-        for number, call in enumerate(graph["calls"]):
-            place = f"graph.calls.{number}.kernels"
-            yield _impossible(f"{place}.products", _products(call), "ms", "other_bytes")
-            yield _impossible(place, filter(None, [call["kernels"]]), "count", "extra_bytes")
         if not _is_whole(graph, len(nodes)):
             yield "its graph does not match its nodes"
         yield from _step_faults(document, graph)
 
 
-def _impossible(table: str, rows: Iterable[Mapping[str, Any]], *names: str) -> str | None:
-    for number, row in enumerate(rows):
-        for name in names:
-            if (value := row[name]) is not None and not 0 <= value < _MAX_FIGURE:
-                place = f"{table}.{number}.{name}" if table else name
-                problem = "is not a number" if math.isnan(value) else "is too large"
-                return f"{place} is {value}, which {'is negative' if value < 0 else problem}"
-    return None
-
-
-def _products(call: schema.CallRecord) -> list[schema.ProductRecord]:
+def _matmuls(call: schema.CallRecord) -> list[schema.ProductRecord]:
     return call["kernels"]["products"] if call["kernels"] else []
 
 
@@ -88,15 +68,10 @@ def _table_faults(document: schema.ProfileDocument) -> Iterator[str]:
 
 
 def _step_faults(document: schema.ProfileDocument, graph: schema.GraphRecord) -> Iterator[str]:
-    from inspector.simulation.step import Simulation
-
     modules = {row["module"] for row in document["modules"]}
     if not all(call["module"] in modules for call in graph["module_calls"]):
         yield "its graph calls a module that it does not have"
-    if (
-        sum(storage["bytes"] for storage in graph["storages"]) >= _MAX_FIGURE
-        or graph["granule_bytes"] > 2**32
-    ):
+    if sum(storage["bytes"] for storage in graph["storages"]) >= 2**60:
         yield "its graph's storages are too large"
     step = Simulation(document)
     if any(step.death[number] <= born for number, born in step.born.items()):
@@ -132,7 +107,7 @@ def _is_whole(graph: schema.GraphRecord, count: int) -> bool:
         and all(len(n["operands"]) == len(calls[n["call"]]["operands"]) for n in nodes)
         and all(len(n["outputs"]) == len(calls[n["call"]]["outputs"]) for n in nodes)
         and all(0 <= n < len(call["operands"]) for call in calls for n in call["written"])
-        and all((p["output"] or 0) < max(len(c["outputs"]), 1) for c in calls for p in _products(c))
+        and all((p["output"] or 0) < max(len(c["outputs"]), 1) for c in calls for p in _matmuls(c))
         and all(
             _is_argument([c["arguments"], *c["keywords"].values()], len(c["operands"]))
             for c in calls
@@ -157,39 +132,31 @@ def _is_argument(value: Any, operands: int) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def fault_of_plan(document: schema.PlanDocument) -> str | None:
-    choices: list[Any] = [*document["choices"], *filter(None, [document["chunk"]])]
-    head = document["chunk"]
-    is_known = not head or head["module"] in (*document["module_types"], *document["weight_shapes"])
-    if not is_known or not all(
-        c["module"] in document["module_types"] for c in document["choices"]
-    ):
-        return "it chooses a module that its model does not have"
+def _plan_faults(document: schema.PlanDocument) -> Iterator[str]:
+    modules, head = document["module_types"], document["chunk"]
+    is_known = not head or head["module"] in (*modules, *document["weight_shapes"])
+    if not is_known or not all(choice["module"] in modules for choice in document["choices"]):
+        yield "it chooses a module that its model does not have"
     if document["needed_bytes"] > document["budget_bytes"]:
-        return "its needed_bytes is more than its budget_bytes"
-    return _impossible("", [document], "unplanned_time_ms", "extra_time_ms") or _impossible(
-        "choices", choices, "extra_time_ms"
-    )
+        yield "its needed_bytes is more than its budget_bytes"
 
 
-def fault_of_audit(document: schema.AuditDocument) -> str | None:
-    return _impossible("findings", document["findings"], "bytes")
+def _fit_faults(document: fit_schema.FitDocument) -> Iterator[str]:
+    needed = document["needed_bytes"]
+    if needed is not None and document["fits"] != (needed <= document["capacity_bytes"]):
+        yield "its verdict contradicts its figures"
 
 
-def fault_of_run(document: schema.RunDocument) -> str | None:
-    devices: list[schema.DeviceFigures] = [document, *document["other_devices"]]
-    if fault := next(filter(None, map(_fault_of_device, devices)), None):
-        return fault
+def _run_faults(document: schema.RunDocument) -> Iterator[str]:
+    for device in (document, *document["other_devices"]):
+        yield from _device_faults(device)
     failure = document["out_of_memory"]
     if failure and failure["event"] > len(document["trace"]["events"]):
-        return "it runs out of memory after the end of its trace"
-    return None
+        yield "it runs out of memory after the end of its trace"
 
 
-def _fault_of_device(document: schema.DeviceFigures) -> str | None:
+def _device_faults(document: schema.DeviceFigures) -> Iterator[str]:
     record = document["trace"]
-    if fault := _impossible("trace.storages", record["storages"], "bytes"):
-        return fault
     spans = [event.span for event in record["events"]]
     spans += (storage["call"] for storage in record["storages"] if storage["call"] is not None)
     links = record["links"]
@@ -202,12 +169,19 @@ def _fault_of_device(document: schema.DeviceFigures) -> str | None:
             n <= span.parent for n, span in enumerate(record["spans"]) if span.parent is not None
         )
     ):
-        return "its trace refers to storages or spans that it does not have"
+        yield "its trace refers to storages or spans that it does not have"
     trace = Trace(record)
     # A file lacks the categories that came after it.
     stored = {**document, "at_peak": dict.fromkeys(CATEGORIES, 0) | document["at_peak"]}
     if not trace.totals().items() <= stored.items():
-        return "its tensors do not add up to its totals"
+        yield "its tensors do not add up to its totals"
     if any(map(operator.gt, trace.allocated_at, trace.freed_at)):
-        return "its trace frees a storage before it is allocated"
-    return None
+        yield "its trace frees a storage before it is allocated"
+
+
+_CHECKS: dict[str, Callable[[Any], Iterator[str]]] = {
+    schema.FORMAT: _profile_faults,
+    schema.RUN_FORMAT: _run_faults,
+    schema.PLAN_FORMAT: _plan_faults,
+    fit_schema.FIT_FORMAT: _fit_faults,
+}

@@ -1,7 +1,7 @@
 """What makes an older file look like one of today, so that no other code has to tell them apart.
 
-A migration turns one version's JSON, not yet checked, into the next. After the check, a `complete_`
-function works out the fields that the schema marks as `Derived`, if the file lacks them.
+A migration turns one version's JSON, not yet checked, into the next. After the check, `complete`
+works out the fields that the schema marks as `Derived`, if the file lacks them.
 """
 
 from __future__ import annotations
@@ -133,6 +133,15 @@ def _plan_1(data: Json) -> None:
     data.update(accumulate=1, ranks=1, uniform=False, chunk=None, host_bytes=0)
     for choice in data["choices"]:
         choice.update(offload=False, layers=None, inside=None)
+
+
+def complete(document: Any) -> None:
+    if document["format"] == schema.FORMAT:
+        complete_profile(document)
+    elif document["format"] == schema.RUN_FORMAT:
+        complete_run(document)
+    elif document["format"] == schema.AUDIT_FORMAT:
+        complete_audit(document)
 
 
 def complete_profile(document: schema.ProfileDocument) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Fit(MeasuredResult[FitDocument]):
-    """Made by `inspector fit --out`, and read by `load`. Sizes are in bytes."""
+    """Whether a job fits, as `inspector fit --out` wrote it. Sizes are in bytes."""
 
     @property
     def fits(self) -> bool:
@@ -52,10 +52,3 @@ class Fit(MeasuredResult[FitDocument]):
 def files_of(fit: Fit) -> dict[str, str]:
     table = fit.remedies.drop(columns="settings")
     return {**csv_files({"remedies": table}), "fit.json": json_text(fit._document)}
-
-
-def fault_of_fit(document: FitDocument) -> str | None:
-    needed = document["needed_bytes"]
-    if needed is not None and document["fits"] != (needed <= document["capacity_bytes"]):
-        return "its verdict contradicts its figures"
-    return None

@@ -15,6 +15,9 @@ VERSION = 3
 
 Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Bytes = Int64
+Count = Annotated[int, Field(ge=0, lt=2**60)]  # small enough for sums to stay within 64 bits
+Size = Count  # bytes that loading refuses if they are negative
+Milliseconds = Annotated[float, Field(ge=0, lt=2**60, allow_inf_nan=False)]
 Shape = tuple[Annotated[int, Field(ge=-1)], ...]  # -1 is a ragged dimension
 Environment = dict[str, str | bool | int | None]
 
@@ -93,15 +96,15 @@ class NodeRow(TypedDict):
     mem_run: Bytes | None
     mem_fgt: Bytes | None
     mem_saved: Bytes | None
-    mem_held: Bytes
+    mem_held: Size
     overhead_fwd: Bytes | None
     overhead_bwd: Bytes | None
-    time_fwd_ms: float | None
-    time_bwd_ms: float | None
+    time_fwd_ms: Milliseconds | None
+    time_bwd_ms: Milliseconds | None
 
 
 class SavedRow(TypedDict):
-    bytes: Bytes
+    bytes: Size
     kind: str
     shape: Shape | None
     dtype: str | None
@@ -116,11 +119,11 @@ class SavedRow(TypedDict):
 class ModuleRow(TypedDict):
     module: str
     type: str
-    calls: Int64 | None
-    mem_held: Bytes | None
+    calls: Count | None
+    mem_held: Size | None
     mem_freed_by_checkpoint: Bytes | None
-    time_fwd_ms: float | None
-    time_bwd_ms: float | None
+    time_fwd_ms: Milliseconds | None
+    time_bwd_ms: Milliseconds | None
 
 
 class TensorRecord(TypedDict):
@@ -136,13 +139,13 @@ class ProductRecord(TypedDict):
 
     label: str
     output: NonNegativeInt | None  # the call's output that it is, unchanged; else it cannot be kept
-    other_bytes: NonNegativeInt  # of its further results
-    ms: float
+    other_bytes: Size  # of its further results
+    ms: Milliseconds
 
 
 class KernelsRecord(TypedDict):
-    count: NonNegativeInt  # of aten operators in forward
-    extra_bytes: NonNegativeInt  # by which its peak is higher in a selective checkpoint
+    count: Count  # of aten operators in forward
+    extra_bytes: Size  # by which its peak is higher in a selective checkpoint
     products: list[ProductRecord]
 
 
@@ -190,7 +193,7 @@ class StorageRecord(TypedDict):
     name: str | None  # of a gradient, its weight's
     shape: Shape | None  # None if no tensor shows it
     dtype: str | None
-    bytes: Bytes
+    bytes: Size
     trained: bool  # it is a weight that gets a gradient
     maker: NonNegativeInt | None  # the node in whose forward or backward it is allocated
     origin: NotRequired[tuple[str, str, str]]  # inside a compiled maker: the module, op and source
@@ -211,7 +214,7 @@ class ModuleCallRecord(TypedDict):
     inputs: tuple[NonNegativeInt, ...]  # storages
     # The rest is known only in a profile with times.
     outputs: tuple[NonNegativeInt, ...]  # what it returns, and its buffers afterwards
-    buffer_bytes: NonNegativeInt  # of those that a checkpoint would copy
+    buffer_bytes: Size  # of those that a checkpoint would copy
     obstacle: str | None  # why it could not be run again in backward
     draws_in_python: Derived[bool]  # the obstacle is Python's or NumPy's random generator
     arguments: Derived[ArgumentsRecord]
@@ -237,7 +240,9 @@ class GraphRecord(TypedDict):
     module_calls: list[ModuleCallRecord]
     backward_order: list[NonNegativeInt]  # the nodes that a gradient reaches
     loss: ValueRecord
-    granule_bytes: PositiveInt  # the allocator rounds a storage up to a multiple
+    granule_bytes: Annotated[
+        int, Field(gt=0, le=2**32)
+    ]  # the allocator rounds a storage up to a multiple
     allocator: NotRequired[AllocatorRecord]  # on CUDA
     # Also a storage without a shape is one request.
     rounds_scratch: Annotated[bool, Field(default=False)]
@@ -255,9 +260,9 @@ class ProfileDocument(WithNotices):
     environment: Environment
     meter: str
     resolution_bytes: NonNegativeInt
-    held_bytes: NonNegativeInt
-    peak_bytes: NonNegativeInt
-    resident_bytes: NonNegativeInt
+    held_bytes: Size
+    peak_bytes: Size
+    resident_bytes: Size
     verification: Verification | None
     unmeasured: list[str]
     nodes: list[NodeRow]
@@ -290,7 +295,7 @@ UNKNOWN: Any = "unknown"
 
 
 class TraceStorage(TypedDict):
-    bytes: Bytes
+    bytes: Size
     device: str
     category: Category | Unknown
     module: str | None
@@ -456,7 +461,7 @@ FindingKind = Literal["unused", "oversized_view", "duplicate", "wide_mask", "dea
 
 class FindingRow(TypedDict):
     kind: FindingKind
-    bytes: Bytes
+    bytes: Size
     op: str
     module: str
     source: str
@@ -568,16 +573,16 @@ class ChoiceRow(TypedDict):
     keep: tuple[str, ...]
     has_buffers: bool
     freed_bytes: Bytes
-    extra_time_ms: float
+    extra_time_ms: Milliseconds
     offload: bool
     layers: tuple[NonNegativeInt, NonNegativeInt] | None  # a segment of a `Sequential`
     inside: str | None  # the chosen module around it, whose figures include its own
 
 
 class ChunkRecord(TypedDict):
-    module: str  # the output layer, or the weight of a product that is no layer's
+    module: str  # the output layer, or the weight of a matmul that is no layer's
     tokens: PositiveInt  # in a slice
-    extra_time_ms: float
+    extra_time_ms: Milliseconds
 
 
 class PlanDocument(WithNotices):
@@ -596,8 +601,8 @@ class PlanDocument(WithNotices):
     needed_bytes: NonNegativeInt
     peak_in_blocks_bytes: NotRequired[NonNegativeInt]  # on CUDA: the step's share of `needed_bytes`
     unplanned_peak_bytes: NonNegativeInt
-    unplanned_time_ms: float
-    extra_time_ms: float
+    unplanned_time_ms: Milliseconds
+    extra_time_ms: Milliseconds
     choices: list[ChoiceRow]
     uncached: ListOrEmpty[str]  # as in the profile's settings
     # By name, to know the model again.

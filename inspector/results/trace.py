@@ -199,7 +199,8 @@ class TraceBuilder:
             self._micro_batch += 1
         self._call, self._phase = call, phase
         path: list[tuple[Any, str | None]] = [("step", str(self._step))]
-        path += [("micro_batch", str(self._micro_batch))] * (phase in ("forward", "backward"))
+        if phase in ("forward", "backward"):
+            path.append(("micro_batch", str(self._micro_batch)))
         path.append(("phase", phase))
         path += [] if module is None else [("module", name) for name in lineage(module)]
         shared = 0

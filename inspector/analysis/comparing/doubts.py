@@ -28,7 +28,9 @@ def doubts_about(before: Side, after: Side) -> list[str]:
         for key in old
         if new.get(key) is not None and old[key] not in (None, new[key])
     ]
-    doubts = [notice("environments_differ", differences="; ".join(differences))] * bool(differences)
+    doubts = []
+    if differences:
+        doubts.append(notice("environments_differ", differences="; ".join(differences)))
     random_paths: list[Notice] = []
     for name, side, other in (("earlier", before, after), ("later", after, before)):
         records = side.document.get("notice_codes", ())
@@ -36,17 +38,22 @@ def doubts_about(before: Side, after: Side) -> list[str]:
         if side.document["format"] == "inspector-profile":
             reasons = side.document["unmeasured"][:1]
             doubts += (notice("estimated_totals", side=name, unmeasured=x) for x in reasons)
-            doubts += [notice("noisy_meter")] * (side.document["meter"] == "process")
+            if side.document["meter"] == "process":
+                doubts.append(notice("noisy_meter"))
             random_paths = random_path_notices(side.document) or random_paths
             continue
         codes = {each["code"] for each in records}
-        doubts += [notice("run_cut_short", side=name)] * ("block_raised" in codes)
+        if "block_raised" in codes:
+            doubts.append(notice("run_cut_short", side=name))
+        if codes & _PARTIAL:
+            doubts.append(notice("snapshot_partial", side=name))
         if is_from_snapshot(side.document["environment"]):
-            doubts += [notice("snapshot_partial", side=name)] * bool(codes & _PARTIAL)
             doubts.append(notice("snapshot_compared"))
         if side.trace and other.document["format"] == "inspector-profile":
-            doubts += [notice("run_covers_more")] * _is_more_than_a_step(side.trace)
-            doubts += [notice("run_in_blocks")] * (old.get("device") == new.get("device") == "cuda")
+            if _is_more_than_a_step(side.trace):
+                doubts.append(notice("run_covers_more"))
+            if old.get("device") == new.get("device") == "cuda":
+                doubts.append(notice("run_in_blocks"))
     return texts(dict.fromkeys(doubts + random_paths))
 
 

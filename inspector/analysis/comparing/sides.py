@@ -87,7 +87,7 @@ def _side_of_run(document: RunDocument, trace: Trace) -> Side:
                 op=made["op"],
                 module=made["module"] or "",
                 source=made["source"],
-                saved_by=("backward",) * is_saved,
+                saved_by=("backward",) if is_saved else (),
                 name=None,
             )
         )

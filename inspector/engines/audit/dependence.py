@@ -96,7 +96,7 @@ class DependenceTest:
         if any(self._differs(False, _Change(group, kind)) for kind in _MILD):
             return True
         scrambled = self._baseline(True)
-        backgrounds = [True] * (scrambled is not None)
+        backgrounds = [] if scrambled is None else [True]
         if scrambled is None or not _is_telling(scrambled):
             backgrounds.append(False)
         draws = min(_ENOUGH_WILD_ELEMENTS // self._fewest_elements, _MAX_WILD_DRAWS)

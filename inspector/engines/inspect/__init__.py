@@ -144,6 +144,7 @@ def _assemble(
         *unused_notices(graph, model),
     ]
     notices += cpu_notices(environment, (row["op"] or "" for row in held_tensors(document)))
-    notices += [notice("estimated_times")] * (timing and is_emulated(environment))
+    if timing and is_emulated(environment):
+        notices.append(notice("estimated_times"))
     add_notices(document, notices)
     return Profile(document)

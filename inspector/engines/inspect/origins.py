@@ -32,8 +32,10 @@ def find_origins(recording: Recording, ledger: Ledger, progress: Progress) -> Or
             found[number] = origin
             continue
         unplaced[graph.nodes[held.node].module] += held.nbytes
-        unrecorded += held.nbytes * (is_saved and find is not None)
-        unreported += held.nbytes * (is_saved and find is None)
+        if is_saved and find:
+            unrecorded += held.nbytes
+        elif is_saved:
+            unreported += held.nbytes
     closed = {module for module, size in unplaced.items() if size >= NEGLIGIBLE_BYTES}
     makers = {(node.module, graph.op_of(index)) for index, node in enumerate(graph.nodes)}
     opened = {

@@ -54,4 +54,4 @@ def _named(found: set[int], weights: dict[int, Storage]) -> str:
         sizes[outermost] += weights[number].nbytes
     shown = [f"{name} ({format_size(size)})" for name, size in sizes.most_common(_MAX_NAMED)]
     others = len(sizes) - len(shown)
-    return ", ".join(shown) + f" and {others} more" * (others > 0)
+    return ", ".join(shown) + (f" and {others} more" if others else "")

@@ -34,16 +34,16 @@ def curve_of(document: ProfileDocument | None, is_wanted: bool | None) -> Curve:
     from inspector.analysis.planning.planner import Planner
 
     try:
-        planner, scope = Planner(document), BudgetCoverage(False, None)
-        plans = planner.frontier(scope, FRONTIER_POINTS)
+        planner, coverage = Planner(document), BudgetCoverage(False, None)
+        plans = planner.frontier(coverage, FRONTIER_POINTS)
     except InspectorError as error:
         if is_wanted:
             raise
         return Curve([], f"There is no planner's curve. {error}")
     if len(plans) == 1 and not plans[0]["choices"]:
-        return Curve([], f"No checkpoint was found that lowers the peak. {planner.cause(scope)}")
+        return Curve([], f"No checkpoint was found that lowers the peak. {planner.cause(coverage)}")
     rows = zip(rows_of(frontier_table(plans)), plans, strict=True)
-    return Curve([row | _plan_data(plan) for row, plan in rows], floor=planner.cause(scope))
+    return Curve([row | _plan_data(plan) for row, plan in rows], floor=planner.cause(coverage))
 
 
 def _plan_data(plan: PlanDocument) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Attention, which torch either fuses or spells out in products and a softmax."""
+"""Attention, which torch either fuses or spells out in matmuls and a softmax."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ def prelu(op: Op, input: Symbol, weight: Symbol) -> Kept:
 
 
 @formula("mul rmul imul multiply")
-def product(op: Op, input: Symbol | float, other: Symbol | float) -> Kept:
+def mul(op: Op, input: Symbol | float, other: Symbol | float) -> Kept:
     left, right = op.tensor(input), op.tensor(other)
     yield right if left.requires_grad else None
     yield op.original(left) if right.requires_grad else None

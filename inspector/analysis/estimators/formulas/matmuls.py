@@ -1,4 +1,4 @@
-"""Matrix products. The gradient of each factor reads the other one."""
+"""Matmuls. The gradient of each factor reads the other one."""
 
 from __future__ import annotations
 

@@ -162,7 +162,7 @@ def _explain(error: Exception, step: Step, setting: CaptureConfig) -> InspectorE
     if elsewhere := input_devices(step) - {setting.device, torch.device("meta")}:
         return InspectorError(f"{message} {misplaced_inputs(elsewhere, setting.device)}")
     remedy = "Check that the model and its loss run on these inputs in a plain training step"
-    return InspectorError(f"{message} {remedy}{', with real weights' * setting.on_meta}.")
+    return InspectorError(f"{message} {remedy}{', with real weights' if setting.on_meta else ''}.")
 
 
 def _settle_origins(

@@ -74,7 +74,7 @@ def _of_multi_head(
         shape = (*groups, 1 if attn_mask is None else rows, columns)
         mask = _probe(query, shape, (0, 0, 0, 1), any(x.requires_grad for x in masks))
     q, k, v = map(projected, (query, key, value))
-    return _choice(q, k, v, mask, dropout_p * training, is_causal)
+    return _choice(q, k, v, mask, dropout_p if training else 0.0, is_causal)
 
 
 _CHOICES: dict[str, Any] = {

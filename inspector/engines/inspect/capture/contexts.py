@@ -23,6 +23,6 @@ def current_contexts(op: str, device: torch.device) -> tuple[str, ...]:
             enabled.sort(key=attention_priority().index)
         if is_ordered or len(enabled) < len(ATTENTION_BACKENDS):
             backends = ", ".join(f"torch.nn.attention.SDPBackend.{name}" for name in enabled)
-            priority = ", set_priority=True" * is_ordered
+            priority = ", set_priority=True" if is_ordered else ""
             contexts.append(f"torch.nn.attention.sdpa_kernel([{backends}]{priority})")
     return tuple(contexts)

@@ -43,7 +43,7 @@ def write_snippet(
 ) -> Snippet:
     """`examples` are the recorded operands, where their values say what a valid one is."""
     statement = _statement(call)
-    imports = ["import numpy"] * ("numpy.array(" in statement) + ["import torch"]
+    imports = ["import numpy", "import torch"] if "numpy.array(" in statement else ["import torch"]
     if call.target.path.startswith("F."):
         imports.append("import torch.nn.functional as F")
     if objects:
@@ -94,8 +94,8 @@ def _make_operand(name: str, operand: Operand, example: Tensor | None, invertibl
 
 
 def _make_tensor(layout: Layout, example: Tensor | None, invertible: bool) -> str:
-    options = f", dtype=torch.{layout.dtype}" * (layout.dtype != "float32")
-    options += f", device='{layout.device}'" * (layout.device != "cpu")
+    options = "" if layout.dtype == "float32" else f", dtype=torch.{layout.dtype}"
+    options += "" if layout.device == "cpu" else f", device='{layout.device}'"
     if layout.kind == "jagged":
         values, rows = layout.parts[0], layout.shape[0]
         offsets = f"torch.linspace(0, {values[0]}, {rows + 1}, device='{layout.device}').long()"

@@ -26,7 +26,7 @@ def probe_kernels(
 ) -> KernelsRecord:
     """Under a dispatch mode some functions work out of place, so the peak is taken again."""
     count = 0
-    products: list[tuple[ProductRecord, int]] = []  # each with the storage of its first result
+    matmuls: list[tuple[ProductRecord, int]] = []  # each with the storage of its first result
     spoiled: set[int] = set()
     results = []  # a storage that has gone may have left its key to another
 
@@ -47,10 +47,10 @@ def probe_kernels(
         if state and state != _random_state(meter.device):
             spoiled.update(_keys(first))  # skipping it would shift the draws of later calls
         sizes = [s.nbytes() for t in others if t.device == meter.device for s in storages_of(t)]
-        product = ProductRecord(
+        matmul = ProductRecord(
             label=name, output=None, other_bytes=sum(map(meter.block_size, sizes)), ms=milliseconds
         )
-        products.append((product, _keys(first)[0]))
+        matmuls.append((matmul, _keys(first)[0]))
         results.append(weakref.ref(first.untyped_storage()))
         return result
 
@@ -61,14 +61,14 @@ def probe_kernels(
         meter.mark()
         trial.find_outputs()
         outputs = [_keys(output) for output in trial.outputs]
-        for (product, key), reference in zip(products, results, strict=True):
+        for (matmul, key), reference in zip(matmuls, results, strict=True):
             if key not in spoiled and reference() is not None and [key] in outputs:
-                product["output"] = outputs.index([key])
+                matmul["output"] = outputs.index([key])
     peak = readings[1].requested_peak - readings[0].requested
     return KernelsRecord(
         count=count,
         extra_bytes=max(peak - plain_peak, 0),
-        products=[product for product, _ in products],
+        products=[matmul for matmul, _ in matmuls],
     )
 
 

@@ -171,7 +171,8 @@ class _Probe:
         self._open.freed = self._releasable(n for n in saved if not self._savers_left[n])
         if node in self._recomputing:
             self._recomputing.remove(node)
-            self._open.freed += [CLOSURE] * (not self._recomputing)
+            if not self._recomputing:
+                self._open.freed.append(CLOSURE)
 
     def _on_direct(self, operand: int, gradient: Tensor) -> None:
         """It is kept until the end, so that the meter shows no free of it."""
