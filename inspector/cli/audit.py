@@ -17,7 +17,7 @@ from inspector.results.sizes import format_size, parse_size
 
 @dataclass
 class _AuditOptions(options.TargetOptions):
-    """It takes these only to say why it cannot use them."""
+    """The target's options, with those hidden that an audit takes only to refuse them."""
 
     compile: Annotated[bool, typer.Option("--compile", hidden=True)] = False
     gpu: Annotated[str | None, typer.Option(hidden=True)] = None

@@ -27,7 +27,7 @@ def screen_width() -> int:
 
 
 class Printer:
-    """Each result goes to the screen at once, or into the one JSON object that ends a command."""
+    """Prints each result at once, or collects it for the one JSON object that ends a command."""
 
     def __init__(self, as_json: bool) -> None:
         self.data: dict[str, Any] = {}
@@ -56,7 +56,7 @@ class Printer:
         self.say(f"Wrote {listed(texts, 'and')} to {folder}")
 
     def say(self, paragraph: str) -> None:
-        """It is not wrapped, so that a path stays whole."""
+        """Print a paragraph without wrapping it, so that a path stays whole."""
         try:
             typer.echo(self._gap + paragraph)
         except BrokenPipeError:  # as under `| head`, when files may still be to write
@@ -66,7 +66,7 @@ class Printer:
 
 @contextlib.contextmanager
 def printing(as_json: bool) -> Iterator[Printer]:
-    """With `as_json`, stdout gets nothing else, whatever the user's model prints."""
+    """A command's printer. With `as_json`, all else that is printed goes to stderr."""
     printer = Printer(as_json)
     try:
         with contextlib.ExitStack() as stack:
@@ -83,7 +83,7 @@ def printing(as_json: bool) -> Iterator[Printer]:
 
 
 def fail(*reasons: str) -> NoReturn:
-    """For a check that the user asked for."""
+    """Exit with status 1, because a check that the user asked for has failed."""
     typer.echo("\n".join(f"failed: {reason}" for reason in reasons), err=True)
     raise typer.Exit(1)
 

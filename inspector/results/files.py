@@ -26,12 +26,12 @@ courier: Callable[[Writer, dict[Path, bytes]], None] | None = None
 
 
 def write_files(texts: Mapping[Path, Text]) -> None:
-    """No file is replaced until all have been written. A long text can come in parts."""
+    """Write all these files, or replace none. A long text can come in parts."""
     write_with(replace_files, texts)
 
 
 def write_with(writer: Writer, texts: Mapping[Path, Text]) -> None:
-    """In the user's real folders, also from inside a sandbox."""
+    """Let `writer` write these files in the user's real folders, also from inside a sandbox."""
     if courier:
         courier(writer, {path: b"".join(_parts(text)) for path, text in texts.items()})
     else:
@@ -66,7 +66,7 @@ def replace_files(texts: Mapping[Path, Text]) -> None:
 
 @contextlib.contextmanager
 def redirected(descriptor: int, target: int) -> Iterator[None]:
-    """For what extensions and child processes print, which `redirect_stdout` does not reach."""
+    """Redirect a descriptor, for what extensions and children print past `redirect_stdout`."""
     stream = sys.stdout if descriptor == STDOUT else sys.stderr
     stream.flush()
     original = os.dup(descriptor)
@@ -80,20 +80,20 @@ def redirected(descriptor: int, target: int) -> Iterator[None]:
 
 
 def check_page(path: Path | None) -> None:
-    """So that a slip of the hand does not put a report in a profile's place."""
+    """Refuse a path that is no HTML file's, lest a report take a profile's place by a slip."""
     if path is not None and (path.suffix.lower() not in (".html", ".htm") or path.is_dir()):
         raise InspectorError(f"Cannot write a report to {path}. Name a file that ends in .html.")
 
 
 def check_writable(folder: Path) -> None:
-    """Before work that takes long. The folder need not exist yet."""
+    """Refuse a folder that cannot be written, before long work. It need not exist yet."""
     existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InspectorError(f"Cannot write in {folder}. Choose a folder that you can write to.")
 
 
 def append_text(path: Path, text: str) -> None:
-    """The text is on the disk when this returns. A crash can leave only a beginning of it."""
+    """Append a text, and wait until it is on the disk. A crash can leave a beginning of it."""
     write_with(_append_to_files, {path: text})
 
 
@@ -140,7 +140,7 @@ def _as_text(cell: Any) -> str:
 
 
 def guarded(text: str) -> str:
-    """The apostrophe is how spreadsheets mark text that would otherwise be run as a formula."""
+    """A cell's text, with an apostrophe first if a spreadsheet would run it as a formula."""
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
 
@@ -150,6 +150,6 @@ def unguarded(text: str) -> str:
 
 @contextlib.contextmanager
 def without_stderr() -> Iterator[None]:
-    """Also for what C++ writes."""
+    """Discard all that is written to stderr in the block, by C++ too."""
     with open(os.devnull, "wb") as nowhere, redirected(STDERR, nowhere.fileno()):
         yield

@@ -185,7 +185,7 @@ class Graph:
         self.notices[notice(code, **fields)] = None
 
     def note_unrun_hook(self, which: str) -> None:
-        """Only the first is named: a model that has one often has hundreds."""
+        """Note the first gradient hook only, since a model that has one often has hundreds."""
         if not any(each.code == "gradient_hooks" for each in self.notices):
             self.note("gradient_hooks", hook=which)
 

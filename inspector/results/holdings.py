@@ -11,12 +11,12 @@ _CONTAINERS = ("ModuleList", "ModuleDict")
 
 
 def held_tensors(document: ProfileDocument) -> list[SavedRow]:
-    """In execution order. What no node keeps, such as the loss or a cache, has no `saved_by`."""
+    """The held tensors in execution order. The loss, a cache and the like have no `saved_by`."""
     return _held(document["nodes"], document["saved"])
 
 
 def held_by_module(nodes: list[NodeRow], saved: list[SavedRow]) -> collections.Counter[str]:
-    """Children included. A compiled node's tensors belong to the modules inside it."""
+    """Held bytes by module, children included, also for the modules inside compiled code."""
     sizes: collections.Counter[str] = collections.Counter()
     for row in _held(nodes, saved):
         sizes.update(dict.fromkeys(lineage(row["module"] or ""), row["bytes"]))
@@ -24,7 +24,7 @@ def held_by_module(nodes: list[NodeRow], saved: list[SavedRow]) -> collections.C
 
 
 def holds_by_calls(row: ModuleRow) -> bool:
-    """A container that is never called only repeats the total of its children."""
+    """Whether a module holds bytes and is called. A container only repeats its children."""
     is_called = row["type"] not in _CONTAINERS if row["calls"] is None else row["calls"] > 0
     return is_called and bool(row["mem_held"])
 

@@ -221,7 +221,7 @@ SENTENCES = {
 
 
 class Notice(NamedTuple):
-    """Made by `notice`. Equal ones hash alike, so a dict of them is an ordered set."""
+    """A code with its fields and sentence. It is hashable, so a dict of them is an ordered set."""
 
     code: str
     fields: tuple[tuple[str, Any], ...]
@@ -238,7 +238,7 @@ def texts(notices: Iterable[Notice]) -> list[str]:
 
 
 def add_notices(document: Any, notices: Iterable[Notice]) -> None:
-    """A file keeps each sentence too, so that it reads the same in every later release."""
+    """Add notices to a document, with their sentences, so later releases show the same."""
     for code, fields, text in notices:
         document["notices"] = [*document["notices"], text]
         record = {"code": code, "fields": dict(fields), "text": text}

@@ -34,7 +34,7 @@ def device_text(environment: Environment) -> str:
 
 
 def rank_text(environment: Environment) -> str:
-    """To follow `device_text`."""
+    """Which rank it is, as words to follow `device_text`."""
     if "ranks" not in environment:
         return ""
     played = "played as " if environment.get("played") else ""
@@ -42,13 +42,13 @@ def rank_text(environment: Environment) -> str:
 
 
 def origin_text(environments: Iterable[Environment]) -> str:
-    """For a result whose heading does not say. Older files may not know."""
+    """A sentence on where results were measured, or nothing if they do not say."""
     devices = dict.fromkeys(device_text(each) for each in environments if each)
     return f"Measured on {' and on '.join(devices)}." if devices else ""
 
 
 def capacity_text(document: ProfileDocument) -> str:
-    """An inspection runs one call at a time, so it succeeds where the step would not."""
+    """A warning if the step would not fit the GPU, though its calls did, one at a time."""
     environment = document["environment"]
     total, context = (environment.get(f"gpu_{part}_bytes") for part in ("total", "context"))
     needed = document["resident_bytes"] + document["peak_bytes"]
@@ -61,7 +61,7 @@ def capacity_text(document: ProfileDocument) -> str:
 
 
 def cpu_notices(environment: Environment, allocating_ops: Iterable[str | None]) -> list[Notice]:
-    """People measure on a CPU to learn about a GPU, and these ops are where the two differ most."""
+    """A notice of the ops for which a CPU's figures say least about a GPU's."""
     names = {op for op in allocating_ops if op}
     kinds = [kind for kind in ("dropout", "attention") if any(kind in name for name in names)]
     if environment["device"] != "cpu" or not kinds:

@@ -64,7 +64,7 @@ def rank_row(document: schema.RunDocument) -> schema.RankRow:
 
 
 def worst_rank(rows: Iterable[schema.RankRow]) -> int:
-    """One that ran out of memory, or else the first with the highest peak."""
+    """A rank that ran out of memory, or else the first with the highest peak."""
     worst = max(rows, key=lambda r: (r["ending"] == "out_of_memory", r["peak_bytes"], -r["rank"]))
     return worst["rank"]
 
@@ -79,7 +79,7 @@ def with_ranks(document: schema.RunDocument, rows: list[schema.RankRow]) -> sche
 
 
 def runs_of(numbers: Iterable[int]) -> str:
-    """Such as "0-2, 5"."""
+    """Numbers as ranges, such as "0-2, 5"."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and runs[-1][-1] == number - 1:

@@ -150,7 +150,10 @@ class KernelsRecord(TypedDict):
 
 
 class CallRecord(TypedDict):
-    """In arguments, {"tensor": i} is operand i, and {"object": type} what JSON cannot hold."""
+    """A distinct call.
+
+    In its arguments, {"tensor": i} is operand i, and {"object": type} is what JSON cannot hold.
+    """
 
     op: str
     is_torch_function: bool  # not a region, nor a custom operator
@@ -179,7 +182,7 @@ UNSORTED: Any = "backward"
 
 
 class NodeRecord(TypedDict):
-    """Its forward and backward are stages of actions. A call has the same stages at any size."""
+    """A node's forward and backward as stages of actions, the same stages at any size."""
 
     call: NonNegativeInt
     operands: list[ValueRecord]
@@ -315,7 +318,7 @@ class Event(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The kinds nest in this order, and modules in each other. An update has no micro-batch."""
+    """A stretch of a trace. The kinds nest in this order; an update has no micro-batch."""
 
     kind: Literal["step", "micro_batch", "phase", "module", "call"]
     name: str | None  # of a call, its op; None between calls

@@ -27,7 +27,7 @@ CATEGORIES: tuple[Category, ...] = get_args(Category)
 
 
 class Trace:
-    """Time is counted in events. 0 is the start, and n is just after the n-th of `events`."""
+    """Memory over time, counted in events: 0 is the start, and n is just after the n-th."""
 
     def __init__(self, record: TraceRecord) -> None:
         self.storages, self.events = record["storages"], record["events"]
@@ -59,7 +59,7 @@ class Trace:
 
     @functools.cached_property
     def new(self) -> NDArray[np.int64]:
-        """Without what was there before the step."""
+        """The bytes alive at each time, without what was there before the step."""
         return self.levels(number for number, time in enumerate(self.allocated_at) if time)
 
     @functools.cached_property
@@ -109,11 +109,11 @@ class Trace:
         return steps
 
     def step_at(self, time: int) -> int:
-        """Numbered from 1."""
+        """The step that a time lies in, numbered from 1."""
         return self._span_steps[self.events[time - 1].span] if time else 1
 
     def step_rows(self) -> list[StepRow]:
-        """Of the steps that reach their optimizer phase."""
+        """A row for each step that reaches its optimizer phase."""
         rows = []
         for step, group in itertools.groupby(range(1, self.end), self.step_at):
             times = list(group)
@@ -183,13 +183,13 @@ class TraceBuilder:
         self._linked: dict[Hashable, int] = {}  # the first span of each call
 
     def begin_step(self, step: int) -> None:
-        """For a caller that knows its steps. Otherwise one begins after each optimizer phase."""
+        """Begin a step explicitly. Without this, one begins after each optimizer phase."""
         if step != self._step:
             self._step, self._micro_batch, self._call = step, 0, None
         self._counts_steps = False
 
     def enter(self, call: Hashable, where: EventRow) -> None:
-        """The next events belong to this call. `call` tells it from an equal one just before."""
+        """Begin the call of the next events. `call` tells it from an equal one just before."""
         if self._open and call == self._call:
             return
         phase, module = where["phase"], where["module"]
@@ -212,7 +212,7 @@ class TraceBuilder:
         self._begin("call", where["op"], where["source"])
 
     def link(self, reads: Iterable[int], has_gradient: bool, forward: Hashable = None) -> None:
-        """For the call that was entered last. `forward` is the call whose backward it is."""
+        """Note what the latest call reads. `forward` is the call whose backward it is."""
         if self._call not in self._linked:
             span = self._linked[self._call] = self._open[-1][1]
             link = Link(span, tuple(dict.fromkeys(reads)), has_gradient, self._linked.get(forward))

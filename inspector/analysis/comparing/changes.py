@@ -100,7 +100,7 @@ def _module_rows(
 def _own_changes(
     pairs: list[Pair], names: Mapping[str, str]
 ) -> tuple[collections.Counter[str | None], collections.Counter[str | None]]:
-    """Of the removed modules, and of the later ones. A tensor that only moved is no change."""
+    """Each removed and each later module's own change. A tensor that only moved is none."""
     removed: collections.Counter[str | None] = collections.Counter()
     later: collections.Counter[str | None] = collections.Counter()
     for old, new in pairs:

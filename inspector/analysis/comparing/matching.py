@@ -40,7 +40,7 @@ _NEW_HOMES: list[_Key] = [
 
 
 def match_modules(before: list[Module], after: list[Module]) -> dict[str, str]:
-    """From an earlier name to the later one. A layer put into a list renumbers those after it."""
+    """Map each earlier module's name to its later one, which an inserted layer renumbers."""
     old_children, new_children = _children(before), _children(after)
     matches, waiting = {"": ""}, [""]
     while waiting:
@@ -67,7 +67,7 @@ def _numbered(children: Mapping[str, Module]) -> list[Module]:
 
 
 def _aligned(old: list[Module], new: list[Module]) -> list[tuple[Module, Module]]:
-    """Equal ends pair up. Between them, the best of a few alignments; by position in a tie."""
+    """Pair two lists' layers: equal ends first, then the best alignment, or by position."""
     start = _equal_run(old, new)
     end = _equal_run(old[start:][::-1], new[start:][::-1])
     middles = old[start : len(old) - end], new[start : len(new) - end]
@@ -103,7 +103,7 @@ def match_tensors(
     modules: Mapping[str, str],
     by_line: bool = False,
 ) -> list[Pair]:
-    """A pair is made by the same operation in the same module. Equal tensors pair up first.
+    """Pair the tensors that the same operation makes in the same module, equal ones first.
 
     What is then left in modules without a match, which were perhaps renamed or wrapped, pairs up
     by its line or by the end of its module's name.
@@ -115,7 +115,7 @@ def match_tensors(
         return None if by_line else (row["op"], bool(row["saved_by"]))
 
     def pair_up(old_home: _Key, new_home: _Key, likeness: _Key) -> None:
-        """A home of None matches nothing."""
+        """Pair the tensors whose home and likeness agree. A home of None matches nothing."""
         waiting: dict[Hashable, collections.deque[int]] = collections.defaultdict(collections.deque)
         for index, row in old.items():
             if (home := old_home(row)) is not None:

@@ -16,7 +16,7 @@ _Key = tuple[str, str | None, str | None, str]  # category, owner, op and perhap
 def peak_changes(
     before: Side, after: Side, names: Mapping[str, str], by_line: bool = False
 ) -> list[PeakChangeRow]:
-    """With `by_line`, lines stand in for the owners that a snapshot does not have."""
+    """A row per group of tensors at either peak. `by_line` is for snapshots, without owners."""
     if not (before.trace and after.trace):
         return []
 

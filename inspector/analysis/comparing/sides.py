@@ -24,7 +24,7 @@ class Module(NamedTuple):
 
     @property
     def look(self) -> Hashable:
-        """Tells apart layers of one class."""
+        """What tells layers of one class apart."""
         return self[1:]
 
 
@@ -41,7 +41,7 @@ class Side(NamedTuple):
         return {each.name for each in self.modules if each.name.rpartition(".")[2] == _WRAPPED}
 
     def unwrapped(self) -> Side:
-        """With the names that its modules have without the compiler."""
+        """This side, with the names that its modules have without the compiler."""
         modules: dict[str, Module] = {}
         for module in self.modules:  # a wrapper comes first, and may hold the loss as well
             outer = modules.get(name := _plain_name(module.name), module)
@@ -50,7 +50,7 @@ class Side(NamedTuple):
         return self._replace(held=held, modules=list(modules.values()), rename=_plain_name)
 
     def without_modules(self) -> Side:
-        """To set beside a snapshot, which has none."""
+        """This side without modules, to set beside a snapshot, which has none."""
         return self._replace(held=[{**row, "module": ""} for row in self.held], modules=[])
 
 
@@ -71,7 +71,7 @@ def side_of(result: profile.Profile | run.Run) -> Side:
 
 
 def _side_of_run(document: RunDocument, trace: Trace) -> Side:
-    """Of several forward passes, the one that holds most counts. Backward frees what was saved."""
+    """A run's side, from its forward that holds most. What backward frees counts as saved."""
     held, lacks_ops = [], is_from_snapshot(document["environment"])
     for number in max(trace.held_by_forwards(), key=trace.size_of, default=()):
         storage, made = trace.storages[number], trace.event_rows[trace.allocated_at[number]]

@@ -22,7 +22,7 @@ class Architecture(NamedTuple):
 
 
 def architecture_of(document: ProfileDocument) -> Architecture:
-    """A block is the innermost module call with an attention and, after it, an MLP."""
+    """Find a transformer's blocks: the innermost module calls with attention, then an MLP."""
     return _BlockFinder(document).read()
 
 

@@ -50,7 +50,7 @@ class Estimate:
 def estimate_by(
     by: str, estimates: Mapping[str, int], measured: Mapping[str, int], is_of_whole_step: bool
 ) -> Estimate:
-    """From both sizes of each part. A part that has no estimate is uncovered."""
+    """An estimate from each part's two sizes. A part that has no estimate is uncovered."""
     parts = [Part(by, n, estimates.get(n), measured.get(n, 0)) for n in {**estimates, **measured}]
     covered = sum(measured.get(name, 0) for name in estimates)
     return Estimate(sum(estimates.values()), covered, parts, is_of_whole_step)
@@ -59,7 +59,7 @@ def estimate_by(
 def measured_by_node(
     document: ProfileDocument, first: Collection[int] = ()
 ) -> collections.Counter[int]:
-    """Each saved activation goes to the earliest node that keeps it, among `first` if any does."""
+    """Saved bytes by the earliest node that keeps them, preferring the nodes in `first`."""
     indices = {row["node"]: index for index, row in enumerate(document["nodes"])}
     measured: collections.Counter[int] = collections.Counter()
     for row in document["saved"]:

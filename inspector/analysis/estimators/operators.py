@@ -54,7 +54,7 @@ def kept_by_node(graph: GraphRecord, device: str) -> dict[int, int]:
 
 
 def _leading_to_loss(graph: GraphRecord) -> list[int]:
-    """Any other node's history is dropped with its result."""
+    """The nodes that lead to the loss. Any other's history is dropped with its result."""
     wanted, found = {graph["loss"][1]}, []
     for index, node in reversed(list(enumerate(graph["nodes"]))):
         if any(slot is not None and slot in wanted for _, slot in node["outputs"]):
@@ -64,7 +64,7 @@ def _leading_to_loss(graph: GraphRecord) -> list[int]:
 
 
 def _activation_sizes(graph: GraphRecord) -> dict[int, int]:
-    """From the shapes of the tensors in each storage, since a formula may read no measurement."""
+    """Each storage's size from its tensors' shapes, as a formula may read no measurement."""
     sizes: dict[int, int] = {}
     for node in graph["nodes"]:
         call = graph["calls"][node["call"]]

@@ -53,7 +53,7 @@ class Symbol:
         return Symbol(shape, stride, dtype, self.device, self.requires_grad, object(), size)
 
     def copy(self, dtype: str | None = None) -> Symbol:
-        """As an elementwise result, whose dimensions lie in the order of this tensor's."""
+        """A copy like an elementwise result, whose dimensions lie in this tensor's order."""
         order = None if 0 in self._layout.order else self._layout
         dims = zip(self.shape, self.stride, self._layout.packed(order).stride, strict=True)
         # A dimension of one element that lay innermost stays there, which alignment checks see.
@@ -67,7 +67,7 @@ class Symbol:
         return self if self.is_contiguous else self.new()
 
     def needing_grad(self, *sources: Symbol | None) -> Symbol:
-        """This tensor, as computed from those."""
+        """This tensor, needing a gradient if any of its sources does."""
         needed = any(source and source.requires_grad for source in sources)
         return dataclasses.replace(self, requires_grad=needed)
 
@@ -78,7 +78,7 @@ class Symbol:
         return self.view([self.shape[dim] for dim in dims], [self.stride[dim] for dim in dims])
 
     def transposed(self) -> Symbol:
-        """With the last two dimensions swapped."""
+        """This tensor with the last two dimensions swapped."""
         return self.permute(*range(self.ndim - 2), -1, -2) if self.ndim > 1 else self
 
     def expand(self, shape: Sequence[int]) -> Symbol:

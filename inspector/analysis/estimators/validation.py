@@ -80,7 +80,7 @@ def _find(estimators: Any) -> dict[str, Estimator]:
 def _measured_steps(
     source: Any, values: Mapping[str, Any], notices: list[str]
 ) -> Iterator[tuple[_Point, MeasuredStep]]:
-    """One at a time: a sweep's profiles may not fit in memory together."""
+    """Each point with its step, one at a time, since they may not all fit in memory."""
     if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() != ".csv":
         document = document_of(load_profile(source))
         notices += [

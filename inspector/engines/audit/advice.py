@@ -77,7 +77,7 @@ def _block(function: str, arguments: Sequence[int] = ()) -> str:
 
 
 def unused(kept: KeptTensors, roles: list[str], positions: list[int]) -> Advice:
-    """For tensors that backward never reads. A pack hook gets them at the calls in `positions`."""
+    """Advice on tensors that backward never reads. `positions` are their pack hook's calls."""
     if kept.is_function:
         fact = f"Backward never reads the saved {_tensors(kept.tensors)}"
         return Advice(_sentence(fact, "leave it out of save_for_backward and ctx", kept))

@@ -8,7 +8,7 @@ from inspector.results.graph import Graph
 
 
 def dead_branches(graph: Graph) -> dict[int, int]:
-    """For each such node, a number that it shares with the rest of its branch."""
+    """For each node that never reaches the loss, a number that its whole branch shares."""
     slots = [{o.slot for o in node.outputs if o.slot is not None} for node in graph.nodes]
     for number, slot in enumerate(graph.slots):
         if slot.inside is not None:

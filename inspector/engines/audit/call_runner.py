@@ -29,7 +29,7 @@ class CallRunner:
 
     @functools.cached_property
     def flow(self) -> Flow:
-        """Of the operands, by position, in forward."""
+        """What forward does with the values of each operand, by position."""
         self._generators.restore()
         operands, positions = self.operands("valid"), range(len(self.job.call.operands))
         rehearsal = TaintPass({index: [operand_of(operands, index)] for index in positions})
@@ -42,7 +42,7 @@ class CallRunner:
         return rehearsal.flow
 
     def operands(self, kind: samples.Distribution, reseeded: int | None = None) -> Namespace:
-        """A live call keeps the model's own. Indices and masks keep their recorded values."""
+        """Operands with values of this kind. Live ones, indices and masks keep their own."""
         with neutral(self.job, self.device):
             operands = make_operands(self.job)
         for index in range(0 if self.job.live else len(self.job.call.operands)):
@@ -51,7 +51,7 @@ class CallRunner:
         return operands
 
     def fill(self, operands: Namespace, index: int, kind: samples.Distribution, seed: int) -> None:
-        """An operand that is not safe to change gets values like those it was measured on."""
+        """Give an operand new values: valid ones, if others are not safe for it."""
         tensor = operand_of(operands, index)
         if kind != "valid" and index not in self.flow.fixed:
             samples.fill(tensor, kind, seed)
@@ -76,7 +76,7 @@ class CallRunner:
 
 @contextlib.contextmanager
 def unless_it_fails() -> Iterator[None]:
-    """A call may refuse the values that it is tried on. The experiment then has no result."""
+    """End an experiment without a result if the call refuses the values that it is given."""
     try:
         yield
     except InspectorError:
@@ -86,6 +86,6 @@ def unless_it_fails() -> Iterator[None]:
 
 
 def operand_of(operands: Namespace, index: int) -> Tensor:
-    """For a view that is written to, its base."""
+    """An operand's tensor or, for a view that is written to, its base."""
     name = f"x{index}"
     return operands[f"{name}_base" if f"{name}_base" in operands else name]

@@ -34,7 +34,7 @@ class _Change(NamedTuple):
 
 
 class DependenceTest:
-    """Any doubt counts as dependence.
+    """Tests whether a call's gradients depend on a saved tensor. Any doubt counts as yes.
 
     One saved tensor's values can hide the dependence on another's, as a weight of zeros does. So
     there are two backgrounds: what forward saved, and random values in place of all of that.
@@ -59,7 +59,7 @@ class DependenceTest:
         )
 
     def group_of(self, local: int) -> frozenset[int]:
-        """A recurrent layer saves thousands of tensors in a few roles. Each role is tested once."""
+        """The locals tested together with this one. A recurrent layer has thousands alike."""
         self.flow()
         alike = self._alike.get(local, [])
         return frozenset(alike if len(alike) > _MAX_TESTED_SINGLY else [local])
@@ -92,7 +92,7 @@ class DependenceTest:
         return False
 
     def _changes_matter(self, group: frozenset[int]) -> bool:
-        """Mild changes come first, because most uses show with those."""
+        """Whether changing these tensors changes a gradient. Mild changes are tried first."""
         if any(self._differs(False, _Change(group, kind)) for kind in _MILD):
             return True
         scrambled = self._baseline(True)
@@ -129,7 +129,7 @@ class DependenceTest:
 
     @contextlib.contextmanager
     def _seeded(self) -> Iterator[tuple[Trial, Inventory]]:
-        """Forward has run, and backward is ready to."""
+        """A trial whose forward has run, and whose backward is ready to."""
         runner = self._runner
         if self._operands is None or any(operand.written for operand in runner.job.call.operands):
             self._operands = runner.operands("valid")
@@ -237,7 +237,7 @@ def _scramble(tensors: list[Tensor], local: int, stack: contextlib.ExitStack) ->
 
 @contextlib.contextmanager
 def _swapped(tensor: Tensor, other: Tensor) -> Iterator[None]:
-    """The tensor may be the model's own, so its memory is set aside and never written to."""
+    """Give a tensor other data for the block. Its own may be the model's, so is never written."""
     own = tensor.data
     try:
         tensor.data = other

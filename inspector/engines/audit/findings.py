@@ -157,7 +157,7 @@ class FindingSearch:
                     yield from self._by_route(equal) if len(equal) > 1 else ()
 
     def _can_be_shared(self, number: int) -> bool:
-        """Not if it changes once it has been saved, in forward or in backward."""
+        """Whether a storage stays unchanged once it is saved, in forward and in backward."""
         jobs, costs = self._measurement.recording.jobs, self._measurement.costs
         return all(index <= self._keeper(number) for index in self._writes.to(number)) and not any(
             self._listener.may_overwrite(jobs[self._graph.nodes[index].call], costs[index], local)
@@ -165,7 +165,7 @@ class FindingSearch:
         )
 
     def _by_route(self, numbers: list[int]) -> list[list[int]]:
-        """One with no gradient can be had from any of the others."""
+        """Group storages by their gradients' route. Those with none join the first group."""
         routes = collections.defaultdict(list)
         for number in numbers:
             routes[self._lineage.route(number)].append(number)
@@ -239,7 +239,7 @@ class FindingSearch:
             yield self._row("wide_mask", self._claim(numbers) - narrow, index, fix)
 
     def _size_as_bool(self, number: int, takes_bool: bool) -> int:
-        """If it was made from a boolean tensor, that one would be saved in its place."""
+        """What a mask would take as bool. A boolean source would be saved in its place."""
         values = self._saved_values[number]
         assert values
         size = self._size(number) // values.itemsize

@@ -20,7 +20,7 @@ Use = Literal["shape", "data", "index", "number", "unknown"]
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
-    """Whole names, with or without the underscores and the suffixes of their variants."""
+    """A pattern for these whole names, with the prefixes and suffixes of their variants."""
     names = "|".join(patterns.split())
     return re.compile(rf"_*(native_|cudnn_|mkldnn_)?({names})(_forward|_backward)?(_data)?_*")
 

@@ -87,7 +87,7 @@ class Lineage:
         return next((local for local, storage in bound.items() if storage == state.storage), None)
 
     def _probe(self, state: StorageState) -> StorageProbe | None:
-        """None if the call cannot be run on other operands."""
+        """The probe of the call that left this state, if it can run on other operands."""
         local = self._local_of(state)
         if state.node is None or local is None:
             return None
@@ -108,11 +108,11 @@ class Lineage:
         return [each for position in probe.reads for each in self._operands[state.node][position]]
 
     def origin(self, storage: int) -> Hashable:
-        """Two storages with equal bytes and equal origins are equal for any data."""
+        """A key for where the values come from. With equal bytes, it proves two storages equal."""
         return self._origin(self._latest[storage], _DEEPEST)[0]
 
     def _origin(self, state: StorageState, depth: int) -> tuple[Hashable, str | None]:
-        """With a type that holds its values exactly."""
+        """A state's origin, and a dtype that holds its values exactly."""
         dtype = self._graph.storages[state.storage].dtype
         probe = self._probe(state) if depth else None
         if probe is None or state.node is None:
@@ -134,7 +134,7 @@ class Lineage:
         return ("part", original, node.operands[position].offset, layout.shape, layout.order), exact
 
     def route(self, storage: int) -> Hashable:
-        """Equal if two tensors' gradients go the same way. None if it has no gradient."""
+        """A key for the way that a storage's gradient goes, or None if it has no gradient."""
         state = self._latest[storage]
         for _ in range(_DEEPEST):
             if state.node is None or self._slots.get(state, 0) is None:

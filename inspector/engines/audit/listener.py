@@ -21,7 +21,7 @@ _SEALED = (*COMPILED_OPS, "script")  # each saved tensor would cost a run of the
 
 
 class AuditListener:
-    """It follows the recording, because a live call can be run only then."""
+    """Tests calls while the recording runs, because a live call can be run only then."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

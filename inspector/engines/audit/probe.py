@@ -21,7 +21,7 @@ _SMALLEST_LIVE_MASK = 256  # elements. Fewer have two values by accident too eas
 
 
 class StorageProbe:
-    """The operands have values of every size, so that no clamp or saturation passes unnoticed.
+    """Runs a call on values of every size, so that no clamp or saturation goes unnoticed.
 
     A call that refuses them gets the most cautious answer.
     """
@@ -89,7 +89,7 @@ class StorageProbe:
         return self._is_random(index) or (recorded is not None and len(recorded.unique()) > 2)
 
     def _count(self, few: Mapping[int, int], kind: samples.Distribution) -> int | None:
-        """Over several draws, because a result with two rows has two values in any one."""
+        """How many values it takes over several draws, as two rows have two in any one draw."""
         seen: set[complex] = set()
         with unless_it_fails():
             for draw in range(_DRAWS):
@@ -127,7 +127,7 @@ class StorageProbe:
 
 
 def live_masks(runner: CallRunner) -> set[int]:
-    """A live call has only its real operands. If those vary, two values are no accident."""
+    """A live call's two-valued locals, if its real operands vary enough to rule out chance."""
     assert runner.job.live
     lent = [operand.tensor for operand in runner.job.live.operands if operand.tensor is not None]
     floats = [t for t in lent if is_plain(t) and t.is_floating_point() and t.numel() > 2]

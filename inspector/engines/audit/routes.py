@@ -8,7 +8,7 @@ from inspector.results.graph import Graph
 
 
 class GradientRoutes:
-    """Results of equal calls on equal routes have one route, and a view has that of its base."""
+    """Numbers the gradients' routes. Equal calls on equal routes share one, as do views."""
 
     def __init__(self, graph: Graph) -> None:
         self._routes: dict[int, int] = {}  # by slot: the first slot with the same route

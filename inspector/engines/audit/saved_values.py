@@ -65,7 +65,7 @@ def whole_storage(tensor: Tensor) -> Tensor:
 
 
 def count_values(flat: Tensor) -> int:
-    """1, 2 or MANY. A sample settles nearly every case."""
+    """How many distinct values a tensor has: 1, 2 or MANY. A sample settles most cases."""
     for values in (_sample(flat), flat):
         first = values == values[0]
         second = values == values[first.view(torch.uint8).argmin()]
@@ -85,7 +85,7 @@ def _sample(flat: Tensor) -> Tensor:
 
 
 def _fingerprint(flat: Tensor) -> tuple[object, ...]:
-    """Cheap, and no proof: equal storages must also be shown to have one origin."""
+    """A cheap key for the values. It is no proof: the storages must also have one origin."""
     raw = flat.view(torch.uint8)
     words = raw[: len(raw) // 8 * 8].view(torch.int64)
     return flat.dtype, len(flat), int(words.sum()), hash(tuple(_sample(words).tolist()))

@@ -49,7 +49,7 @@ _NOT_AT_RISK = "which may not be safe on made-up values"
 
 
 class UntestableError(Exception):
-    """The message says why, as the end of a sentence about the call."""
+    """A call cannot be tested. The message says why, as the end of a sentence about it."""
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Flow:
 
     @property
     def fixed(self) -> set[int]:
-        """Those that no experiment may change."""
+        """The tensors that no experiment may change."""
         return {*self.indices, *self.numbers, *self.unknown}
 
 
@@ -82,7 +82,7 @@ class TaintPass:
 
     @contextlib.contextmanager
     def watching(self, nodes: Iterable[GradFn] = ()) -> Iterator[None]:
-        """Raises `UntestableError` for code that could get at any tensor without being seen.
+        """Follow the block's kernels. Code that could reach tensors unseen is `UntestableError`.
 
         `nodes` are the autograd nodes that the block will run.
         """
@@ -122,7 +122,7 @@ class TaintPass:
 
     @contextlib.contextmanager
     def _accounting(self) -> Iterator[None]:
-        """For our own work, and for a call whose operands are all known."""
+        """Suspend the watch on Python, for our own work or a call whose operands are known."""
         self._accounted += 1
         try:
             yield
@@ -153,7 +153,7 @@ class TaintPass:
             return result
 
     def _note_uses(self, op: Any, operands: dict[str, list[Tensor]]) -> frozenset[int]:
-        """Gives the sources of the kernel's results."""
+        """Note how a kernel uses its operands, and return the sources of its results."""
         flow, read = self.flow, set[int]()
         # For a sparse tensor or a subclass, other kernels run than the one that is named.
         are_plain = all(map(is_plain, itertools.chain(*operands.values())))
@@ -174,7 +174,7 @@ class TaintPass:
         return frozenset(read)
 
     def _on_function(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        """An extension's operator may be composite, and is then no kernel."""
+        """Run a torch call. An extension's operator is noted here, as it may be no kernel."""
         name = operator_name(func)
         self._functions += 1
         try:
@@ -188,7 +188,7 @@ class TaintPass:
             self._functions -= 1
 
     def _on_python(self, frame: FrameType, event: str, function: Any) -> None:
-        """No mode sees a call of an extension's plain function."""
+        """The profile hook, which sees an extension's plain functions as no mode does."""
         if self._accounted:
             return
         if event == "call" and is_compiled_call(frame.f_code):
@@ -221,7 +221,7 @@ def _name_of(op: Any) -> str:
 
 
 def _module_of(function: Any) -> str:
-    """A native method belongs to the class that defines it."""
+    """A native function's module. For a method, that of the class which defines it."""
     owner = function.__self__
     classes = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
     native = (c.__module__ for c in reversed(classes) if function.__name__ in vars(c))

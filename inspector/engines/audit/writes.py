@@ -28,7 +28,7 @@ class Writes:
         return self._writers.get(storage, [])
 
     def views_can_be_cloned(self, storage: int) -> bool:
-        """A clone neither sees a later write to the storage, nor passes its own on."""
+        """Whether clones can replace the views. A clone shares no later write with its base."""
         since = self._first_part.get(storage, 0)
         return storage not in self._strided and all(index < since for index in self.to(storage))
 

@@ -54,7 +54,7 @@ class Measurement:
         return by_place(self.recording.graph, {i: r for i, r in enumerate(reasons) if r})
 
     def notices(self) -> list[Notice]:
-        """Complete once the guard has put everything back."""
+        """The measurement's notices, which are complete once the guard has put everything back."""
         shapes = [str(tuple(tensor.shape)) for tensor in self.guard.overwritten[:1]]
         return [*(notice("unseen_write", shape=s) for s in shapes), *self.recording.graph.notices]
 
@@ -79,7 +79,7 @@ def measured(
     progress: Progress,
     listener: RecordingListener | None = None,
 ) -> Iterator[Measurement]:
-    """The block may run more of the model. When it ends, everything is as it was."""
+    """Record and measure a step. The block may run the model; then all is as it was."""
     with _controlled(meter.device), Guard(meter.device) as guard:
         guard.protect_module(step.model)
         if isinstance(step.loss, torch.nn.Module):
@@ -109,7 +109,7 @@ def _record_and_measure(
     progress: Progress,
     listener: RecordingListener | None,
 ) -> Measurement:
-    """A call that fails on made-up operands gets its real ones, in a second recording."""
+    """Record and measure, and once more with real operands if a call fails on made-up ones."""
     trimmer, imported = Trimmer(), len(sys.modules)
     live_targets: set[Target] = set()
 

@@ -96,7 +96,7 @@ def module_rows(
     opened: set[str],
     timing: bool,
 ) -> list[ModuleRow]:
-    """`opened` are the sealed modules whose held bytes all have a known origin."""
+    """A row per module. `opened` are the sealed ones whose held bytes all have an origin."""
     held, closed = held_by_module(nodes, saved), graph.sealed_modules - opened
     members = collections.defaultdict(list)
     for node in nodes:

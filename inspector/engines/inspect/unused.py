@@ -45,7 +45,7 @@ def unused_notices(graph: Graph, model: torch.nn.Module) -> list[Notice]:
 
 
 def _named(found: set[int], weights: dict[int, Storage]) -> str:
-    """By the outermost modules that hold no other parameters, the largest first."""
+    """These weights' names, as the outermost modules with no others, the largest first."""
     names = {number: lineage(storage.name or "") for number, storage in weights.items()}
     shared = {"", *(name for number in weights.keys() - found for name in names[number])}
     sizes: collections.Counter[str] = collections.Counter()

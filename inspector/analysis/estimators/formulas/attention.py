@@ -44,7 +44,7 @@ def _attend(
     result: Symbol,
     grouped: bool = False,
 ) -> _Keeping:
-    """`result` is the output that a fused kernel would have."""
+    """What attention's kernel keeps. `result` is the output that a fused kernel would have."""
     if mask and mask.dtype == "bool":
         mask = mask.copy(q.dtype)
     kernel = op.attention_kernel if q.on_cuda else _kernel_on_cpu(op, q, k, v, mask, dropout_p)
@@ -77,7 +77,7 @@ def _attend(
 
 
 def _aligned(mask: Symbol) -> Symbol:
-    """The efficient kernel pads a copy of any other mask, and only then broadcasts it."""
+    """The mask that the efficient kernel broadcasts: a padded copy, unless it is aligned."""
     *outer, last = mask.stride
     if last == 1 and not any(step % _ALIGNMENT for step in outer):
         return mask
@@ -114,7 +114,7 @@ def _softmax_and_dropout(weights: Symbol, dropout_p: float) -> _Keeping:
 
 
 def _for_each_head(padding: Symbol, heads: int, dtype: str) -> Symbol:
-    """A mask of the keys is repeated, unless a view will do."""
+    """A mask of the keys for each head: a view if that will do, or else a copy."""
     padding = padding.copy(dtype) if padding.dtype == "bool" else padding
     (batch, keys), (outer, inner) = padding.shape, padding.stride
     return padding.view((batch, heads, 1, keys), (outer, 0, keys * inner, inner)).merged(0, 2)

@@ -16,7 +16,7 @@ from inspector.analysis.estimators.symbols import Symbol
     "pixel_shuffle as_strided view_as_real view_as_complex"
 )
 def linear_map(op: Op, *_: Any, **__: Any) -> Kept:
-    """The derivative is a constant."""
+    """Nothing is kept, since the derivative is a constant."""
     return ()
 
 
@@ -40,7 +40,7 @@ def from_either(op: Op, input: Symbol, *_: Any, **__: Any) -> Kept:
 
 @formula("norm linalg_vector_norm")
 def vector_norm(op: Op, input: Symbol, *_: Any, **__: Any) -> Kept:
-    """CUDA's autocast asks the kernel for a wider result, and does not convert the input."""
+    """Input and result. CUDA's autocast widens the kernel's result, and not the input."""
     return input if input.on_cuda else op.lifted(input), op.result
 
 
@@ -75,7 +75,7 @@ def quotient(op: Op, input: Symbol | float, other: Symbol | float, **_: Any) -> 
 
 @formula("rdiv rtruediv")
 def number_over_tensor(op: Op, input: Symbol, other: float) -> Kept:
-    """Computed as the reciprocal times the number."""
+    """The reciprocal and the number, since torch computes it as their product."""
     return op.lifted(input).copy(), op.tensor(other)
 
 

@@ -10,7 +10,7 @@ from inspector.analysis.estimators.symbols import Symbol
 
 
 def dropout_mask(input: Symbol, in_place: bool = False) -> Symbol:
-    """Only CUDA's fused kernel has one byte an element. Otherwise it is the scaled noise."""
+    """Dropout's mask: one byte an element in CUDA's fused kernel, or else the scaled noise."""
     return input.new(dtype="bool" if input.on_cuda and not in_place else None)
 
 
@@ -121,7 +121,7 @@ def max_pool(op: Op, input: Symbol, *_: Any, **__: Any) -> Kept:
 
 @formula("avg_pool1d avg_pool2d avg_pool3d")
 def average_pool(op: Op, input: Symbol, *_: Any, **__: Any) -> Kept:
-    """Its backward is handed the input, for the shape."""
+    """The input is kept, since backward is handed it for its shape."""
     yield op.lifted(input)
 
 

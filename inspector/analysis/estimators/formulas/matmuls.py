@@ -16,7 +16,7 @@ def kept_by_product(left: Symbol, right: Symbol) -> Kept:
 
 
 def kept_by_matmul(left: Symbol, right: Symbol) -> Kept:
-    """It reshapes its factors for `mm` or `bmm`, and copies them if their strides are unfit."""
+    """The factors as reshaped for `mm` or `bmm`, which copies those with unfit strides."""
     if max(left.ndim, right.ndim) <= 2:
         return kept_by_product(left, right)
     stack, matrix = (left, right) if left.ndim >= right.ndim else (right.transposed(), left)
@@ -57,7 +57,7 @@ def addmm(op: Op, input: Symbol, *args: Symbol, **kwargs: Any) -> Kept:
 
 @formula("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 def convolution(op: Op, input: Symbol, weight: Symbol, *args: Any, **kwargs: Any) -> Kept:
-    """One backward serves both gradients, so it keeps both factors whichever is needed."""
+    """Both factors are kept if either gradient is needed, since one backward serves both."""
     if "same" in (*args, *kwargs.values()) and any(n % 2 == 0 for n in weight.shape[2:]):
         raise NotCoveredError  # an uneven padding may copy the input
     return op.cast(input), op.cast(weight)

@@ -25,21 +25,21 @@ class Op(NamedTuple):
     attention_kernel: str | None  # on CUDA
 
     def original(self, operand: Symbol) -> Symbol:
-        """An operand that the call overwrites has to be kept as a copy."""
+        """The operand before the call: a copy, if the call overwrites it."""
         overwritten = self.in_place and operand.storage == self.result.storage
         return operand.copy() if overwritten else operand
 
     def cast(self, operand: Symbol) -> Symbol:
-        """For an operator that autocast runs in the result's dtype."""
+        """The operand after autocast, for an operator that it runs in the result's dtype."""
         eligible = self.autocast and "float" in operand.dtype and operand.dtype != "float64"
         return operand.to(self.result.dtype) if eligible else operand
 
     def lifted(self, operand: Symbol) -> Symbol:
-        """For an operator that autocast, on some device, runs in float32."""
+        """The operand after autocast, for an operator that some device runs in float32."""
         return self.cast(operand) if self.result.dtype == "float32" else operand
 
     def tensor(self, operand: Symbol | float) -> Symbol:
-        """Torch wraps a Python number in a tensor of eight bytes, on the host."""
+        """The operand as a tensor. Torch wraps a Python number in eight bytes on the host."""
         if isinstance(operand, Symbol):
             return operand
         return Symbol((), (), "float64", "cpu", False, object(), 8)
@@ -49,7 +49,7 @@ FORMULAS: dict[str, Callable[..., Kept]] = {}
 
 
 def formula(names: str) -> Callable[[_Function], _Function]:
-    """The function takes an `Op` and the call's arguments, and gives what backward keeps."""
+    """Register a function that takes an `Op` and its arguments, and gives what backward keeps."""
 
     def register(function: _Function) -> _Function:
         FORMULAS.update(dict.fromkeys(names.split(), function))

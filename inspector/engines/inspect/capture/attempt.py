@@ -18,22 +18,22 @@ class Attempt:
     next: Attempt | None = None  # stays set if the model swallows the error
 
     def need_saved_tensors(self, *unused: object) -> NoReturn:
-        """The forward differentiates by itself."""
+        """Start over and keep saved tensors, because the forward differentiates by itself."""
         self.next = Attempt(False, self.finds_aliases, self.is_warm)
         raise StartOverError
 
     def need_steady_step(self) -> NoReturn:
-        """A forward that compiles keeps other tensors than the later ones, and for longer."""
+        """Start over once warm. A forward that compiles keeps other tensors, for longer."""
         self.next = Attempt(self.drops_saved, self.finds_aliases, is_warm=True)
         raise StartOverError
 
     def end_early(self) -> NoReturn:
-        """The rest of the forward is of no interest."""
+        """End the forward here, since the rest is of no interest."""
         self.next = self
         raise StartOverError
 
     def need_aliases(self) -> None:
-        """A custom Function ran without being seen."""
+        """Start over and look for aliases, because a custom Function ran without being seen."""
         if not self.finds_aliases:
             self.next = Attempt(self.drops_saved, True, self.is_warm)
             raise StartOverError

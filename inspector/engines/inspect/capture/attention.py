@@ -13,7 +13,7 @@ _ALIGNMENT = 16  # elements
 
 
 def attention_kernel(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """Call this while the call's contexts are still in force."""
+    """The kernel that torch picks for a call. The call's contexts must still be in force."""
     choose = _CHOICES.get(op)
     try:
         return choose(*args, **kwargs) if choose else None
@@ -55,7 +55,7 @@ def _of_multi_head(
     is_causal: bool,
     **options: Any,
 ) -> str | None:
-    """It passes its projections on, with its masks joined."""
+    """The kernel for the projections and the joined masks that this function passes on."""
     has_more_keys = bias_k is not None or add_zero_attn or options.get("static_k") is not None
     if need_weights or query.ndim != 3 or in_weight is None or has_more_keys:
         return None

@@ -207,7 +207,7 @@ class Builder:
         draft.saved = self._saves.take(draft.saver, draft.first_save)
 
     def _only_aliases_the_destination(self, draft: Draft, tensor: Tensor) -> bool:
-        """Views share a version, so in `y[0] = y[1]` the source seems to be written too."""
+        """Whether a tensor only seems written, as `y[1]` in `y[0] = y[1]`, by sharing a version."""
         destinations = draft.arguments.destinations()
         storages = {s for each in destinations for s in self._registry.known_storages(each)}
         is_destination = any(each is tensor for each in destinations)

@@ -66,7 +66,7 @@ class CachedCasts:
 
     @contextlib.contextmanager
     def cleared(self) -> Iterator[None]:
-        """The block has an empty cache. Later calls then find new casts, of the same weights."""
+        """Empty autocast's cache for the block. Later calls find new casts of the same weights."""
         pairs = [(weight, cast.dtype) for weight, cast in self._alive(self._by_slot)]
         torch.clear_autocast_cache()
         yield
@@ -81,7 +81,7 @@ class CachedCasts:
         return [(weight, cast) for weight, cast in found if weight is not None and cast is not None]
 
     def _unconnected(self, weights: list[Tensor], end: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """No autograd node leads to a cast in a dead branch, or in code without gradients."""
+        """The new casts that no autograd node leads to: in a dead branch, or without gradients."""
         dtype = torch.get_autocast_dtype(self._device.type)
         for weight in weights:
             cast = cached_copy(weight, dtype)

@@ -12,7 +12,7 @@ from inspector.runtime.interception.arguments import Arguments
 
 
 def describe_call(call: Call, arguments: Arguments) -> CallRecord:
-    """Call this while the call's contexts are still in force."""
+    """A call's record for the profile. The call's contexts must still be in force."""
     target = call.target
     positional, keywords = arguments.plain()
     devices = {output.layout.device.partition(":")[0] for output in call.outputs} & {"cpu", "cuda"}

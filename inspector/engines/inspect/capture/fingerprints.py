@@ -71,7 +71,7 @@ def fingerprint(root: Any, depth: int = _OBJECT_DEPTH) -> list[Any]:
 
 
 def _values(attributes: dict[str, Any]) -> list[Any]:
-    """Of small tensors that are neither weights nor buffers. NumPy can write to those unseen."""
+    """The values of small tensors in plain attributes, which NumPy can write to unseen."""
     plain = (t for t in attributes.values() if type(t) is Tensor and t.layout is torch.strided)
     small = (
         t for t in plain if t.is_cpu and not (t.is_nested or t.is_quantized) and t.numel() <= 64

@@ -46,7 +46,7 @@ def needs_real_weights(what: str) -> InspectorError:
 
 
 def _refuse_unless_dense(tensors: list[Tensor]) -> None:
-    """The size of a sparse tensor depends on its values, and a subclass hides its fake parts."""
+    """Refuse a sparse tensor, sized by its values, and a subclass, which hides fake parts."""
     for tensor in tensors:
         if (kind := layout_of(tensor).kind) not in ("dense", "special"):
             raise needs_real_weights(f"A {kind} tensor")
@@ -155,7 +155,7 @@ class MetaWeights:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Tensor:
-        """Some fake kernels accept less than the real ones. Ask the real one what it returns."""
+        """Ask the real kernel what a call returns, since some fake ones accept less."""
         arguments = Arguments(args, kwargs)
         layouts = tuple(map(layout_of, arguments.tensors))
         key = (target, arguments.positional, arguments.keywords, layouts)

@@ -39,7 +39,7 @@ class Modules:
             self._repeatability.note_inputs(inputs)
 
     def run(self, call: Function, args: Args, kwargs: Kwargs, inside_region: bool) -> Any:
-        """`args` begins with the module."""
+        """Call a module and record the call. `args` begins with the module."""
         name, given = self.names[id(args[0])], (*args[1:], *kwargs.values())
         judge = None if inside_region else self._repeatability
         with overrides_off():
@@ -79,7 +79,7 @@ class Modules:
 
     def _arguments(self, args: Args, given: Args) -> ArgumentsRecord:
         def storages(bare: Any) -> tuple[int, ...]:
-            """Without those that also come in another way."""
+            """These tensors' storages, without those that also come in another way."""
             others = self._storages([each for each in given if not any(each is b for b in bare)])
             return tuple(number for number in self._storages(bare) if number not in others)
 

@@ -131,7 +131,7 @@ class Recorder:
 
     @property
     def is_warming_up(self) -> bool:
-        """The forward goes on, so that all of it is compiled, and is then recorded again."""
+        """Whether this forward has compiled code. It then runs on, and is recorded again."""
         return not self.attempt.is_warm and compilation_count() != self._compilations
 
     def register(self, tensor: Tensor, kind: str, name: str | None = None) -> None:

@@ -28,7 +28,7 @@ class RegionLog:
         self.allocated: list[int] = []  # storages
 
     def note_module(self, name: str, depth: int) -> None:
-        """A module is entered, or makes a call, with `depth` modules running."""
+        """Note that a module is entered, or makes a call, with `depth` modules running."""
         if depth == self._module_depth:
             self._modules.add(name)
 
@@ -52,7 +52,7 @@ class RegionLog:
                 self.outsiders.setdefault(id(tensor), tensor)
 
     def note_write(self, tensors: list[Tensor]) -> None:
-        """The region must be replayed on the values that it was given."""
+        """Copy the operands that a write will change, since a replay needs their old values."""
         touched = {s for tensor in tensors for s in self._registry.known_storages(tensor)}
         for operand in self._operands:
             if (

@@ -80,7 +80,7 @@ class Registry:
         return index
 
     def note_origin(self, tensor: Tensor, find: FindOrigin) -> None:
-        """A storage gets no number by this, since it may be gone before its region ends."""
+        """Note how to find a storage's origin. It gets no number, as it may soon be gone."""
         for storage in storages_of(tensor):
             key = storage_key(storage)
             if key in self._alive:
@@ -92,7 +92,7 @@ class Registry:
         return self._references[index]()
 
     def renew_if_resized(self, tensor: Tensor) -> bool:
-        """`resize_` and `out=` put a new allocation behind the same storage object."""
+        """Forget a storage that `resize_` or `out=` has reallocated. True if there is one."""
         grew = False
         for part in parts_of(tensor):
             key = storage_key(part.untyped_storage())
@@ -146,7 +146,7 @@ class Registry:
         return len(self._graph.slots) - 1
 
     def note_owner(self, grad_fns: list[GradFn]) -> None:
-        """These autograd nodes belong to the node that is being added."""
+        """Mark these autograd nodes as those of the node that is being added."""
         for grad_fn in grad_fns:
             grad_fn.metadata.setdefault(_OWNER, len(self._graph.nodes))
 

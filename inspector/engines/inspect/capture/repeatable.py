@@ -40,7 +40,7 @@ class StateAtEntry(NamedTuple):
 
 
 class Repeatability:
-    """It holds no tensor whose lifetime is being recorded."""
+    """Judges whether module calls can be run again. It keeps no recorded tensor alive."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._modules = dict(model.named_modules())
@@ -88,7 +88,7 @@ class Repeatability:
         return entry.obstacle
 
     def changed_modules(self) -> set[str]:
-        """At the end of forward: those whose state changed, and all around them."""
+        """The modules whose state has changed by the end of forward, and all around them."""
         for name in self._modules:
             self._compare(name)
         for reference, marks, names in self._passed.values():
@@ -145,7 +145,7 @@ class Repeatability:
 
 
 def _has_aliases(module: torch.nn.Module, buffers: list[Tensor], written: list[Tensor]) -> bool:
-    """A recomputation runs on copies of the buffers, which would not be each other's views."""
+    """Whether a written buffer has a view, which a recomputation's copies would not have."""
     reached = list(buffers)
     for part in module.modules():
         reached += find_tensors(attributes_but_buffers(part))
@@ -158,7 +158,7 @@ def _settings() -> tuple[Any, ...]:
 
 
 def _shows_device(module: torch.nn.Module, arguments: Any) -> bool:
-    """Checkpoint does not look inside objects. Having no tensor at all is another obstacle."""
+    """Whether checkpoint, which looks inside no object, can tell the device or needs none."""
     bare = any(isinstance(item, Tensor) for item in contents(arguments, object_depth=0))
     return bare or not find_tensors(arguments) or next(module.parameters(), None) is not None
 

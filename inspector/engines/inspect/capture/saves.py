@@ -23,7 +23,7 @@ Examine = Callable[[int, Tensor], None]  # given the number of the storage
 
 @dataclass(slots=True)
 class Saver:
-    """A call. Its number is known only after those of the casts that it made."""
+    """A call that saves tensors. It gets its number only after the casts that it made."""
 
     node: int = -1
 
@@ -42,7 +42,7 @@ class _Dropped:
 
 
 class Saves:
-    """Dropping saved tensors keeps the recording forward as small as inference."""
+    """Notes what autograd saves, and drops it, so the recording is as small as inference."""
 
     def __init__(self, registry: Registry, attempt: Attempt, examine: Examine | None) -> None:
         self._registry = registry

@@ -41,7 +41,7 @@ class Snippet:
 def write_snippet(
     call: Call, examples: Sequence[Tensor | None], objects: Mapping[str, Any], shown: int
 ) -> Snippet:
-    """`examples` are the recorded operands, where their values say what a valid one is."""
+    """Code that repeats a call. `examples` are the operands whose values must stay valid."""
     statement = _statement(call)
     imports = ["import numpy", "import torch"] if "numpy.array(" in statement else ["import torch"]
     if call.target.path.startswith("F."):

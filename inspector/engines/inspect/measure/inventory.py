@@ -75,7 +75,7 @@ class LocalStorages:
         return number if number is not None and self.is_alive(number) else None
 
     def add_twin(self, tensor: Tensor, number: int) -> Callable[[], object]:
-        """The tensor has another storage over the same memory. Returns what undoes this."""
+        """Give this number to another storage over the same memory. Returns what undoes it."""
         key = storage_key_of(tensor)
         self._numbers[key] = number
         return functools.partial(self._numbers.pop, key, None)
@@ -88,7 +88,7 @@ class LocalStorages:
 
 
 class Inventory:
-    """Every trial of a job gives its locals the same numbers. Close it before the trial."""
+    """What a trial makes and keeps, numbered alike in each trial. Close it before the trial."""
 
     def __init__(self, job: NodeJob, device: torch.device) -> None:
         self._job = job
@@ -130,7 +130,7 @@ class Inventory:
             self.hook_only.remove(number)
 
     def still_saved(self) -> set[int]:
-        """Of the locals that the pack hook saw."""
+        """The locals that the pack hook saw, and that autograd still keeps."""
         return {number for number, aliases in self._aliases_of.items() if any(map(_lives, aliases))}
 
     def close(self) -> None:
@@ -160,7 +160,7 @@ class Inventory:
 
     @never_compiled
     def _alias(self, tensor: Tensor) -> Tensor:
-        """Saving an alias costs no memory, shows what is saved, and survives emptying `.data`."""
+        """An alias to save: it is free, shows what is saved, and survives emptying `.data`."""
         alias = tensor.detach()
         self._aliases.append(weakref.ref(alias))
         return alias

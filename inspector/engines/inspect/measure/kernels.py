@@ -24,7 +24,7 @@ _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 def probe_kernels(
     job: NodeJob, operands: Namespace, meter: Meter, plain_peak: int
 ) -> KernelsRecord:
-    """Under a dispatch mode some functions work out of place, so the peak is taken again."""
+    """Record a call's kernels, and its peak under a dispatch mode, where some copy more."""
     count = 0
     matmuls: list[tuple[ProductRecord, int]] = []  # each with the storage of its first result
     spoiled: set[int] = set()
@@ -77,5 +77,5 @@ def _keys(value: Any) -> list[int]:
 
 
 def _random_state(device: torch.device) -> list[int]:
-    """The CPU's fused attention has no dropout."""
+    """The state of CUDA's generator. The CPU's is not needed: its fused attention never draws."""
     return torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else []

@@ -55,7 +55,7 @@ def measure_memory(job: NodeJob, surroundings: BackwardContext, meter: Meter) ->
 
 
 def _changes_with_casts(job: NodeJob, cost: Cost, casts: frozenset[int], meter: Meter) -> Changes:
-    """Of a forward that makes its casts when it comes to them, as the model's did."""
+    """The changes of a forward that makes its casts on the way, as the model's did."""
     with meter.session() as readings, Trial(job, make_operands(job), casts).opened() as trial:
         meter.mark()
         trial.run()
@@ -175,7 +175,7 @@ class _Probe:
                 self._open.freed.append(CLOSURE)
 
     def _on_direct(self, operand: int, gradient: Tensor) -> None:
-        """It is kept until the end, so that the meter shows no free of it."""
+        """Note a gradient that goes straight to a leaf. It is kept, so the meter sees no free."""
         self._diverted.append(gradient)
         described = self._describe([(operand, gradient)])[0]._replace(is_direct=True)
         self._open.direct.append(described)
@@ -191,7 +191,7 @@ class _Probe:
         gradients[:] = [each if each is None else self._lend(each) for each in gradients]
 
     def _lend(self, tensor: Tensor) -> Tensor:
-        """Compiled code lets go of tensors as it runs, and the step may share those with it."""
+        """A watched twin of a tensor that compiled code may drop while the step shares it."""
         number = self._locals.find(tensor) if self._loans is not None else None
         if self._loans is None or number is None or not self._may_be_shared(number):
             return tensor
@@ -215,14 +215,14 @@ class _Probe:
             self._close_interval()
 
     def _settle_passed(self) -> None:
-        """Our hook kept them until their node ended. One that is still alive is shared."""
+        """Count as shared the passed gradients that outlive their node, and our hook's hold."""
         for number, interval in self._passed.items():
             if interval and self._locals.is_alive(number):
                 interval.returned.remove(number)
         self._passed = {}
 
     def _releasable(self, numbers: Iterable[int]) -> list[int]:
-        """Operands outlive the trial, so their release is inferred. All others are watched."""
+        """The operands among these, whose release is inferred since they outlive the trial."""
         operands = (n for n in numbers if self._locals.all[n].role == "operand")
         return [n for n in operands if n not in self._inventory.on_context]
 
@@ -261,7 +261,7 @@ class _Probe:
         self._open = _Interval()
 
     def cost(self, readings: list[Reading]) -> Cost:
-        """Call this once the trial is closed."""
+        """The call's cost, from the meter's readings. The trial must be closed."""
         storages = self._locals
         start, ran, seeded, forgot, abandoned = readings[:5]
         internal = [n for n in self._keeps if storages.all[n].role == "internal"]
@@ -322,7 +322,7 @@ class _Probe:
 
 
 def _changes(before: Reading, after: Reading, made: list[int], freed: list[int]) -> Changes:
-    """The meter's own, or else an order of these sizes that has the same peak and the same end."""
+    """The meter's changes, or else an order of these sizes with the same peak and end."""
     if after.changes is not None and len(after.changes) <= _MAX_CHANGES:
         return after.changes
     peak, net = after.requested_peak - before.requested, after.requested - before.requested

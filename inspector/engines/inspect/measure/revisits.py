@@ -94,5 +94,5 @@ class Revisits:
 
 
 def _outline(call: Call) -> tuple[object, ...]:
-    """A model with state that cannot be rewound may make another call the second time."""
+    """What tells whether a second forward made the same call. With state, it may not."""
     return call.target, call.operands, call.outputs, call.traits[:2]

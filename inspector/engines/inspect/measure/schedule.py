@@ -64,7 +64,7 @@ class Scheduler:
         return self._live[number]
 
     def measure_in(self, surroundings: BackwardContext, recording: Recording, job: NodeJob) -> Cost:
-        """The job is live."""
+        """Measure a live job in this backward context."""
         with contextlib.ExitStack() as stack:
             if job.live and job.live.has_function and not recording.graph.on_meta:
                 with neutral(job, self._meter.device), caveats.ignored():
@@ -150,7 +150,7 @@ class Scheduler:
 
 @contextlib.contextmanager
 def training_mode() -> Iterator[None]:
-    """Gradients are on, and backward stays on this thread.
+    """Switch gradients on for the block, and keep backward on this thread.
 
     Autograd numbers its nodes per thread, and a trial relies on their order. Leaving inference
     mode switches the engine's threads back on, so that has to come first.

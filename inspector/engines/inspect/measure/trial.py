@@ -41,7 +41,7 @@ def _compiled(source: str) -> types.CodeType:
 
 
 def is_made(operand: Operand, live: LiveOperand | None) -> bool:
-    """Whether the snippet makes this operand, or is lent the model's own."""
+    """Whether the snippet makes this operand, rather than being lent the model's own."""
     if live is None:
         return True
     dense = operand.layout.kind == "dense"
@@ -86,7 +86,7 @@ class _Seed(torch.autograd.Function):
 
 
 class Trial:
-    """Call `run`, then `seed`, `forget` and `backward`, inside `opened`."""
+    """One run of a snippet. Call `run`, then `seed`, `forget` and `backward`, inside `opened`."""
 
     def __init__(self, job: NodeJob, operands: Namespace, uncached: Container[int] = ()) -> None:
         """`uncached` are the casts among the operands that the call must make for itself."""
@@ -113,7 +113,7 @@ class Trial:
         self.first_grad_fn = next_sequence_number()
 
     def _fill_cache(self, uncached: Container[int]) -> None:
-        """Casts are nodes of their own, so the call must find them made."""
+        """Put the call's casts into autocast's cache, since they are nodes of their own."""
         assert self._job.live and self._job.live.casts is not None
         torch.clear_autocast_cache()
         for cast, weight in self._job.live.casts.items():
@@ -264,7 +264,7 @@ class Trial:
 
     @contextlib.contextmanager
     def _outside_autocast(self) -> Iterator[None]:
-        """Users call backward after autocast has ended, but a live call is measured inside it."""
+        """Leave the autocast that a live call is measured in, as users do before backward."""
         if not (self._job.live and has_open_block()):
             yield
         elif self._owns_cache:
@@ -281,7 +281,7 @@ class Trial:
 def _divert(
     accumulator: GradFn, index: int, report: Callable[[int, Tensor], None], gradients: Any
 ) -> tuple[None]:
-    """Being given `accumulator` keeps it alive, so that the nested backward uses the same."""
+    """Report a gradient and swallow it. `accumulator` is held for the nested backward to reuse."""
     if gradients[0] is not None:
         report(index, gradients[0])
     return (None,)
