@@ -48,7 +48,7 @@ def test_each_command_replaces_its_own_files_and_refuses_the_users(run):
 
 
 def test_stored_files_of_every_release_are_known():
-    stored = list(ROOT.glob("tests/data/*-v[0-9]*.json*"))
+    stored = [*ROOT.glob("tests/data/*-v[0-9]*.json"), *ROOT.glob("tests/data/*-v[0-9]*.json.gz")]
     assert len(stored) > 8 and [path.name for path in stored if not is_ours(path)] == []
 
 
