@@ -194,6 +194,21 @@ def test_a_block_that_would_differ_is_not_checkpointed(act):
     assert notice.text.startswith("Could not try checkpointing 1. ")
 
 
+def test_blocks_that_only_hold_layers_leave_the_other_remedies():
+    class Levels(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.levels = nn.ModuleList([nn.Module(), nn.Module()])
+            for level in self.levels:
+                level.layer = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.levels[1].layer(self.levels[0].layer(x))
+
+    structure = structure_of(Step(Levels(), (torch.ones(2, 4),)), CPU)
+    assert structure.is_float32 and not Checkpointing(BASE, structure).applies()
+
+
 def test_a_cache_that_the_caller_asks_for_rules_checkpointing_out():
     step = step_of(language_model("llama"))
     step.kwargs["use_cache"] = True

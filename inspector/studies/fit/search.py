@@ -55,7 +55,7 @@ class RemedySearch:
         if job.generate is None and self._structure.unrepeatable:
             (block, obstacle), *others = self._structure.unrepeatable.items()
             blocks = f"{block} and {len(others)} more" if others else block
-            reason = f"{block} {obstacle}, so it could give other results when it is run again."
+            reason = f"{block} {obstacle}, so it cannot safely be run again in backward."
             self._cannot_try(f"{Checkpointing.phrase} {blocks}", reason)
         self._applicable = [
             remedy for kind in all_kinds() if (remedy := kind(job, self._structure)).applies()

@@ -131,8 +131,11 @@ def _unrepeatable(step: Step, blocks: list[str], forward: Callable[[], Any]) -> 
         return result
 
     with contextlib.ExitStack() as stack, torch.no_grad():
-        for module in paths:
-            stack.enter_context(installed(_Observed(module, observe)))
+        for module, path in paths.items():
+            if getattr(module.forward, "__func__", None) is nn.Module.forward:
+                obstacles[path] = "has no forward"
+            else:
+                stack.enter_context(installed(_Observed(module, observe)))
         judge = Repeatability(step.model)
         judge.note_inputs((step.args, step.kwargs))
         forward()
