@@ -1,6 +1,6 @@
 """Edits of a live model as plain data, so that the same ones are applied and printed.
 
-`Call("inspector.remedies.checkpoint", ["h.0", "h.1"], {"offload": True})` is printed as
+`FunctionCall("inspector.remedies.checkpoint", ["h.0", "h.1"], {"offload": True})` prints as
 
     from inspector import remedies
     for module in map(model.get_submodule, [f'h.{i}' for i in range(2)]):
@@ -21,7 +21,7 @@ _LAST_NUMBER = re.compile(r"(.*?)([1-9][0-9]*|0)([^0-9]*)", re.DOTALL)
 _WIDTH = 100
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     """`function(module, *arguments, **keywords)`. A context manager that it returns undoes it."""
 
     function: str  # after the name of its Python module
@@ -73,7 +73,7 @@ class Assignment(NamedTuple):
         return f"{module}.{self.attribute} = {self.value!r}"
 
 
-ModelEdit = Call | MethodCall | Assignment
+ModelEdit = FunctionCall | MethodCall | Assignment
 
 
 @contextlib.contextmanager
@@ -87,7 +87,7 @@ def applied(model: Any, edits: Iterable[ModelEdit]) -> Iterator[None]:
 
 def printed(edits: Sequence[ModelEdit], wrap: bool = True) -> list[str]:
     """The lines that make these edits to a variable `model`, after the imports that they need."""
-    homes = (each.function.rpartition(".")[0] for each in edits if isinstance(each, Call))
+    homes = (each.function.rpartition(".")[0] for each in edits if isinstance(each, FunctionCall))
     lines = []
     for package, _, name in (home.rpartition(".") for home in dict.fromkeys(homes) if home):
         lines.append(f"from {package} import {name}" if package else f"import {name}")

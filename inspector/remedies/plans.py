@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
-from inspector.remedies.edits import Call, ModelEdit
+from inspector.remedies.edits import FunctionCall, ModelEdit
 from inspector.remedies.kinds.checkpointing import Checkpointing
 from inspector.remedies.kinds.chunked_loss import ChunkedLoss
 from inspector.results.schema import PlanDocument
@@ -28,7 +28,7 @@ def edits_of(plan: PlanDocument) -> Iterator[ModelEdit]:
     for path, found in segments.items():
         offloaded = [span for span, is_offloaded in found if is_offloaded]
         keywords, spans = {"offload": offloaded} if offloaded else {}, [span for span, _ in found]
-        yield Call("inspector.remedies.checkpoint_segments", [path], keywords, [spans])
+        yield FunctionCall("inspector.remedies.checkpoint_segments", [path], keywords, [spans])
     for (offload, keep), paths in modules.items():
         yield Checkpointing.call(paths, offload, keep)
     if chunk := plan["chunk"]:

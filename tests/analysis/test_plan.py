@@ -778,7 +778,7 @@ def test_the_command(run, tmp_path):
     plan = functools.partial(run, command="plan")
     target = f"{__name__}:three_blocks"
     status, out, _ = plan(target, "--budget", "1500KiB", "--verify", "--out", "plan.json")
-    peaks = next(line for line in out.splitlines() if line.startswith("peak")).split()
+    peaks = next(line for line in out.splitlines() if line.startswith("rise")).split()
     assert status == 0 and peaks[1:3] == peaks[3:5] and "recompute(model.get_submodule" in out
     check(inspector.load(tmp_path / "plan.json"), three_blocks, 1500 * 1024)
 

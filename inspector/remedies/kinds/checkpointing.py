@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from inspector.jobs.job import Job
-from inspector.remedies.edits import Assignment, Call, MethodCall, ModelEdit
+from inspector.remedies.edits import Assignment, FunctionCall, MethodCall, ModelEdit
 from inspector.remedies.remedy import Remedy, Tried
 
 
@@ -56,7 +56,7 @@ class Checkpointing(Remedy):
         return Assignment("config.use_cache", owners, False)
 
     @staticmethod
-    def call(paths: Sequence[str], offload: bool = False, keep: Sequence[str] = ()) -> Call:
+    def call(paths: Sequence[str], offload: bool = False, keep: Sequence[str] = ()) -> FunctionCall:
         keywords = {"offload": offload, "keep": tuple(keep)}
         given = {name: value for name, value in keywords.items() if value}
-        return Call("inspector.remedies.checkpoint", paths, given)
+        return FunctionCall("inspector.remedies.checkpoint", paths, given)

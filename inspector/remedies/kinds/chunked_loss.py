@@ -1,7 +1,7 @@
 """The output layer and the loss in slices of tokens, so that the logits are never whole."""
 
 from inspector.jobs.job import Job
-from inspector.remedies.edits import Call, ModelEdit
+from inspector.remedies.edits import FunctionCall, ModelEdit
 from inspector.remedies.remedy import Remedy, Tried
 
 _SLICES, _MIN_TOKENS, _MAX_TOKENS = 16, 16, 512  # beyond the most, matmuls get no quicker
@@ -21,8 +21,8 @@ class ChunkedLoss(Remedy):
         return [self.call(head, slice_for_gpu(self.structure.gpu_bytes, width))] if head else []
 
     @staticmethod
-    def call(head: str | None, tokens: int) -> Call:
-        return Call("inspector.remedies.chunk_loss", [""], arguments=(head, tokens))
+    def call(head: str | None, tokens: int) -> FunctionCall:
+        return FunctionCall("inspector.remedies.chunk_loss", [""], arguments=(head, tokens))
 
 
 def slice_for_step(tokens: int) -> int:

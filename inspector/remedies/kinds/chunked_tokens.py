@@ -1,7 +1,7 @@
 """The MLPs and norms of the blocks in slices of tokens, each recomputed in backward."""
 
 from inspector.jobs.job import Job
-from inspector.remedies.edits import Call, ModelEdit
+from inspector.remedies.edits import FunctionCall, ModelEdit
 from inspector.remedies.kinds.chunked_loss import slice_for_gpu
 from inspector.remedies.remedy import Remedy, Tried
 
@@ -17,4 +17,4 @@ class ChunkedTokens(Remedy):
     def edits(self, job: Job) -> list[ModelEdit]:
         tokens = slice_for_gpu(self.structure.gpu_bytes, self.structure.tokenwise_width)
         paths = self.structure.tokenwise
-        return [Call("inspector.remedies.chunk_tokens", paths, arguments=[tokens])]
+        return [FunctionCall("inspector.remedies.chunk_tokens", paths, arguments=[tokens])]

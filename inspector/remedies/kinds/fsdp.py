@@ -3,7 +3,7 @@
 import math
 
 from inspector.jobs.job import Job
-from inspector.remedies.edits import Call, printed
+from inspector.remedies.edits import FunctionCall, printed
 from inspector.remedies.kinds.micro_batches import MicroBatches
 from inspector.remedies.remedy import Code, Remedy, Section, Tried
 
@@ -48,7 +48,9 @@ class Fsdp(Remedy):
             shard = "torch.distributed.fsdp.fully_shard"
             lines = [
                 f"# On {job.ranks} GPUs with torchrun. Until here, keep the model off the GPU.",
-                *printed([Call(shard, self.structure.fsdp_units), Call(shard, [""])]),
+                *printed(
+                    [FunctionCall(shard, self.structure.fsdp_units), FunctionCall(shard, [""])]
+                ),
             ]
         return {**MicroBatches(self.base, self.structure).code(job), Section.WRAPPING: lines}
 
