@@ -30,9 +30,11 @@ ProfileOrPath = Profile | str | os.PathLike[str]
 FILES = ("profile.json", "run.json", "audit.json")
 
 _REMEDY = "Restore it from a copy, or measure again."
+_NO_SNAPSHOT = "Nor is it a memory snapshot, which is a pickle of protocol 2 or later."
 _NOT_JSON = {
     ".csv": "Give the JSON file beside it or, for a sweep, one from its .profiles folder.",
     ".html": "A report cannot be read back. Give the JSON file of `--out`.",
+    **dict.fromkeys((".pickle", ".pkl"), _NO_SNAPSHOT),
 }
 # Each format's latest version, its schema, and what makes a result of it.
 _FORMATS: dict[str, tuple[int, type, Callable[[Any], Any]]] = {

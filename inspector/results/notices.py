@@ -216,6 +216,7 @@ SENTENCES = {
     # Validations
     "estimated_measurement": "The measurement is itself an estimate: {unmeasured}",
     "failed_rows": "Rows with the status {status} are left out: {count}.",
+    "tracked_rows": "Rows of tracked steps have no held_bytes, and are left out: {count}.",
     "estimated_rows": "Rows whose measurement is itself an estimate: {count}.",
 }
 

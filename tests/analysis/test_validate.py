@@ -3,6 +3,7 @@
 import csv
 import functools
 
+import pandas as pd
 import pytest
 import torch
 import torchinfo
@@ -179,3 +180,12 @@ def test_a_sweep_from_the_command_line(run, tmp_path):
     (tmp_path / "grid.profiles").rename(tmp_path / "elsewhere")
     assert validate(*mine, "--tolerance", "50%")[0] == 0
     assert ".profiles folder" in validate("--estimator", "operators")[2]
+
+
+def test_rows_of_tracked_steps_are_named_as_left_out(tmp_path):
+    rows = pd.read_csv(DATA / "sweep-v1.csv", dtype=str, keep_default_na=False)
+    rows.loc[1, ["status", "error", "peak_bytes"]] = "ok", "", "2048"
+    rows.to_csv(tmp_path / "sweep.csv", index=False)
+    validation = inspector.validate(tmp_path / "sweep.csv", lambda: 132)
+    assert validation.points["error_bytes"].tolist() == [0]
+    assert "have no held_bytes, and are left out: 1." in str(validation)

@@ -53,7 +53,10 @@ def validate(
         if step.document:
             result._environments.append(step.document["environment"])
     if not result._points:
-        raise InspectorError(f"{source} has no row with the status ok. Run the sweep first.")
+        raise InspectorError(
+            f"{source} has no row with the status ok and a held_bytes. Run the sweep first, with "
+            "points that are inspected and not tracked."
+        )
     summary = result.summary
     idle = summary.loc[summary["points"] == 0, "estimator"].tolist()
     if idle and (estimators is not None or len(idle) == len(chosen)):
@@ -91,6 +94,8 @@ def _measured_steps(
     results = read_results(source)
     failed = collections.Counter(result.status for result in results if result.status != "ok")
     notices += [notice("failed_rows", status=status, count=n).text for status, n in failed.items()]
+    if tracked := sum(result.status == "ok" and result.held_bytes is None for result in results):
+        notices.append(notice("tracked_rows", count=tracked).text)
     if estimated := sum(result.estimated for result in results):
         notices.append(notice("estimated_rows", count=estimated).text)
     for result in results:
