@@ -5,6 +5,8 @@ import { byId, clamp, colour, element, size, unitFor } from "./common.js";
 import { labelledCell } from "./table.js";
 import { view } from "./view.js";
 
+const RISE = "Rise in forward and backward"; // a run's may be in the optimizer
+
 function choicesTable(choices) {
   if (!choices.length) return "Nothing is recomputed.";
   const heads = Object.keys(choices[0]).filter((head) => choices.some((choice) => choice[head]));
@@ -31,10 +33,10 @@ export function makeCurve({ curve: points, estimatesTimes }) {
   const choose = (at) => view.set({ plan: clamp(at, 0, points.length - 1) || null });
 
   function figures(point) {
-    if (!point.choices.length) return `Rise in forward and backward without a plan: ${size(point.peak_bytes)}`;
+    if (!point.choices.length) return `${RISE} without a plan: ${size(point.peak_bytes)}`;
     const saved = (100 * (1 - point.peak_bytes / unplanned)).toFixed(0);
     const time = `${estimatesTimes ? "an estimated " : ""}${point.extra_time_percent.toFixed(1)}%`;
-    return `Rise in forward and backward with this plan: ${size(point.peak_bytes)}, which is ${saved}% less, for ${time} more time`;
+    return `${RISE} with this plan: ${size(point.peak_bytes)}, which is ${saved}% less, for ${time} more time`;
   }
 
   function update() {
@@ -63,7 +65,7 @@ export function makeCurve({ curve: points, estimatesTimes }) {
       hoverdistance: -1,
       margin: { l: 0, r: 16, t: 12, b: 0 },
       xaxis: {
-        title: { text: "Rise in forward and backward", standoff: 10 },
+        title: { text: RISE, standoff: 10 },
         ticksuffix: ` ${unit}`,
         tickformat: ",~f",
         rangemode: "tozero",

@@ -155,9 +155,7 @@ function partOf(cell, start, stop) {
 // What is too small to see is gathered.
 export function visibleChildren(cell, smallest) {
   const { children } = cell;
-  const large = children
-    .filter((child) => child.bytes >= smallest)
-    .slice(0, MAX_CELLS_IN_A_PARENT);
+  const large = children.filter((child) => child.bytes >= smallest).slice(0, MAX_CELLS_IN_A_PARENT);
   if (large.length >= children.length - 1) return children;
   if (large.length || cell.bytes < 10 * smallest) return [...large, partOf(cell, large.length)];
   const length = Math.ceil(children.length / 10);
