@@ -55,9 +55,7 @@ Total = Annotated[
 ]
 BudgetOptimizer = Annotated[
     str | None,
-    typer.Option(
-        "--optimizer", metavar="NAME", help="Also count adamw, adam, sgd or sgd-momentum."
-    ),
+    typer.Option("--optimizer", metavar="NAME", help="Also count an optimizer, such as adamw."),
 ]
 Optimizer = Annotated[
     str,

@@ -73,7 +73,7 @@ def plan(
     """Choose what to recompute, so that a step fits a budget."""
     flags.refuse_compile("A plan cannot checkpoint inside compiled code.")
     limit = None if budget is None else parse_budget(budget)
-    scope = coverage_of(total, optimizer, accumulate, ranks)
+    coverage = coverage_of(total, optimizer, accumulate, ranks)
     means = allowed_remedies(",".join(allow or ()), uniform)
     is_file = ":" not in source or source.endswith((".json", ".gz"))
     if limit is None and (frontier is None or verify or out):
@@ -117,11 +117,11 @@ def plan(
             assert profile
             report("Planning", 0, None)
             planner = Planner(document_of(profile))
-            plans = planner.frontier(scope, FRONTIER_POINTS, means) if frontier else []
+            plans = planner.frontier(coverage, FRONTIER_POINTS, means) if frontier else []
         if frontier:
             _write_frontier(plans, frontier, printer)
         if limit is not None:
-            document = planner.plan(limit, scope, means)
+            document = planner.plan(limit, coverage, means)
             printer.show_result(Plan(document))
             if out is not None:
                 Plan(document).save(printer.anchored(out))

@@ -90,7 +90,7 @@ def scale(
             from inspector.studies.scaling.fitting import fit
             from inspector.studies.scaling.result import covers
 
-            scope, done = coverage_of(total, optimizer), []
+            coverage, done = coverage_of(total, optimizer), []
 
             def inspect_at(keywords: Mapping[str, Any]) -> ProfileDocument:
                 step, where = flags.build(target, meta, keywords)
@@ -109,26 +109,28 @@ def scale(
                     largest, limit, total=total, optimizer=optimizer, **point
                 )
                 answer = f"The largest {largest} that fits {format_size(limit)} is {found}."
-                answer += f"\nThe budget is for {covers(scaling, scope)}."
+                answer += f"\nThe budget is for {covers(scaling, coverage)}."
                 printer.show([answer], {"largest": found})
             if point:
-                printer.show(*_prediction(scaling, point, scope, "" if verify else _CAVEAT))
+                printer.show(*_prediction(scaling, point, coverage, "" if verify else _CAVEAT))
         if doubts := list(dict.fromkeys(str(warning.message) for warning in caught)):
             notes = "\n".join(f"Note: {doubt}" for doubt in doubts)
             printer.show([notes], {"notices": [*scaling.notices, *doubts]})
         if verify:
             with progress("Verifying"):
                 document = inspect_at({**given, **point})
-            _verify(document, scope, limit, printer)
+            _verify(document, coverage, limit, printer)
 
 
 def _verify(
-    document: ProfileDocument, scope: BudgetCoverage, limit: int | None, printer: Printer
+    document: ProfileDocument, coverage: BudgetCoverage, limit: int | None, printer: Printer
 ) -> None:
     from inspector.simulation.budgeted import BudgetedStep
 
     held, peak = document["held_bytes"], document["peak_bytes"]
-    parts, data = _figures("Measured", held, peak, BudgetedStep(document).needed(scope), scope, "")
+    parts, data = _figures(
+        "Measured", held, peak, BudgetedStep(document).needed(coverage), coverage, ""
+    )
     printer.show(parts, {"verification": data})
     if limit is not None and (excess := data["needed_bytes"] - limit) > 0:
         fail(
@@ -155,18 +157,20 @@ def _axes(varied: dict[str, Any], given: Mapping[str, Any], largest: str | None)
 
 
 def _prediction(
-    scaling: Scaling, point: Mapping[str, int], scope: BudgetCoverage, footer: str
+    scaling: Scaling, point: Mapping[str, int], coverage: BudgetCoverage, footer: str
 ) -> tuple[Parts, dict[str, Any]]:
     from inspector.studies.scaling.result import needed_bytes, point_text
 
     heading = f"Predicted for {point_text(list(point), tuple(point.values()))}"
     sizes = scaling.held_bytes(**point), scaling.peak_bytes(**point)
-    parts, data = _figures(heading, *sizes, needed_bytes(scaling, scope, point), scope, footer)
+    parts, data = _figures(
+        heading, *sizes, needed_bytes(scaling, coverage, point), coverage, footer
+    )
     return parts, {"point": point, **data}
 
 
 def _figures(
-    heading: str, held: int, peak: int, needed: int, scope: BudgetCoverage, footer: str
+    heading: str, held: int, peak: int, needed: int, coverage: BudgetCoverage, footer: str
 ) -> tuple[Parts, dict[str, int]]:
     from inspector.present.screen.text import Figures
 
@@ -174,8 +178,8 @@ def _figures(
         ("held", format_size(held), "alive at the end of forward"),
         ("peak", format_size(peak), "highest in forward and backward"),
     ]
-    if scope.total:
-        meaning = f"with weights, inputs and {scope.optimizer or 'no optimizer'}"
+    if coverage.total:
+        meaning = f"with weights, inputs and {coverage.optimizer or 'no optimizer'}"
         rows.append(("total", format_size(needed), meaning))
     elif needed != peak:
         rows.append(("in blocks", format_size(needed), "the peak, as a budget counts it"))

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import numbers
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from inspector.results.errors import InspectorError, listed, suggestion
+from inspector.results.optimizers import NONE, OptimizerMemory, find_optimizer
 from inspector.results.sizes import Limit, parse_limit, parse_size
 
-# Copies of the trained weights that each keeps as state.
-_STATE_COPIES = {"adamw": 2, "adam": 2, "sgd": 0, "sgd-momentum": 1}
-_STEP_COUNTER_BYTES = 4
-_SCALAR_BYTES = 16  # a Python number in an update becomes a tensor, which is then converted
 _DDP_BYTES = 512  # an allowance for scalars beside its buckets
 
 
@@ -34,65 +30,59 @@ class BudgetCoverage(NamedTuple):
     accumulate: int = 1
     ranks: int = 1
 
-    def _standing(self, trained: int) -> int:
-        """Copies of the gradients: `.grad` from an earlier micro-batch, and DDP's buckets."""
-        return trained * (self.accumulate > 1) + (trained + _DDP_BYTES) * (self.ranks > 1)
+    def overheads(
+        self, resident: int, trained: int, left: int, optimizer: OptimizerMemory
+    ) -> Overheads:
+        """The overheads of a step, from three of its sums of bytes.
 
-    def on_cpu(self, resident: int, weights: list[int], left: int) -> Overheads:
-        """For torch's optimizers with their default options. `left` outlasts backward."""
-        resident += self._standing(sum(weights))
+        `resident` is there before it, `trained` is the part of that which gets gradients, and
+        `left` outlasts backward.
+        """
+        if not self.total:
+            return Overheads()
+        lasting = resident + optimizer.state_copies * trained + optimizer.state_bytes
+        if self.accumulate > 1:  # `.grad` from an earlier micro-batch
+            lasting += trained
+        if self.ranks > 1:  # DDP's buckets
+            lasting += trained + _DDP_BYTES
         if self.optimizer is None:
-            return Overheads(resident * self.total)
-        state, scratch = _STATE_COPIES[self.optimizer] * sum(weights), 0
-        if self.optimizer.startswith("adam"):
-            # One weight at a time: the root, its quotient, and the last weight's quotient.
-            pairs = itertools.pairwise([0, *weights])
-            scratch = max((last + 2 * size + _SCALAR_BYTES for last, size in pairs), default=0)
-            state += _STEP_COUNTER_BYTES * len(weights)
-        return Overheads(resident + state, left + scratch)
-
-    def on_cuda(self, resident: int, trained: int, left: int) -> tuple[int, int]:
-        """`lasting` and `update`, from what is there before the step and what outlasts backward."""
-        resident += self._standing(trained)
-        if self.optimizer is None:
-            return resident * self.total, 0
-        # Adam takes the roots of all second moments at once.
-        scratch = trained if self.optimizer.startswith("adam") else 0
-        return resident + _STATE_COPIES[self.optimizer] * trained, left + scratch
+            return Overheads(lasting)
+        scratch = optimizer.scratch_copies * trained + optimizer.sparse_copies * left
+        return Overheads(lasting, left + scratch + optimizer.scratch_bytes)
 
     def covers(self, on_cuda: bool) -> str:
-        blocks = ", in the allocator's whole blocks" * on_cuda
+        blocks = ", in the allocator's whole blocks" if on_cuda else ""
         if not self.total:
             return f"the step's peak{blocks}. It leaves out weights, inputs and the optimizer"
-        parts = ["the step", "weights", "inputs", "cuBLAS's workspaces" * on_cuda]
-        parts += [
-            "accumulated gradients" * (self.accumulate > 1),
-            "DDP's buckets" * (self.ranks > 1),
-        ]
-        parts.append(self.optimizer or "")
+        optional = {
+            "cuBLAS's workspaces": on_cuda,
+            "accumulated gradients": self.accumulate > 1,
+            "DDP's buckets": self.ranks > 1,
+            str(self.optimizer): self.optimizer is not None,
+        }
+        parts = ["the step", "weights", "inputs", *(part for part in optional if optional[part])]
         optimizer = "" if self.optimizer else "the optimizer, "
         return (
-            f"{listed(filter(None, parts), 'and')}{blocks}. It leaves out {optimizer}the CUDA "
-            "context and the allocator's reserve"
+            f"{listed(parts, 'and')}{blocks}. It leaves out {optimizer}the CUDA context and the "
+            "allocator's reserve"
         )
 
 
 def coverage_of(total: bool, optimizer: Any, accumulate: int = 1, ranks: int = 1) -> BudgetCoverage:
-    """Naming an optimizer implies `total`, and so do several micro-batches or ranks."""
+    """The coverage that these options ask for. Each of the last three implies `total`."""
     for name, count in ("accumulate", accumulate), ("ranks", ranks):
         if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
             raise InspectorError(f"{name} cannot be {count!r}. Give a whole number, 1 or more.")
     counts = int(accumulate), int(ranks)
-    if optimizer is None or str(optimizer).lower() == "none":
-        return BudgetCoverage(bool(total) or max(counts) > 1, None, *counts)
-    if not isinstance(optimizer, str) or optimizer.lower() not in _STATE_COPIES:
-        given = optimizer if isinstance(optimizer, str) else type(optimizer).__name__
+    if not isinstance(optimizer, str | None):
         raise InspectorError(
-            f"The memory of the optimizer {given!r} is not known."
-            f"{suggestion(given.lower(), _STATE_COPIES)} Name one of {', '.join(_STATE_COPIES)}; "
-            "or measure yours with track, and take it off the budget."
+            f"The optimizer cannot be an object ({type(optimizer).__name__}). Give its name, such "
+            "as 'adamw'."
         )
-    return BudgetCoverage(True, optimizer.lower(), *counts)
+    name = NONE if optimizer is None else find_optimizer(optimizer).name
+    if name == NONE:
+        return BudgetCoverage(bool(total) or max(counts) > 1, None, *counts)
+    return BudgetCoverage(True, name, *counts)
 
 
 class AllowedRemedies(NamedTuple):
@@ -104,7 +94,7 @@ class AllowedRemedies(NamedTuple):
 
 
 def allowed_remedies(allow: Any, uniform: bool) -> AllowedRemedies:
-    """`allow` has names, or is one text with commas."""
+    """The remedies in `allow`, which is a list of names or one text with commas."""
     known = ("offload", "chunk")
     given = allow.split(",") if isinstance(allow, str) else allow or ()
     names = [
@@ -119,20 +109,13 @@ def allowed_remedies(allow: Any, uniform: bool) -> AllowedRemedies:
     return AllowedRemedies("offload" in names, "chunk" in names, bool(uniform))
 
 
-def all_coverages() -> list[BudgetCoverage]:
-    return [
-        BudgetCoverage(False, None),
-        *(BudgetCoverage(True, name) for name in (None, *_STATE_COPIES)),
-    ]
-
-
 def parse_budget(budget: Any) -> Limit:
-    """A percentage is of what the step needs without a plan."""
+    """A budget as bytes, or as a percentage of what the step needs without a plan."""
     return parse_limit(_as_text(budget), "the budget")
 
 
 def budget_bytes(budget: Any) -> int:
-    """For a budget that no one step's peak stands behind."""
+    """A budget as bytes, where there is no one step to take a percentage of."""
     if "%" in (text := _as_text(budget)):
         raise InspectorError(
             f"The budget cannot be {text}: the size is what is looked for, so there is no peak to "

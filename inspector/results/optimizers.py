@@ -1,8 +1,11 @@
-"""Optimizers by the names that users type. This needs no torch."""
+"""The optimizers that users can name: their forms, their code and their memory, without torch."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from inspector.results.errors import InspectorError, suggestion
@@ -16,23 +19,133 @@ _FORMS: dict[str, dict[str, Any]] = {
     "momentum": {"momentum": 0.9},
     "8bit": {},
 }
-_ADAM = ("", "foreach", "fused", "8bit")
-# The classes of torch.optim, with their forms.
-_CLASSES: dict[str, tuple[str, ...]] = {
-    "Adadelta": ("",),
-    "Adafactor": ("",),
-    "Adagrad": ("",),
+_COUNTER_BYTES = 4
+_SCALAR_BYTES = 16  # a Python number in an update becomes a tensor, which is then converted
+_REDUCTION_BYTES = 320 * 2**20  # enough for a buffer that keeps the largest GPU busy
+_MIN_8BIT_ELEMENTS, _8BIT_BLOCK, _8BIT_TABLE_BYTES = 4096, 256, 1024
+
+
+class Weight(NamedTuple):
+    nbytes: int
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+class OptimizerMemory(NamedTuple):
+    """What an optimizer keeps, and what its update takes for a moment. The parts of each add up."""
+
+    state_copies: int = 0  # of all trained weights
+    state_bytes: int = 0
+    scratch_copies: int = 0
+    scratch_bytes: int = 0
+    sparse_copies: int = 0  # scratch space, in copies of the gradients
+
+
+def _no_tensors(*weights: Weight) -> list[int]:
+    return []
+
+
+class _Update(NamedTuple):
+    """The scratch space of one implementation. Its functions give the sizes of tensors."""
+
+    copies: int = 0  # of all weights at once, as foreach kernels make them
+    # Or one weight at a time, while some of the temporaries of the one before are still alive.
+    in_turn: Callable[[Weight, Weight], list[int]] = _no_tensors
+    left_over: Callable[[Weight], list[int]] = _no_tensors  # these can stay to the loop's end
+    sparse_copies: int = 0
+
+
+class _Row(NamedTuple):
+    """An optimizer with its default options."""
+
+    copies: int  # of each weight, as state
+    counters: tuple[
+        int, int
+    ]  # for each weight: on the CPU, and on CUDA, where most stay on the host
+    cpu: _Update
+    cuda: _Update
+    other_state: Callable[[Weight], list[int]] = _no_tensors
+    shared_bytes: int = 0
+
+
+def _loop(own: int, last: int = 0) -> _Update:
+    """A loop with so many copies of the weight that it updates, and of the one before."""
+    return _Update(
+        in_turn=lambda weight, before: [own * weight.nbytes, last * before.nbytes, _SCALAR_BYTES]
+    )
+
+
+def _factors(weight: Weight) -> list[int]:
+    """Adafactor's state: the means along the last two dimensions, or a copy of a vector."""
+    if len(weight.shape) < 2:
+        return [weight.nbytes]
+    return [weight.nbytes // max(size, 1) for size in weight.shape[-2:]]
+
+
+def _adafactor_on_cpu(weight: Weight, last: Weight) -> list[int]:
+    """Two updates, and the mean of the rows' means, for which halves are copied to float32."""
+    rows = math.prod(weight.shape[:-1]) if weight.nbytes < 4 * weight.numel else 0
+    means = math.prod(weight.shape[:-2])
+    return [weight.nbytes, last.nbytes, 4 * rows, 6 * means, _SCALAR_BYTES]
+
+
+def _adafactor_on_cuda(weight: Weight, last: Weight) -> list[int]:
+    """Before the update is made, CUDA's norm over a thousand rows or more takes a large buffer."""
+    is_tall = len(weight.shape) > 1 and weight.shape[-2] >= 1000
+    buffer = min(9 * weight.numel, _REDUCTION_BYTES + weight.numel // 2) if is_tall else 0
+    means = math.prod(weight.shape[:-2])
+    return [max(weight.nbytes, buffer), last.nbytes, 4 * means, _SCALAR_BYTES, _SCALAR_BYTES]
+
+
+def _8bit_state(weight: Weight) -> list[int]:
+    """Two moments: in float32 for a small weight, or else in bytes, with a scale for each block."""
+    if weight.numel < _MIN_8BIT_ELEMENTS:
+        return 2 * [4 * weight.numel]
+    return 2 * [weight.numel, 4 * math.ceil(weight.numel / _8BIT_BLOCK)]
+
+
+_FOREACH = _Update(1, lambda weight, _: [_SCALAR_BYTES])
+_FUSED = _loop(0)
+_ADADELTA = _Update(
+    in_turn=lambda w, last: [w.nbytes, last.nbytes, max(w.nbytes, last.nbytes), _SCALAR_BYTES]
+)
+_ADAFACTOR_CPU = _Update(in_turn=_adafactor_on_cpu, left_over=_factors)
+_ADAFACTOR_CUDA = _Update(in_turn=_adafactor_on_cuda, left_over=_factors)
+# A copy, and the matmuls of its orthogonalization in bfloat16.
+_MUON = _Update(in_turn=lambda w, _: [w.nbytes, *5 * [2 * w.numel], _SCALAR_BYTES])
+_RPROP = _Update(1, lambda w, _: [w.nbytes, w.numel, _SCALAR_BYTES])  # signs, and a mask
+_SPARSE = _Update(sparse_copies=12)  # no temporary is larger than a gradient
+# The CPU's kernel works on copies in float32. CUDA's copies only a weight that is channels-last.
+_8BIT_CPU = _Update(in_turn=lambda w, _: [*6 * [4 * w.numel], _SCALAR_BYTES])
+_8BIT_CUDA = _Update(in_turn=lambda w, _: [w.nbytes] if len(w.shape) > 2 else [])
+_ADAM = {
+    "": _Row(2, (1, 0), _loop(2, 1), _Update(1)),
+    "foreach": _Row(2, (1, 0), _FOREACH, _Update(1)),
+    "fused": _Row(2, (1, 1), _FUSED, _Update()),
+    "8bit": _Row(0, (0, 0), _8BIT_CPU, _8BIT_CUDA, _8bit_state, 2 * _8BIT_TABLE_BYTES),
+}
+# By class in torch.optim, and by form. tests/results/test_optimizers.py runs each against its row.
+_TABLE: dict[str, dict[str, _Row]] = {
+    "Adadelta": {"": _Row(2, (1, 0), _ADADELTA, _Update(2))},
+    "Adafactor": {"": _Row(0, (1, 0), _ADAFACTOR_CPU, _ADAFACTOR_CUDA, _factors)},
+    "Adagrad": {"": _Row(1, (1, 0), _loop(1, 1), _Update(2))},
     "Adam": _ADAM,
-    "Adamax": ("",),
+    "Adamax": {"": _Row(2, (1, 0), _loop(1), _Update(1))},
     "AdamW": _ADAM,
-    "ASGD": ("",),
-    "Muon": ("",),
-    "NAdam": ("",),
-    "RAdam": ("",),
-    "RMSprop": ("",),
-    "Rprop": ("",),
-    "SGD": ("", "momentum"),
-    "SparseAdam": ("",),
+    "ASGD": {"": _Row(1, (3, 3), _Update(in_turn=lambda *_: 2 * [_SCALAR_BYTES]), _FOREACH)},
+    "Muon": {"": _Row(1, (0, 0), _MUON, _MUON)},
+    "NAdam": {"": _Row(2, (2, 0), _loop(2, 1), _Update(1))},
+    "RAdam": {"": _Row(2, (1, 0), _loop(5), _Update(1))},
+    "RMSprop": {"": _Row(1, (1, 0), _loop(1, 1), _Update(1))},
+    "Rprop": {"": _Row(2, (1, 0), _loop(3), _RPROP)},
+    "SGD": {
+        "": _Row(0, (0, 0), _Update(), _Update()),
+        "momentum": _Row(1, (0, 0), _Update(), _Update()),
+    },
+    "SparseAdam": {"": _Row(2, (0, 0), _SPARSE, _SPARSE)},
 }
 
 
@@ -56,7 +169,33 @@ class OptimizerChoice(NamedTuple):
 
     def takes(self, form: str) -> bool:
         """Whether its class also comes in this other form."""
-        return form != self.form and self.cls is not None and form in _CLASSES[self.cls]
+        return form != self.form and self.cls is not None and form in _TABLE[self.cls]
+
+    @property
+    def least_copies(self) -> int:
+        """How many copies of the trained weights its state and their gradients take at least."""
+        assert self.cls
+        row = _TABLE[self.cls][self.form]
+        return row.copies if row.cuda.sparse_copies else row.copies + 1
+
+    def memory(
+        self, weights: Sequence[Weight], on_cuda: bool, size_of: Callable[[int], int]
+    ) -> OptimizerMemory:
+        """Its memory with the default options. `size_of` gives what one request takes."""
+        assert self.cls
+        row = _TABLE[self.cls][self.form]
+        update, counters = (row.cuda, row.counters[1]) if on_cuda else (row.cpu, row.counters[0])
+
+        def total(sizes: list[int]) -> int:
+            return sum(map(size_of, sizes))
+
+        state = sum(total(row.other_state(each) + counters * [_COUNTER_BYTES]) for each in weights)
+        pairs = itertools.pairwise([Weight(0, (0,)), *weights])
+        scratch = max((total(update.in_turn(each, last)) for last, each in pairs), default=0)
+        scratch += sum(sorted(total(update.left_over(each)) for each in weights)[-2:])
+        return OptimizerMemory(
+            row.copies, state + row.shared_bytes, update.copies, scratch, update.sparse_copies
+        )
 
     def code(self) -> str:
         """The lines that make it, given a variable `model` and the user's own `lr`."""
@@ -73,7 +212,7 @@ class OptimizerChoice(NamedTuple):
 
 
 def all_optimizers() -> list[OptimizerChoice]:
-    return [OptimizerChoice(cls, form, {}) for cls, forms in _CLASSES.items() for form in forms]
+    return [OptimizerChoice(cls, form, {}) for cls, forms in _TABLE.items() for form in forms]
 
 
 def find_optimizer(name: str, keywords: dict[str, Any] | None = None) -> OptimizerChoice:

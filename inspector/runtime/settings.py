@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from inspector.results.optimizers import all_optimizers
 from inspector.results.schema import AdviceFacts, AttentionRecord, CheckpointingSwitch
 from inspector.runtime.attention import DESCRIBERS
 from inspector.runtime.interception.arguments import Args, Kwargs
@@ -31,7 +32,7 @@ class SettingsLog:
         self._update_bytes: dict[int, int] = {}  # by the optimizer's id. One may wrap another
 
     def note_module(self, module: Module, name: str | None, is_outermost: bool) -> None:
-        """As it is called. A switch counts as it was in the module's first call with gradients."""
+        """Note a call of a module. Its switches count as they were in its first with gradients."""
         if name is None or not torch.is_grad_enabled():
             return
         if is_outermost and not name and not module.training:
@@ -66,7 +67,7 @@ class SettingsLog:
             known[kind.__name__] = "fused" in inspect.signature(kind.__init__).parameters
 
     def on(self, device: torch.device, first_reserved_bytes: int | None) -> AdviceFacts:
-        """With those of the device's allocator."""
+        """The record, with the settings of this device's allocator."""
         if device.type != "cuda":
             return self.record
         return self.record | AdviceFacts(
@@ -91,7 +92,7 @@ class SettingsLog:
             )
 
     def _note_reentrant(self, args: Args) -> None:
-        """Without an input that needs a gradient, backward never enters it."""
+        """Note a reentrant checkpoint that backward never enters, as no input needs a gradient."""
         if any(isinstance(each, torch.Tensor) and each.requires_grad for each in args):
             return
         function = getattr(args[0], "func", args[0]) if args else None
@@ -105,8 +106,10 @@ class SettingsLog:
 
 
 def _least_update_bytes(optimizer: Optimizer) -> int:
-    """A shard's size is not its tensor's, and only Adam's state is known before it is there."""
+    """The least that the gradients and the state will take, of the whole weights on a GPU."""
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     plain = (each for each in weights if type(each) is torch.nn.Parameter and each.is_cuda)
     nbytes = sum(each.nbytes for each in plain if each.requires_grad and not each.is_sparse)
-    return nbytes * (3 if isinstance(optimizer, torch.optim.Adam) else 1)
+    known = (each for each in all_optimizers() if each.cls and not each.form)
+    own = (each for each in known if isinstance(optimizer, getattr(torch.optim, str(each.cls))))
+    return nbytes * next((each.least_copies for each in own), 1)

@@ -58,6 +58,10 @@ class Allocator(NamedTuple):
             return largest * _SEGMENT_STEP - size
         return _LARGEST_SMALL
 
+    def most_taken(self, nbytes: int) -> int:
+        """The largest block that a request can get."""
+        return (size := self.rounded(nbytes)) + self.most_remainder(size)
+
     def is_oversize(self, size: int) -> bool:
         return self.max_split_bytes is not None and size >= self.max_split_bytes
 

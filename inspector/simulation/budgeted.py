@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import math
 
 from inspector.results.budget import BudgetCoverage, Overheads
 from inspector.results.notices import Notice, notice
+from inspector.results.optimizers import OptimizerMemory, Weight, find_optimizer
 from inspector.results.schema import RESIDENT_KINDS, ProfileDocument, StorageRecord
+from inspector.results.sizes import element_bytes
 from inspector.simulation.allocator import Allocator, BlockSizes
 from inspector.simulation.step import LiveRange, Simulation, levels_of
 
@@ -20,6 +23,7 @@ class BudgetedStep(Simulation):
         if document["meter"] == "cuda-allocator":
             requests = collections.Counter(s["bytes"] for s in self.storages if is_sized(s))
             self.blocks = BlockSizes(Allocator.of(self.graph.get("allocator")), requests)
+        self._optimizers: dict[str | None, OptimizerMemory] = {None: OptimizerMemory()}
 
     def size_of(self, storage: StorageRecord) -> int:
         if self.blocks and is_sized(storage):
@@ -29,16 +33,37 @@ class BudgetedStep(Simulation):
     def size_of_unlisted(self, nbytes: int) -> int:
         return self.blocks.counted_unknown(nbytes) if self.blocks else nbytes
 
-    def overheads(self, scope: BudgetCoverage) -> Overheads:
+    def sums(self) -> tuple[int, int, int]:
+        """The resident bytes, the trained weights among them, and what outlasts backward."""
         pairs = zip(self.storages, self.sizes, strict=True)
         before = [(size, s["trained"]) for s, size in pairs if s["kind"] in RESIDENT_KINDS]
-        resident, weights = sum(size for size, _ in before), [s for s, trained in before if trained]
-        if self.blocks:
-            return cuda_overheads(scope, self.blocks, resident, sum(weights), int(self.levels[-1]))
-        return scope.on_cpu(resident, weights, int(self.levels[-1]))
+        trained = sum(size for size, is_trained in before if is_trained)
+        return sum(size for size, _ in before), trained, int(self.levels[-1])
 
-    def needed(self, scope: BudgetCoverage) -> int:
-        return self.overheads(scope).needed(int(self.levels.max()))
+    def optimizer_memory(self, name: str | None) -> OptimizerMemory:
+        if name is not None and name not in self._optimizers:
+            weights = [_weight(each) for each in self.storages if each["trained"]]
+            # The step has no tensors of these sizes, so nothing tells how well their blocks fit.
+            size_of = self.blocks.allocator.most_taken if self.blocks else int
+            self._optimizers[name] = find_optimizer(name).memory(
+                weights, self.blocks is not None, size_of
+            )
+        return self._optimizers[name]
+
+    def overheads(self, coverage: BudgetCoverage) -> Overheads:
+        plain = coverage.overheads(*self.sums(), self.optimizer_memory(coverage.optimizer))
+        return with_cuda_overheads(plain, coverage, self.blocks) if self.blocks else plain
+
+    def needed(self, coverage: BudgetCoverage) -> int:
+        return self.overheads(coverage).needed(int(self.levels.max()))
+
+
+def _weight(storage: StorageRecord) -> Weight:
+    """A trained storage as a weight. One that no single tensor fills gets the costliest shape."""
+    numel = storage["bytes"] // element_bytes(storage["dtype"] or "float16")
+    shape = storage["shape"]
+    is_whole = shape is not None and math.prod(shape) == numel
+    return Weight(storage["bytes"], tuple(shape or ()) if is_whole else (numel, 1, 1))
 
 
 def is_sized(storage: StorageRecord) -> bool:
@@ -47,12 +72,11 @@ def is_sized(storage: StorageRecord) -> bool:
     return is_there and storage["bytes"] > 0 and storage["shape"] is not None
 
 
-def cuda_overheads(
-    scope: BudgetCoverage, blocks: BlockSizes, resident: int, trained: int, left: int
+def with_cuda_overheads(
+    plain: Overheads, coverage: BudgetCoverage, blocks: BlockSizes
 ) -> Overheads:
-    lasting, update = scope.on_cuda(resident, trained, left)
-    workspaces = _WORKSPACES * blocks.counted(blocks.allocator.workspace_bytes)
-    return Overheads(lasting + workspaces * scope.total, update, blocks.margin)
+    workspace = blocks.counted(blocks.allocator.workspace_bytes) if coverage.total else 0
+    return Overheads(plain.lasting + _WORKSPACES * workspace, plain.update, blocks.margin)
 
 
 def rounding_notices(step: Simulation) -> list[Notice]:

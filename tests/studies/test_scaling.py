@@ -227,7 +227,7 @@ def test_the_random_generators_are_left_alone():
         (lambda s: s.largest("width", "1GiB"), "sizes that were varied"),
         (lambda s: s.largest("batch", "8X"), "Cannot read the size"),
         (lambda s: s.largest("batch", -1), "budget cannot be"),
-        (lambda s: s.largest("batch", "1GiB", optimizer="lion"), "'lion' is not known"),
+        (lambda s: s.largest("batch", "1GiB", optimizer="lion"), "Unknown optimizer 'lion'"),
     ],
 )
 def test_bad_input(use, message):

@@ -13,9 +13,10 @@ import numpy
 
 from inspector.results.budget import BudgetCoverage
 from inspector.results.names import pattern
+from inspector.results.optimizers import OptimizerMemory
 from inspector.results.sizes import round_up
 from inspector.simulation.allocator import BlockSizes
-from inspector.simulation.budgeted import cuda_overheads
+from inspector.simulation.budgeted import with_cuda_overheads
 from inspector.studies.scaling.samples import Census, Sample, matched_places
 
 _Series = tuple[int, ...]  # a value for each sample
@@ -43,12 +44,14 @@ class FootprintLaw:
         self._sizes = list(map(column, sizes))
         totals = list(map(collections.Counter, groups))
         self._totals = [column(own[group] for own in totals) for group in range(len(sizes))]
-        self._allocator = censuses[-1].allocator
+        self._allocator = censuses[-1].blocks.allocator
 
     def peak_bytes(self, values: numpy.ndarray) -> int:
         return max(self._levels(values, round_up, round_up)[:-3])
 
-    def needed_bytes(self, values: numpy.ndarray, scope: BudgetCoverage) -> int:
+    def needed_bytes(
+        self, values: numpy.ndarray, coverage: BudgetCoverage, optimizer: OptimizerMemory
+    ) -> int:
         requests: collections.Counter[int] = collections.Counter()
         for size, count in zip(values[self._sizes], values[self._totals], strict=True):
             requests[max(size, 0)] += max(count, 0)
@@ -56,7 +59,8 @@ class FootprintLaw:
         *peaks, left, resident, trained = self._levels(
             values, blocks.counted, functools.cache(blocks.counted_unknown)
         )
-        return cuda_overheads(scope, blocks, resident, trained, left).needed(max(peaks))
+        plain = coverage.overheads(resident, trained, left, optimizer)
+        return with_cuda_overheads(plain, coverage, blocks).needed(max(peaks))
 
     def _levels(self, values: numpy.ndarray, of_tensor: _Sizing, of_rest: _Sizing) -> list[int]:
         """The highest level of each row, given what a tensor takes and what other bytes take."""

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy
 
-from inspector.results.budget import BudgetCoverage, Overheads
+from inspector.results.budget import BudgetCoverage
+from inspector.results.optimizers import OptimizerMemory
 from inspector.studies.scaling.footprints import FootprintLaw
 from inspector.studies.scaling.polynomials import Point, approximate, interpolate
 from inspector.studies.scaling.samples import Sample, matched_levels
@@ -33,9 +34,10 @@ class Law:
             for levels in matched_levels(samples)
         }
         self._alive, self._scratch = map(list, zip(*places, strict=True))
-        self._overheads = {
-            scope: [column(x) for x in zip(*(s.overheads[scope] for s in samples), strict=True)]
-            for scope in samples[0].overheads
+        self._sums = list(map(column, zip(*(sample.sums for sample in samples), strict=True)))
+        self._optimizers = {
+            name: list(map(column, zip(*(s.optimizers[name] for s in samples), strict=True)))
+            for name in samples[0].optimizers
         }
         self._footprints = FootprintLaw(samples, column) if samples[0].census else None
         by_site = {site: column(s.held[site] for s in samples) for site in samples[-1].held}
@@ -74,11 +76,13 @@ class Law:
             return self._footprints.peak_bytes(values)
         return (values[self._alive] + values[self._scratch]).max()
 
-    def needed_bytes(self, point: Point, scope: BudgetCoverage) -> int:
+    def needed_bytes(self, point: Point, coverage: BudgetCoverage) -> int:
         values = self._polynomials.at(point)
+        optimizer = OptimizerMemory(*values[self._optimizers[coverage.optimizer]])
         if self._footprints:
-            return self._footprints.needed_bytes(values, scope)
-        return Overheads(*values[self._overheads[scope]]).needed(self.peak_bytes(point))
+            return self._footprints.needed_bytes(values, coverage, optimizer)
+        resident, trained, left = values[self._sums]
+        return coverage.overheads(resident, trained, left, optimizer).needed(self.peak_bytes(point))
 
     def rests_on_workspace(self, point: Point) -> bool:
         """Whether the peak would be too low if scratch space that is no polynomial were double."""

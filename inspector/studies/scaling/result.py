@@ -88,14 +88,14 @@ class Scaling(Result):
 
         Args:
             total: Count weights and inputs against the budget too.
-            optimizer: Also count the state and scratch space of "adamw", "adam", "sgd" or
-                "sgd-momentum". This implies `total`.
+            optimizer: Also count the state and scratch space of this optimizer, such as "adamw",
+                "adamw-8bit" or "sgd-momentum". This implies `total`.
             fixed: The other sizes.
 
         Raises:
             BudgetError: No value fits.
         """
-        limit, scope = budget_bytes(budget), coverage_of(total, optimizer)
+        limit, coverage = budget_bytes(budget), coverage_of(total, optimizer)
         if name in fixed or name not in self._names:
             raise InspectorError(
                 f"Cannot look for the largest {name}.{suggestion(name, set(self._names) - {name})} "
@@ -107,13 +107,13 @@ class Scaling(Result):
         def at(value: int) -> Point:
             return (*start[:position], value, *start[position + 1 :])
 
-        found = self._search(at, position, limit, scope)
+        found = self._search(at, position, limit, coverage)
         # A size that is too large says by how much the law is low there.
         while self._measure and self._try_to_measure(at(found)):
-            if (needed := self._needed(at(found), scope)) <= limit:
+            if (needed := self._needed(at(found), coverage)) <= limit:
                 break
-            shortfall = needed - self._law(at(found)).needed_bytes(at(found), scope)
-            found = self._search(at, position, limit, scope, found, max(shortfall, 0))
+            shortfall = needed - self._law(at(found)).needed_bytes(at(found), coverage)
+            found = self._search(at, position, limit, coverage, found, max(shortfall, 0))
         self._warn(at(found), of_peak=True)
         return found
 
@@ -122,12 +122,12 @@ class Scaling(Result):
         at: Callable[[int], Point],
         position: int,
         limit: int,
-        scope: BudgetCoverage,
+        coverage: BudgetCoverage,
         too_large: int = _LARGEST_SIZE + 1,
         shortfall: int = 0,
     ) -> int:
         def needed(value: int) -> int:
-            return self._needed(at(value), scope) + shortfall * (at(value) not in self._known)
+            return self._needed(at(value), coverage) + shortfall * (at(value) not in self._known)
 
         # A later code path may need less than an earlier one, so the last is tried first.
         runs = self._runs[position]
@@ -149,7 +149,7 @@ class Scaling(Result):
             return least
         raise BudgetError(
             f"Not even {point_text(self._names, at(least))} fits {format_size(limit)}: it needs "
-            f"{format_enough(needed(least))}, for {covers(self, scope)}. Raise the budget, or "
+            f"{format_enough(needed(least))}, for {covers(self, coverage)}. Raise the budget, or "
             "lower another size.",
             needed(least),
         )
@@ -217,10 +217,10 @@ class Scaling(Result):
                 raise InspectorError(f"{name} {found}. Give it as a whole number from 1 up.")
         return tuple(int(given[name]) for name in self._names)
 
-    def _needed(self, point: Point, scope: BudgetCoverage) -> int:
+    def _needed(self, point: Point, coverage: BudgetCoverage) -> int:
         if point not in self._known:
-            return self._law(point).needed_bytes(point, scope)
-        return self._known[point].needed_bytes(scope)
+            return self._law(point).needed_bytes(point, coverage)
+        return self._known[point].needed_bytes(coverage)
 
     def _box(self, point: Point) -> Box:
         box = []
@@ -284,12 +284,12 @@ class Scaling(Result):
         return notice("missed_check", error=law.peak_error).text if is_off else None
 
 
-def needed_bytes(scaling: Scaling, scope: BudgetCoverage, point: Mapping[str, Any]) -> int:
-    return scaling._needed(scaling._point(point), scope)
+def needed_bytes(scaling: Scaling, coverage: BudgetCoverage, point: Mapping[str, Any]) -> int:
+    return scaling._needed(scaling._point(point), coverage)
 
 
-def covers(scaling: Scaling, scope: BudgetCoverage) -> str:
-    return scope.covers(any(sample.census for sample in scaling._known.values()))
+def covers(scaling: Scaling, coverage: BudgetCoverage) -> str:
+    return coverage.covers(any(sample.census for sample in scaling._known.values()))
 
 
 def _span(run: Sequence[int]) -> str:

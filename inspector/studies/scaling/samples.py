@@ -8,17 +8,19 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inspector.results.budget import BudgetCoverage, Overheads, all_coverages
+from inspector.results.budget import BudgetCoverage
 from inspector.results.graph import COMPILED_OPS
 from inspector.results.names import line_text, pattern
 from inspector.results.notices import texts
+from inspector.results.optimizers import OptimizerMemory, all_optimizers
 from inspector.results.provenance import is_emulated
 from inspector.results.random_paths import random_path_notices
 from inspector.results.schema import RESIDENT_KINDS, Environment, ProfileDocument
-from inspector.simulation.allocator import Allocator
-from inspector.simulation.budgeted import BudgetedStep, is_sized
+from inspector.simulation.allocator import BlockSizes
+from inspector.simulation.budgeted import BudgetedStep, is_sized, with_cuda_overheads
 from inspector.simulation.step import LiveRange, levels_of
 
+_OPTIMIZERS = (None, *(each.name for each in all_optimizers()))
 _MANY_SAVED = 12  # beyond it the call loops, as a GRU does, and saves more for a longer input
 
 
@@ -58,7 +60,7 @@ class Census(NamedTuple):
     step, and of that the weights that are trained.
     """
 
-    allocator: Allocator
+    blocks: BlockSizes
     levels: list[tuple[int, int]]  # by row: what is alive as it begins, and the most on top of that
     entries: list[Entry]
 
@@ -72,7 +74,8 @@ class Sample(NamedTuple):
     shapes: dict[tuple[Site, int], int]  # by site and dimension, of its first node
     # The sites, each with whether it allocates, and how many of its storages are saved.
     path: frozenset[tuple[Site, bool, int]]
-    overheads: dict[BudgetCoverage, Overheads]
+    sums: tuple[int, int, int]  # as `BudgetCoverage.overheads` takes them
+    optimizers: dict[str | None, OptimizerMemory]
     peak_in_blocks: int
     census: Census | None  # on CUDA
     sites: list[Site]  # by node
@@ -81,8 +84,11 @@ class Sample(NamedTuple):
     notices: list[str]  # those that hold at every size
     environment: Environment
 
-    def needed_bytes(self, scope: BudgetCoverage) -> int:
-        return self.overheads[scope].needed(self.peak_in_blocks)
+    def needed_bytes(self, coverage: BudgetCoverage) -> int:
+        overheads = coverage.overheads(*self.sums, self.optimizers[coverage.optimizer])
+        if self.census:
+            overheads = with_cuda_overheads(overheads, coverage, self.census.blocks)
+        return overheads.needed(self.peak_in_blocks)
 
 
 def sample_of(document: ProfileDocument) -> Sample:
@@ -105,9 +111,10 @@ def sample_of(document: ProfileDocument) -> Sample:
         _by_site(step, sites, places),
         shapes,
         frozenset(path),
-        {scope: step.overheads(scope) for scope in all_coverages()},
+        step.sums(),
+        {name: step.optimizer_memory(name) for name in _OPTIMIZERS},
         int(step.levels.max()),
-        Census(step.blocks.allocator, *_rows(step, places)) if step.blocks else None,
+        Census(step.blocks, *_rows(step, places)) if step.blocks else None,
         sites,
         document["unmeasured"],
         any(call["op"] in ("checkpoint", *COMPILED_OPS, "script") for call in step.graph["calls"]),
