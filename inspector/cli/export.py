@@ -90,10 +90,10 @@ def _write_pickle(data: dict[str, Any], out: Path | None, as_json: bool) -> None
 
 
 def _stages_parts(profile: Profile) -> Parts:
-    """Stages that differ only in their modules' numbers share a line."""
+    """A table of the stages. Those that differ only in their modules' numbers share a line."""
     from inspector.export.chain import StageRow, stage_rows
     from inspector.export.source import Source
-    from inspector.present.screen.text import folded
+    from inspector.present.screen.text import Numeric, folded
     from inspector.results.names import pattern
 
     source = Source(profile)
@@ -107,7 +107,6 @@ def _stages_parts(profile: Profile) -> Parts:
         numbers = [str(row["stage"]) for row in group]
         shown = numbers if len(numbers) < 5 else [*numbers[:2], "...", numbers[-1]]
         module = folded([source.rows[row["stop"] - 1]["module"] for row in group])
-        table.append(
-            {"stages": ", ".join(shown), "ends with": op, "in": module, "size": format_size(kept)}
-        )
+        size = {Numeric("size"): format_size(kept)}
+        table.append({"stages": ", ".join(shown), "ends with": op, "in": module, **size})
     return [{f"Stages: {len(rows)}, with the size that each keeps": table}]

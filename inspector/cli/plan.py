@@ -35,7 +35,8 @@ def plan(
         str | None,
         typer.Option(
             metavar="SIZE|N%",
-            help="What the step's peak has to fit: a size, or a percentage of the unplanned peak.",
+            help="What the step's rise above resident memory has to fit: a size, or a percentage "
+            "of the unplanned rise.",
         ),
     ] = None,
     total: options.Total = False,
@@ -74,7 +75,7 @@ def plan(
     flags.refuse_compile("A plan cannot checkpoint inside compiled code.")
     limit = None if budget is None else parse_budget(budget)
     coverage = coverage_of(total, optimizer, accumulate, ranks)
-    means = allowed_remedies(",".join(allow or ()), uniform)
+    allowed = allowed_remedies(",".join(allow or ()), uniform)
     is_file = ":" not in source or source.endswith((".json", ".gz"))
     if limit is None and (frontier is None or verify or out):
         raise InspectorError("Give a --budget, such as --budget 8GiB, or only --frontier FILE.csv.")
@@ -117,11 +118,11 @@ def plan(
             assert profile
             report("Planning", 0, None)
             planner = Planner(document_of(profile))
-            plans = planner.frontier(coverage, FRONTIER_POINTS, means) if frontier else []
+            plans = planner.frontier(coverage, FRONTIER_POINTS, allowed) if frontier else []
         if frontier:
             _write_frontier(plans, frontier, printer)
         if limit is not None:
-            document = planner.plan(limit, coverage, means)
+            document = planner.plan(limit, coverage, allowed)
             printer.show_result(Plan(document))
             if out is not None:
                 Plan(document).save(printer.anchored(out))
@@ -162,6 +163,6 @@ def _verify(document: PlanDocument, step: Step, printer: Printer) -> None:
         )
     if not least * (1 - _PEAK_TOLERANCE) <= outcome.peak_bytes <= most * (1 + _PEAK_TOLERANCE):
         typer.echo(
-            "Note: the peak is not the predicted one. If the target's options are not those of the "
+            "Note: the rise is not the predicted one. If the target's options are not those of the "
             "profile, this run says nothing about the plan."
         )

@@ -13,6 +13,7 @@ from inspector.cli import options
 from inspector.cli.output import Printer, fail, printing, progress
 from inspector.results.budget import BudgetCoverage, budget_bytes, coverage_of
 from inspector.results.errors import InspectorError
+from inspector.results.progress import Counting
 from inspector.results.sizes import format_size
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def scale(
 
             def measure(keywords: Mapping[str, Any]) -> ProfileDocument:
                 done.append(keywords)
-                report("Fitting", len(done), None)
+                report(Counting("Fitting", "points"), len(done), None)
                 return inspect_at(keywords)
 
             scaling = fit(measure, axes, given)
@@ -172,16 +173,16 @@ def _prediction(
 def _figures(
     heading: str, held: int, peak: int, needed: int, coverage: BudgetCoverage, footer: str
 ) -> tuple[Parts, dict[str, int]]:
-    from inspector.present.screen.text import Figures
+    from inspector.present.screen.text import Figure, Figures
 
-    rows = [
-        ("held", format_size(held), "alive at the end of forward"),
-        ("peak", format_size(peak), "highest in forward and backward"),
+    rows: list[tuple[str, str, str]] = [
+        (Figure.HELD, format_size(held), "alive at the end of forward"),
+        (Figure.RISE, format_size(peak), "above resident memory, in forward and backward"),
     ]
     if coverage.total:
         meaning = f"with weights, inputs and {coverage.optimizer or 'no optimizer'}"
-        rows.append(("total", format_size(needed), meaning))
+        rows.append((Figure.PEAK, format_size(needed), meaning))
     elif needed != peak:
-        rows.append(("in blocks", format_size(needed), "the peak, as a budget counts it"))
+        rows.append(("in blocks", format_size(needed), "the rise, as a budget counts it"))
     data = {"held_bytes": held, "peak_bytes": peak, "needed_bytes": needed}
     return [Figures(heading, rows, footer)], data

@@ -7,7 +7,6 @@ then an attribute of this package, and a value of `inspector export --format`.
 from __future__ import annotations
 
 import importlib
-import random
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:  # for users' editors and type checkers
@@ -21,7 +20,7 @@ if TYPE_CHECKING:  # for users' editors and type checkers
 
 
 class Format(NamedTuple):
-    """The function returns text, or data that the command writes as JSON."""
+    """An export's function. It returns text, or data that the command writes as JSON."""
 
     module: str
     function: str
@@ -47,11 +46,7 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    state = random.getstate()  # importing rich draws from it, and the caller may have seeded it
-    try:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    finally:
-        random.setstate(state)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

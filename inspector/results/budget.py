@@ -53,7 +53,7 @@ class BudgetCoverage(NamedTuple):
     def covers(self, on_cuda: bool) -> str:
         blocks = ", in the allocator's whole blocks" if on_cuda else ""
         if not self.total:
-            return f"the step's peak{blocks}. It leaves out weights, inputs and the optimizer"
+            return f"the step's rise{blocks}. It leaves out weights, inputs and the optimizer"
         optional = {
             "cuBLAS's workspaces": on_cuda,
             "accumulated gradients": self.accumulate > 1,

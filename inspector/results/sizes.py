@@ -24,7 +24,7 @@ def round_up(nbytes: int, step: int = 512) -> int:
 
 def allocated_size(storage: Any, graph: Any) -> int:
     """What a profile's totals count for a storage. Only the step's own are rounded."""
-    is_request = storage["shape"] is not None or graph.get("rounds_scratch", False)
+    is_request = storage["shape"] is not None or graph["rounds_scratch"]
     is_rounded = storage["maker"] is not None and is_request
     return round_up(storage["bytes"], graph["granule_bytes"] if is_rounded else 1)
 

@@ -75,6 +75,12 @@ def _document(snapshot: SnapshotRecord, name: str) -> schema.RunDocument:
         reserved_bytes=history.reserved_bytes if has_peaks else None,
         out_of_memory=_out_of_memory(history, trace),
         notices=[],
+        notice_codes=[],
+        leaks=[],
+        lines={},
+        other_devices=[],
+        ranks=[],
+        settings={},
         module_types={},
         trace=record,
     )

@@ -52,4 +52,6 @@ def _analysis_parts(result: Any) -> Parts:
         return comparison_parts(result._models, *result._changes)
     if isinstance(result, Validation):
         return validation_parts(result)
-    return result._shown()
+    from inspector.present.screen.scaling import scaling_parts  # last, since it imports torch
+
+    return scaling_parts(result)

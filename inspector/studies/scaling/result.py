@@ -9,11 +9,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from inspector.present.screen import text
 from inspector.results.budget import BudgetCoverage, budget_bytes, coverage_of
 from inspector.results.errors import BudgetError, InspectorError, suggestion
-from inspector.results.notices import notice, texts
-from inspector.results.provenance import cpu_notices, origin_text
+from inspector.results.notices import notice
 from inspector.results.result import Result
 from inspector.results.sizes import format_enough, format_size
 from inspector.studies.scaling.law import Law
@@ -44,7 +42,7 @@ class Scaling(Result):
         notices: list[str],
         measure: Callable[[Point], Sample] | None,
     ) -> None:
-        """With `measure`, an answer of `largest` is checked before it is given."""
+        """Keep the laws. With `measure`, an answer of `largest` is checked before it is given."""
         self._names, self._fixed, self._runs = names, fixed, runs
         self._laws, self._known, self._notices = laws, dict(known), notices
         self._measure = measure
@@ -82,7 +80,7 @@ class Scaling(Result):
         optimizer: str | None = None,
         **fixed: Any,
     ) -> int:
-        """The largest value of one size at which the step's peak fits the budget.
+        """The largest value of one size at which the step's `peak_bytes` fits the budget.
 
         On CUDA it builds and inspects the model at that value, and lowers it if need be.
 
@@ -127,7 +125,9 @@ class Scaling(Result):
         shortfall: int = 0,
     ) -> int:
         def needed(value: int) -> int:
-            return self._needed(at(value), coverage) + shortfall * (at(value) not in self._known)
+            return self._needed(at(value), coverage) + (
+                0 if at(value) in self._known else shortfall
+            )
 
         # A later code path may need less than an earlier one, so the last is tried first.
         runs = self._runs[position]
@@ -163,28 +163,6 @@ class Scaling(Result):
             warnings.warn(f"This answer could not be checked. {error}", stacklevel=3)
         return point in self._known
 
-    def _shown(self) -> text.Parts:
-        names, law = self._names, self._laws[self._main]
-        peak = f"peak_bytes = the highest of {law.places:,} polynomials, one for each place"
-        measured = " and ".join(map("{} {}".format, names, map(_span, self._main)))
-        more = f" and {len(law.checks) - 1} more" if len(law.checks) > 1 else ""
-        check = "There was no other point on this code path to check it on."
-        if law.checks:
-            check = (
-                f"Checked on {point_text(names, law.checks[-1])}{more}, which it did not fit: "
-                f"held_bytes is {_miss(law.held_error)}, peak_bytes {_miss(law.peak_error)}."
-            )
-        sample = next(iter(self._known.values()))
-        kernels = cpu_notices(sample.environment, (site.op for site in +sample.held))
-        return [
-            "\n".join([*self._formulas(), peak]),
-            " ".join([origin_text([sample.environment]), *texts(kernels)]),
-            f"Fitted to {len(law.fitted)} of the points with {measured}. {check} Larger sizes are "
-            "taken to use the same code path and kernels. Weights, inputs and the optimizer are "
-            "not in these figures.",
-            "\n".join(f"Note: {each}" for each in self.notices),
-        ]
-
     def _as_json(self) -> dict[str, Any]:
         environment = next(iter(self._known.values())).environment
         return {"formulas": self._formulas(), "notices": self.notices, "environment": environment}
@@ -193,7 +171,7 @@ class Scaling(Result):
         names, formulas = self._names, []
         for box, each in reversed(list(self._laws.items())):
             own = zip(names, box, self._runs, strict=True)
-            where = " and ".join(f"{n} {_span(run)}" for n, run, runs in own if len(runs) > 1)
+            where = " and ".join(f"{n} {span_text(run)}" for n, run, runs in own if len(runs) > 1)
             equals = "=" if each.is_exact else "≈"
             where = where and f", for {where}"
             formulas.append(f"held_bytes {equals} {each.formula(names)}{where}")
@@ -292,9 +270,5 @@ def covers(scaling: Scaling, coverage: BudgetCoverage) -> str:
     return coverage.covers(any(sample.census for sample in scaling._known.values()))
 
 
-def _span(run: Sequence[int]) -> str:
+def span_text(run: Sequence[int]) -> str:
     return f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0])
-
-
-def _miss(error: float) -> str:
-    return f"{100 * error:.2g}% off" if error else "exact"
