@@ -1,7 +1,8 @@
 """A file from `torch.cuda.memory._dump_snapshot` as a run.
 
-`unpickling` reads it as plain data, `records` checks that, `history` replays it, and `labels` works
-out phases and categories from what `stacks` finds in the frames.
+`unpickling` runs `plain_data` on it in a child process, and `records` sorts the result by device.
+`history` replays that, and `labels` works out phases and categories from what `stacks` finds in the
+frames.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ from pathlib import Path
 
 from inspector.loading.snapshots.history import BlockLife, DeviceHistory
 from inspector.loading.snapshots.labels import BlockLabels
-from inspector.loading.snapshots.records import SnapshotRecord, checked, printable
-from inspector.loading.snapshots.unpickling import UnreadableError, is_pickle, read_pickle
+from inspector.loading.snapshots.plain_data import UnreadableError, printable
+from inspector.loading.snapshots.records import SnapshotRecord, records_of
+from inspector.loading.snapshots.unpickling import is_pickle, read_pickle
 from inspector.results import schema
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice, add_notices, notice
@@ -27,7 +29,7 @@ _MAX_BYTES = 2**60  # sums of sizes have to fit the tables' integers
 
 def read_snapshot(path: Path) -> schema.RunDocument:
     try:
-        return _document(checked(read_pickle(path)), printable(path.name))
+        return _document(records_of(read_pickle(path)), printable(path.name))
     except UnreadableError as error:
         raise InspectorError(
             f"Cannot read {path} as a memory snapshot: {error}. Give a whole file from "
@@ -124,7 +126,7 @@ def _storage(block: BlockLife, category: schema.Category, device: str) -> schema
 
 
 def _out_of_memory(history: DeviceHistory, trace: Trace) -> schema.OutOfMemory | None:
-    """The last. Which step it was in is unknown, since a history need not begin at the first."""
+    """The last failed request. Its step is unknown, as a history need not begin at the first."""
     if not history.failures:
         return None
     entry, position, reserved = history.failures[-1]
@@ -144,7 +146,7 @@ def _notices(
     others: dict[int, DeviceHistory],
     is_exported: bool,
 ) -> Iterator[Notice]:
-    """The most urgent first, because a summary shows only a few."""
+    """The run's notices, the most urgent first, because a summary shows only a few."""
     if failure := document["out_of_memory"]:
         position = history.failures[-1].position
         yield notice(
