@@ -18,11 +18,11 @@ _GATHERS = ("index", "index_select", "gather", "take")  # they read only what th
 _Flops = Callable[[dict[str, Any], Tensor], float]  # from the arguments and the first output
 
 
-def _product(left: str) -> _Flops:
+def _matmul(left: str) -> _Flops:
     return lambda a, out: 2 * out.numel() * a[left].shape[-1]
 
 
-def _grouped_product(a: dict[str, Any], out: Tensor) -> float:
+def _grouped_matmul(a: dict[str, Any], out: Tensor) -> float:
     """Between two matrices, the groups share the inner dimension out among them."""
     groups = out.shape[0] if a["self"].dim() == a["mat2"].dim() == 2 else 1
     return 2 * out.numel() * a["self"].shape[-1] / max(groups, 1)
@@ -38,10 +38,10 @@ def _convolution_backward(a: dict[str, Any], out: Tensor) -> float:
     return sum(a["output_mask"][:2]) * _convolution(a["weight"], image)
 
 
-def _attention(products: int) -> _Flops:
+def _attention(matmuls: int) -> _Flops:
     def flops(a: dict[str, Any], out: Tensor) -> float:
         share = 0.5 if a.get("is_causal") else 1
-        return 2 * products * share * a["query"].numel() * a["key"].shape[-2]
+        return 2 * matmuls * share * a["query"].numel() * a["key"].shape[-2]
 
     return flops
 
@@ -53,18 +53,18 @@ def _recurrence(passes: int) -> _Flops:
 
 
 _FLOPS: dict[str, _Flops] = {
-    **dict.fromkeys(("mm", "bmm", "_scaled_mm", "_int_mm"), _product("self")),
-    **dict.fromkeys(("addmm", "addmm_", "_addmm_activation"), _product("mat1")),
-    **dict.fromkeys(("baddbmm", "baddbmm_"), _product("batch1")),
-    "_grouped_mm": _grouped_product,
+    **dict.fromkeys(("mm", "bmm", "_scaled_mm", "_int_mm"), _matmul("self")),
+    **dict.fromkeys(("addmm", "addmm_", "_addmm_activation"), _matmul("mat1")),
+    **dict.fromkeys(("baddbmm", "baddbmm_"), _matmul("batch1")),
+    "_grouped_mm": _grouped_matmul,
     "convolution": lambda a, out: _convolution(a["weight"], a["input"] if a["transposed"] else out),
     "convolution_backward": _convolution_backward,
     "_cudnn_rnn": _recurrence(1),
     "_cudnn_rnn_backward": _recurrence(2),
     **{
-        f"_scaled_dot_product_{kernel}_attention{suffix}": _attention(products)
+        f"_scaled_dot_product_{kernel}_attention{suffix}": _attention(matmuls)
         for kernel in ("flash", "efficient", "cudnn")
-        for suffix, products in (("", 2), ("_backward", 5))  # backward computes the scores again
+        for suffix, matmuls in (("", 2), ("_backward", 5))  # backward computes the scores again
     },
 }
 
@@ -81,7 +81,9 @@ def bytes_of(call: KernelCall, outputs: list[Tensor]) -> int:
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
-    sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+    if 0 not in (strides := tensor.stride()):
+        return tensor.nbytes
+    sizes = (size for size, step in zip(tensor.shape, strides, strict=True) if step)
     return math.prod(sizes) * tensor.element_size()
 
 
@@ -107,7 +109,7 @@ class EstimatedClock:
         ):
             # On another stream, it runs beside the kernels.
             is_waited_for = torch.cuda.current_stream() == torch.cuda.default_stream()
-            seconds = is_waited_for * outputs[0].nbytes / self._gpu.link_bytes_per_second
+            seconds = outputs[0].nbytes / self._gpu.link_bytes_per_second if is_waited_for else 0
         if flops := flops_of(call, outputs):
             seconds = max(seconds, flops / self._flops_per_second(call))
         self._seconds += _LAUNCH_SECONDS + seconds

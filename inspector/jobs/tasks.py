@@ -16,7 +16,7 @@ from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError, describe
 
 # Packages that are slow to import and safe to fork. bitsandbytes is not: importing it starts CUDA.
-_TORCH = ("torch", "triton", "sympy")
+_TORCH = ("inspector", "torch", "triton", "sympy", "numpy")
 _LIBRARIES = ("transformers", "timm", "torchvision", "diffusers", "peft")
 _READ_ON_IMPORT = ("TORCH", "TRITON_", "HF_", "TRANSFORMERS_", "TIMM_", "USE_")
 

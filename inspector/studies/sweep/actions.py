@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -21,7 +22,7 @@ from inspector.jobs.tasks import RanOutError
 from inspector.results import errors
 from inspector.results.files import json_text
 from inspector.results.profile import Profile
-from inspector.results.result import MeasuredResult, document_of
+from inspector.results.result import document_of
 from inspector.results.sweep_table import LIBRARIES
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.headroom import OutOfRoomError, is_out_of_memory, limit_growth
@@ -74,19 +75,19 @@ def _measure(job: Job, point: PointTask, folder: str) -> PointMeasurement:
     job = job.changed(ranks=None, device=job.device and job.device.partition(":")[0])
     factory = load_factory(job.target)
     job, adjust = job_of_point(job, factory, point.values)
-    result: MeasuredResult[Any]
+    document: Mapping[str, Any]
     if point.is_tracked:
         with step_of(job, factory, adjust=adjust) as (step, notices):
             run, failure = track_training(job, step, notices)
         if failure or run is None:
             raise RanOutError(str(failure))
-        result, cells = run, {"estimated": False, "notices": " ".join(run.notices)}
+        document, cells = document_of(run), {"estimated": False, "notices": " ".join(run.notices)}
     else:
         step, device = build(job, factory)
         adjust(step.model)
-        result = inspect_step(step, device, options.meter, options.timing, False)
-        cells = _cells_of(result, options.timing)
-    facts, document = result.environment, document_of(result)
+        profile = inspect_step(step, device, options.meter, options.timing, False)
+        document, cells = document_of(profile), _cells_of(profile, options.timing)
+    facts = document["environment"]
     cells |= {
         "peak_bytes": document["peak_bytes"],
         "resident_bytes": document["resident_bytes"],
