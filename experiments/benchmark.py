@@ -38,6 +38,7 @@ from tests.support.models import Lambda, gpt2_small
 from tests.support.steps import minimum_budget
 
 ROUNDS = 5
+_CORES = psutil.Process().cpu_affinity()
 
 Run = Callable[[], object]
 
@@ -343,16 +344,22 @@ model(input_ids=tokens, labels=tokens).loss.backward()
 """
 
 
-def whole_process(*arguments: str) -> tuple[float, int]:
-    """Its seconds, and its highest resident memory."""
+def whole_process(*arguments: str, status: int = 0, cores: int | None = None) -> tuple[float, int]:
+    """Its seconds, and the most memory that it and the processes that it started had together."""
     start = time.perf_counter()
-    process = psutil.Popen([sys.executable, *arguments], cwd=RESULTS.parent, stdout=DEVNULL)
+    pinned = ["taskset", "-c", ",".join(map(str, _CORES[:cores]))] if cores else []
+    command = [*pinned, sys.executable, *arguments]
+    process = psutil.Popen(command, cwd=RESULTS.parent, stdout=DEVNULL)
     highest = 0
-    while process.poll() is None:
+    for sample in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
         with contextlib.suppress(psutil.NoSuchProcess):
             highest = max(highest, process.memory_info().rss)
+            # Forks share pages. Counting each page once is slow, so it is done twice a second.
+            if sample % 50 == 0 and (children := process.children(recursive=True)):
+                shares = (each.memory_full_info().pss for each in (process, *children))
+                highest = max(highest, sum(shares))
         time.sleep(0.01)
-    if process.returncode:
+    if process.returncode != status:
         raise RuntimeError(f"{arguments} failed")
     return time.perf_counter() - start, highest
 
@@ -417,6 +424,19 @@ def cost_of_a_verdict() -> list[Row]:
     )
 
 
+def cost_of_remedies() -> list[Row]:
+    job = "hf:examples/llama-8b --gpu a100-80gb --dtype bfloat16 --batch 4 --seq 4096"
+    command = ("-m", "inspector", "fit", *job.split())
+    rounds = [[whole_process(*command, status=1, cores=n) for n in (2, 1)] for _ in range(3)]
+    two, one = ([seconds for seconds, _ in side] for side in zip(*rounds, strict=True))
+    name = "fit Llama 8B on an emulated A100, with its remedies, on two cores"
+    return [
+        ratio_row(name, two, one, "runs on one core", "<= 0.6"),
+        row(name, statistics.median(two), "seconds", "", two),
+        row(f"{name}: all processes", max(pair[0][1] for pair in rounds) / 2**30, "GiB"),
+    ]
+
+
 def cost_of_planning() -> list[Row]:
     config = transformers.LlamaConfig(
         hidden_size=512, intermediate_size=1376, num_attention_heads=8, vocab_size=4096
@@ -447,6 +467,7 @@ PARTS: dict[str, Callable[[], list[Row]]] = {
     "emulation": cost_of_emulation,
     "rank": cost_of_a_rank,
     "fit": cost_of_a_verdict,
+    "remedies": cost_of_remedies,
     "steps": cost_in_steps,
     "track": cost_of_tracking,
     "nodes": growth_with_nodes,
