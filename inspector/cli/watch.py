@@ -137,13 +137,12 @@ def _show(
     launcher: Placement | None,
 ) -> None:
     from inspector import sandbox
-    from inspector.engines.observe.endings import Terminated
-    from inspector.engines.observe.script import causes_of
+    from inspector.engines.observe.script import Terminated, causes_of
     from inspector.runtime.host_memory import collector_paused
 
     run, error = outcome.run, outcome.error
-    if refusal := next((e for e in causes_of(error) if isinstance(e, InspectorError)), None):
-        typer.echo(f"error: {refusal}", err=True)
+    if ours := next((e for e in causes_of(error) if isinstance(e, InspectorError)), None):
+        typer.echo(f"error: {ours}", err=True)
     elif error and not isinstance(error, SystemExit | Terminated):
         sys.excepthook(type(error), error, error.__traceback__)
         if any(words in str(each) for each in causes_of(error) for words in _WITHOUT_GPU):
@@ -170,13 +169,13 @@ def _show(
 
 
 def _may_be_the_sandboxs(error: BaseException) -> bool:
-    """By its words, because compiled code raises errors of its own."""
+    """Whether an error quotes an errno of the sandbox. Compiled code raises no `OSError`."""
     text = str(error)
     return "--writable" not in text and any(os.strerror(each) in text for each in _SANDBOX_ERRORS)
 
 
 def _exit_as_the_script(outcome: WatchOutcome, script: str) -> None:
-    from inspector.engines.observe.endings import Terminated
+    from inspector.engines.observe.script import Terminated
 
     run, error = outcome.run, outcome.error
     if outcome.was_stopped and any(not each.daemon for each in threading.enumerate()[1:]):
@@ -194,7 +193,7 @@ def _exit_as_the_script(outcome: WatchOutcome, script: str) -> None:
 
 
 def _exit_at_once(by_signal: int | None = None, runs_handlers: bool = True) -> NoReturn:
-    """With what Python does at exit for files and child processes, but without its waiting."""
+    """Exit without waiting for threads, but flush files and end children as Python would."""
     import multiprocessing
 
     if runs_handlers:

@@ -154,6 +154,17 @@ def complete_profile(document: schema.ProfileDocument) -> None:
 def complete_run(document: schema.RunDocument) -> None:
     if (failure := document["out_of_memory"]) and failure["event"] is None:
         failure["event"] = len(document["trace"]["events"])
+    for leak in document["leaks"]:
+        if leak["holder_kind"] is None:
+            leak["holder_kind"], leak["variable"] = _holder_in(leak["held_by"])
+
+
+def _holder_in(held_by: str) -> tuple[schema.HolderKind, str | None]:
+    """The kind and the variable of a leak's holder, which older files have only as words."""
+    variable = held_by.removeprefix("the graph kept by ")
+    if variable.startswith("`"):
+        return "variable" if variable == held_by else "graph", variable
+    return "cycle" if held_by == "a reference cycle" else "unknown", None
 
 
 def complete_audit(document: schema.AuditDocument) -> None:

@@ -5,9 +5,6 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from inspector.present.screen.advice import advice_table
-from inspector.present.screen.run import run_parts
-from inspector.present.screen.text import Parts
 from inspector.results import rank_tables, schema
 from inspector.results.advised import Advised
 from inspector.results.errors import InspectorError
@@ -123,17 +120,10 @@ class Run(Advised, MeasuredResult[schema.RunDocument]):
         """From the tensors alive at the end of the block to the figure of top or nvidia-smi."""
         return self._document["gap"].copy()
 
-    def _shown(self) -> Parts:
-        if self._finished is None:
-            return ["<Run without results>"]
-        totals, *details = run_parts(self._document, self._trace)
-        return [totals, advice_table(self._advice_rows), *details]
-
     def _as_json(self) -> dict[str, Any]:
-        """Its file, with the tables that follow from the trace."""
+        """The run's file, with the tables that follow from the trace."""
         trace = self._trace
         return {
-            "out_of_memory": None,
             **self._document,
             "tensors": trace.tensor_rows(),
             "events": trace.event_rows,
@@ -153,7 +143,7 @@ def trace_of(run: Run) -> Trace:
 
 
 def files_of(run: Run, rank: int | None = None) -> dict[str, str]:
-    """One of a launcher's ranks writes one file, with its number."""
+    """The text of each file of `--out`. A launcher's rank writes one, with its number."""
     if rank is not None:
         return {f"run-{rank}.json": json_text(run._document)}
     import pandas as pd
@@ -163,6 +153,6 @@ def files_of(run: Run, rank: int | None = None) -> dict[str, str]:
     tables = {"at_peak": at_peak, "timeline": run.timeline, "tensors": run.tensors}
     if "script" in run._document:
         tables |= {"steps": run.steps, "leaks": run.leaks}
-    if "other_devices" in run._document:
+    if run._document.get("other_devices"):
         tables["devices"] = run.devices
     return {**csv_files(tables), "run.json": json_text(run._document)}

@@ -398,12 +398,18 @@ class StepRow(TypedDict):
     end_bytes: Bytes | None
 
 
+# "graph": a variable keeps a tensor, and autograd's graph behind that keeps the leak.
+HolderKind = Literal["variable", "graph", "cycle", "unknown"]
+
+
 class LeakRow(TypedDict):
     bytes_per_step: Int64
     category: Category | Unknown
     op: str | None
     source: str
-    held_by: str
+    held_by: str  # for people to read
+    holder_kind: Derived[HolderKind]
+    variable: OrNone[str]  # with its place, as in "`losses` in train.py:8"
 
 
 class RunTotals(TypedDict):

@@ -13,7 +13,13 @@ from inspector.results.schema import LeakRow, StepRow
 from inspector.results.sizes import format_size
 
 _MIN_SHARE = 0.25  # of the peak, for a graph. A forward's own variables can come near less
-_GRAPH = "the graph kept by "
+_KEEP_LESS = "Keep only a number from `.item()`, or only the latest tensors."
+_REMEDIES = {
+    "variable": _KEEP_LESS,
+    "graph": "Call `.detach()` or `.item()` on what you keep there.",
+    "cycle": "Break the cycle, or keep no tensor in it.",
+    "unknown": _KEEP_LESS,
+}
 _JOINS = ("cat", "concat", "concatenate", "vstack", "hstack")
 _MIN_BATCHES = 4
 _MIN_FORWARDS = 3  # two may be a discriminator's, on real and on made-up data
@@ -26,37 +32,30 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
 def _leaks(evidence: Evidence) -> Iterator[Diagnosis]:
     by_holder: dict[str, list[LeakRow]] = collections.defaultdict(list)
     for leak in evidence.document.get("leaks", ()):
-        by_holder[leak["held_by"].removeprefix(_GRAPH)].append(leak)
+        by_holder[leak["variable"] or leak["holder_kind"]].append(leak)
     for leaks in by_holder.values():
-        holder = max((leak["held_by"] for leak in leaks), key=len)
+        # A variable that keeps tensors and their graph too has a row for each.
+        blamed = next((leak for leak in leaks if leak["holder_kind"] == "graph"), leaks[0])
         per_step = sum(leak["bytes_per_step"] for leak in leaks)
         advice = (
-            f"Each step leaves {format_size(per_step)} more alive, held by {holder}. "
-            f"{_remedy(holder)}"
+            f"Each step leaves {format_size(per_step)} more alive, held by {blamed['held_by']}. "
+            f"{_REMEDIES[blamed['holder_kind']]}"
         )
-        is_known = not evidence.has_run_out and "cycle" not in holder
-        saving = _pile_at_peak(evidence.document["steps"], per_step) if is_known else None
+        is_known = not evidence.has_run_out and blamed["holder_kind"] != "cycle"
+        saving = _leaked_at_peak(evidence.document["steps"], per_step) if is_known else None
         # However small, it ends a long run.
         weight = evidence.level + per_step
         yield Diagnosis("leak", leaks[0]["source"], advice, weight, saving)
 
 
-def _remedy(holder: str) -> str:
-    if holder.startswith(_GRAPH):
-        return "Call `.detach()` or `.item()` on what you keep there."
-    if "cycle" in holder:
-        return "Break the cycle, or keep no tensor in it."
-    return "Keep only a number from `.item()`, or only the latest tensors."
-
-
-def _pile_at_peak(steps: list[StepRow], per_step: int) -> int | None:
-    """Each step's peak has what the steps before it have left."""
+def _leaked_at_peak(steps: list[StepRow], per_step: int) -> int | None:
+    """How much lower the highest peak would be without what the steps before it have left."""
     peaks, ends = [s["peak_bytes"] for s in steps], [s["end_bytes"] for s in steps]
     if not steps or None in peaks or None in ends:
         return None
     grown = [0, *(max((end or 0) - (ends[0] or 0) + per_step, 0) for end in ends)]
-    piles = [min(per_step * before, grown[before]) for before in range(len(steps))]
-    without = ((peak or 0) - pile for peak, pile in zip(peaks, piles, strict=True))
+    leaked = [min(per_step * before, grown[before]) for before in range(len(steps))]
+    without = ((peak or 0) - nbytes for peak, nbytes in zip(peaks, leaked, strict=True))
     return max(peak or 0 for peak in peaks) - max(without)
 
 
@@ -95,24 +94,24 @@ def _unused_graph(evidence: Evidence) -> list[Diagnosis]:
 
 
 def _may_be_training(evidence: Evidence) -> bool:
-    """The forward that was cut short would perhaps have had its backward."""
+    """Whether the run was cut short, so that a forward might yet have had its backward."""
     ending = evidence.document.get("script", {}).get("ending")
     return not evidence.is_whole or ending not in ("finished", None)
 
 
 def _collected_results(evidence: Evidence) -> list[Diagnosis]:
     """What one call makes without gradients, batch after batch: in a list, or joined by `cat`."""
-    graph, piles = evidence.graph, collections.defaultdict(list)
+    graph, by_call = evidence.graph, collections.defaultdict(list)
     for number in evidence.alive():
         maker, is_result = (
             graph.maker.get(number),
             graph.storages[number]["category"] == "activation",
         )
         if maker and is_result and not maker.has_gradient and not _is_saved(graph, number):
-            piles[maker.module, maker.source, maker.op].append(number)
+            by_call[maker.module, maker.source, maker.op].append(number)
     grown = {
         key: numbers
-        for key, numbers in piles.items()
+        for key, numbers in by_call.items()
         if max(len(numbers), _times_joined(graph, numbers[-1])) >= _MIN_BATCHES
     }
     if not grown or evidence.is_profile:
@@ -125,16 +124,16 @@ def _collected_results(evidence: Evidence) -> list[Diagnosis]:
     )
     size = graph.trace.size_of(numbers)
     found = evidence.diagnosis_without_saving("collected_results", source, advice, size)
-    return [found] * evidence.matters(size, _MIN_SHARE)
+    return [found] if evidence.matters(size, _MIN_SHARE) else []
 
 
 def _is_saved(graph: CallGraph, number: int) -> bool:
-    """A frozen layer's result may be an input of one that trains."""
+    """Whether a call with gradients reads it, as a trained layer does a frozen one's result."""
     return any(call.has_gradient for call in graph.readers.get(number, ()))
 
 
 def _times_joined(graph: CallGraph, number: int) -> int:
-    """How often one line has made it longer."""
+    """How often one line has made a tensor longer."""
     count, source = 0, graph.maker[number].source
     while (maker := graph.maker.get(number)) and maker.op in _JOINS and maker.source == source:
         earlier = [n for n in maker.reads if graph.born[n] < graph.born[number]]

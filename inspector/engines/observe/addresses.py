@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 from inspector.engines.observe.allocations import Block, BlockEvent, StepLog, TrackedOp
 from inspector.engines.observe.annotations import StorageRef, TensorRef
 from inspector.results.notices import notice
+from inspector.results.schema import UNKNOWN
 from inspector.runtime.meters.base import Meter
+
+_UNSEEN = -1  # the address of a block that stands for all that a GPU holds and we have not seen
+
+
+@dataclasses.dataclass
+class CountersOnlyInterval:
+    """A stretch without detail."""
+
+    watched: set[int]  # the addresses of the tensors that were known as it began
+    peak_bytes: int = 0
+    peak_step: int = 0
+    watched_at_peak: set[int] = dataclasses.field(default_factory=set)
 
 
 class AddressSpace:
@@ -16,6 +30,7 @@ class AddressSpace:
         self._log, self._meter, self._resident = log, meter, resident
         self.alive: dict[int, Block] = {}
         self.level = 0  # the bytes of those that the trace saw allocated
+        self.highest = 0  # of `level`, as of the comparisons with the counters
         self._borrowed: list[Block] = []
         self._borrowed_before_backward: int | None = None
 
@@ -45,7 +60,7 @@ class AddressSpace:
         return block is not None and (block.maker is None or block.is_pinned)
 
     def of_storage(self, storage_ref: StorageRef) -> Block:
-        """A storage that the trace did not see allocated was there before it."""
+        """The block of a storage. One that the trace did not see allocated was there before it."""
         block = self.alive.get(storage_ref.address)
         if block is None:
             least = self._meter.block_size(storage_ref.nbytes)
@@ -62,7 +77,7 @@ class AddressSpace:
         return block
 
     def of_tensors(self, tensor_refs: list[TensorRef]) -> list[Block]:
-        """A `TensorRef` has no storage size, so only blocks that are known already are found."""
+        """The blocks that are known already. A `TensorRef` has no storage size for a new one."""
         blocks = []
         for tensor in tensor_refs:
             if block := self.alive.get(tensor.address):
@@ -72,19 +87,75 @@ class AddressSpace:
                     block.shape, block.dtype = tensor.shape, tensor.dtype
         return blocks
 
+    def bridge(
+        self,
+        interval: CountersOnlyInterval,
+        blocks: Mapping[int, int],
+        watched: set[int],
+        step: int,
+    ) -> None:
+        """Catch up with the allocator's `blocks`. `watched` has the known tensors' addresses."""
+        gone = {
+            address
+            for address, block in self.alive.items()
+            if (block.maker and not block.is_pinned and address not in blocks)
+            or (
+                address not in watched
+                if address in interval.watched
+                else block.nbytes != blocks.get(address)
+            )
+        }
+        op = _unknown()
+        for address in gone - interval.watched_at_peak:
+            self.free(address, op)
+        if interval.peak_bytes > max(self.highest, sum(blocks.values()), self.level):
+            self._resize_unseen(interval.peak_bytes - self.level)
+            self._resize_unseen(0)
+            self._log.assign_step(interval.peak_step)
+        for address in gone & interval.watched_at_peak:
+            self.free(address, op)
+        for address in blocks.keys() - self.alive.keys():
+            self.allocate(address, blocks[address], op)
+        self._resize_unseen(sum(blocks.values()) - self.level)
+        self._log.assign_step(step)
+
+    def agree_with(self, allocated_bytes: int) -> None:
+        """Count the rest of what a GPU's counter shows as one block of unknown origin."""
+        if difference := allocated_bytes - self.level:
+            self._resize_unseen(self._unseen_bytes() + difference)
+
+    def take_from_unseen(self, storage_ref: StorageRef) -> None:
+        """Give a storage that another thread has made a block of its own."""
+        nbytes = self._meter.block_size(storage_ref.nbytes)
+        self._resize_unseen(self._unseen_bytes() - nbytes)
+        self.allocate(storage_ref.address, nbytes, _unknown())
+
+    def _unseen_bytes(self) -> int:
+        return self.alive[_UNSEEN].nbytes if _UNSEEN in self.alive else 0
+
+    def _resize_unseen(self, nbytes: int) -> None:
+        if max(nbytes, 0) != self._unseen_bytes():
+            self.free(_UNSEEN, op := _unknown())
+            if nbytes > 0:
+                self.allocate(_UNSEEN, nbytes, op)
+        self.highest = max(self.highest, self.level)
+
     def note_backward(self) -> None:
         if self._borrowed_before_backward is None:
             self._borrowed_before_backward = len(self._borrowed)
 
     def settle_borrowed(self) -> None:
-        """No event tells when memory from outside torch's allocator came."""
+        """Drop short-lived memory from outside torch's allocator: no event tells when it came."""
         log, first = self._log, self._borrowed_before_backward
         passing = {
             b for b in self._borrowed if b.is_freed and not (b.is_argument or b.label.category)
         }
-        log.blocks = [block for block in log.blocks if block not in passing]
-        log.events = [event for event in log.events if event.block not in passing]
+        log.drop(passing)
         late = set(() if first is None else self._borrowed[first:]) - passing
         for blocks, code in ((passing, "borrowed_dropped"), (late, "borrowed_late")):
             if blocks:
                 log.notices[notice(code, bytes=sum(block.nbytes for block in blocks))] = None
+
+
+def _unknown() -> TrackedOp:
+    return TrackedOp(None, None, None, UNKNOWN)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -84,9 +85,51 @@ class StepLog:
     reserved_bytes: int = 0
     # By the index of an event, the step that begins there. If empty, the phases tell.
     step_starts: dict[int, int] = field(default_factory=dict)
+    stepless_from: int = 0  # the first event that has no step yet
+    failed_at: tuple[int, str | None] | None = None  # of a failed allocation: a time, and a line
+    failed_in_update: bool = False
+    thinned_from: int | None = None  # the first event at which short-lived blocks are missing
+
+    def assign_step(self, step: int) -> None:
+        """Put all events since the last call into this step."""
+        self.step_starts[self.stepless_from] = step - 1  # spans count from 0
+        self.stepless_from = len(self.events)
+
+    def drop(self, blocks: set[Block]) -> None:
+        """Leave these blocks and their events out, once the last event is in."""
+        if not blocks:
+            return
+        kept = list(itertools.accumulate((e.block not in blocks for e in self.events), initial=0))
+        self.step_starts = {kept[index]: step for index, step in self.step_starts.items()}
+        self.failed_at = self.failed_at and (kept[self.failed_at[0]], self.failed_at[1])
+        self.thinned_from = self.thinned_from and kept[self.thinned_from]
+        self.blocks = [block for block in self.blocks if block not in blocks]
+        self.events = [event for event in self.events if event.block not in blocks]
+
+    def thin_out(self, first_event: int, first_block: int) -> None:
+        """Drop what was made and freed from there on, unless it was alive at a peak.
+
+        There are two peaks if older blocks are freed: that of new blocks, and that of all.
+        """
+        events, cuts = self.events[first_event:], {0, len(self.events) - first_event}
+        for counts_older in (False, True):
+            sizes = (e.block.nbytes if e.block.maker or counts_older else 0 for e in events)
+            changes = (-size if e.is_free else size for size, e in zip(sizes, events, strict=True))
+            levels = list(itertools.accumulate(changes, initial=0))
+            cuts.add(levels.index(max(levels)))
+        dropped = set()
+        for start, stop in itertools.pairwise(sorted(cuts)):
+            made = {block for _, block, is_free in events[start:stop] if not is_free}
+            dropped |= {b for _, b, is_free in events[start:stop] if is_free and b in made}
+        self.events[first_event:] = kept = [each for each in events if each.block not in dropped]
+        self.blocks[first_block:] = [b for b in self.blocks[first_block:] if b not in dropped]
+        for op in {each.op for each in events} - {each.op for each in kept}:
+            op.operands = ()  # or a result would keep all the blocks that led to it
+        if dropped and self.thinned_from is None:
+            self.thinned_from = first_event
 
     def clear(self) -> None:
-        """Ops and blocks refer to each other, and would wait for the cycle collector."""
+        """Break the cycles between ops and blocks, which would wait for the cycle collector."""
         for event in self.events:
             event.op.made = event.op.reads = []
             event.op.operands = ()

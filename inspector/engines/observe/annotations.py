@@ -138,7 +138,7 @@ class Compiling(NamedTuple):
 
 
 class Released(NamedTuple):
-    """The CPU allocator does not report the freeing of what it allocated before the trace."""
+    """A storage is freed. The CPU allocator does not report that of one from before the trace."""
 
     address: int
 
@@ -173,7 +173,7 @@ Note = (
 
 
 class _UsersRange(NamedTuple):
-    """Made by `record_function`."""
+    """A range that the user's `record_function` has made."""
 
     handle_id: int
 
@@ -186,7 +186,9 @@ class RangeAnnotations:
         self._numbers = itertools.count()  # a collection can begin in the middle of `begin`
         # The handle of each open range, outermost first: ours by number, the user's by itself.
         self._ranges: dict[object, object] = {}
-        self.is_open = True
+        self.is_open = False  # until the first trace
+        self._notes[first := next(self._numbers)] = Labels([])
+        self._ranges[first] = None  # always open, because the trace drops what no range holds
 
     @contextlib.contextmanager
     def during(self, note: Note) -> Iterator[None]:
@@ -230,7 +232,7 @@ class RangeAnnotations:
                 self._ranges[key] = None
 
     def resume(self) -> None:
-        """In a new trace. The notes of ranges that have ended are forgotten."""
+        """Begin the open ranges in a new trace, and forget the notes of those that have ended."""
         numbers = [key for key in self._ranges if isinstance(key, int)]
         self._notes = {number: self._notes[number] for number in numbers}
         for number in numbers:
@@ -240,6 +242,3 @@ class RangeAnnotations:
     def find(self, range_name: str) -> Note | None:
         number = range_name.removeprefix(_PREFIX)
         return None if number == range_name else self._notes[int(number, 16)]
-
-    def clear(self) -> None:
-        self._notes.clear()

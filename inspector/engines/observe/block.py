@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,34 +10,25 @@ import torch
 from torch.optim import Optimizer
 
 from inspector.emulation import caveats
-from inspector.engines.observe import observer as observing
-from inspector.engines.observe.allocations import StepLog
-from inspector.engines.observe.annotations import RangeAnnotations
+from inspector.engines.observe.counters import gpu_failures_noted
 from inspector.engines.observe.cycles import collections_noted
-from inspector.engines.observe.devices import add_other_device, device_figures, meter_of
-from inspector.engines.observe.gap import SystemReading, read_allocator, read_system
+from inspector.engines.observe.document import DeviceResult, assemble, ending_of
+from inspector.engines.observe.gap import SystemReading, read_system
 from inspector.engines.observe.names import module_types
-from inspector.engines.observe.owners import Owners
-from inspector.engines.observe.profiler import ProfilerSession
-from inspector.engines.observe.replay import replay
-from inspector.engines.observe.storage_watcher import StorageWatcher
+from inspector.engines.observe.observer import Observer
+from inspector.engines.observe.recording import Recording
+from inspector.engines.observe.script import causes_of
 from inspector.results import schema
 from inspector.results.errors import InspectorError, describe
-from inspector.results.notices import add_notices, notice
-from inspector.results.provenance import cpu_notices
+from inspector.results.notices import Notice, notice
 from inspector.results.rank_tables import total_bytes
 from inspector.results.run import Run
 from inspector.runtime import interrupts
-from inspector.runtime.devices import homes_of, is_offloaded, is_on_meta, is_sharded
-from inspector.runtime.environment import describe_environment
-from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.devices import homes_of, is_offloaded, is_on_meta
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.meters.cuda import CudaAllocatorMeter
-from inspector.runtime.ranks.joining import describe_rank
-from inspector.runtime.ranks.playing import played_rank
 from inspector.runtime.workloads.step import make_step
 from inspector.torch_compat.allocator import profiler_is_running
-from inspector.torch_compat.autograd import next_sequence_number
 
 
 @contextlib.contextmanager
@@ -67,69 +57,50 @@ def _tracked(
 ) -> Iterator[Run]:
     homes, optimizers = devices_of(model), _check_optimizers(optimizer)
     _check_meters(homes)
-    run, notebook = Run(), RangeAnnotations()
-    profiler = ProfilerSession(homes[0], notebook)
-
-    def give_up() -> None:
-        # An error would end the user's training, or skip the saving that follows it.
-        profiler.cut_short()
-        notebook.clear()
-        run._why_empty = (
-            f"The block made more than {observing.MAX_CALLS:,} torch calls, which is the limit, "
-            "and goes on untracked. Track one step, not the loop."
-        )
-        warnings.warn(run._why_empty, stacklevel=1)
-
-    watcher = StorageWatcher(notebook, homes[0] if homes[0].type == "cuda" else None)
-    owners = Owners(model, watcher, notebook, is_plain=is_sharded(model))
-    observer = observing.Observer(owners, watcher, notebook, give_up)
-    first_sequence = next_sequence_number()
+    run, recording = Run(), Recording(model, homes)
+    owners = recording.owners
     failure: BaseException | None = None
-    resident = {device: meter_of(device).blocks_in_use() for device in homes}
-    starts = {device: read_allocator(device) for device in homes}
+    problems: list[InspectorError] = []
+
+    def end_piece() -> None:
+        with collector_paused(), interrupts.held():
+            try:
+                recording.replay_piece()
+                recording.resume()
+            except InspectorError as problem:  # now, it would end the user's training
+                problems.append(problem)
+        observer.take_calls()
+
+    observer = Observer(owners, recording.watcher, recording.annotations, end_piece)
     with (
-        profiler.running(),
-        collections_noted(notebook),
+        gpu_failures_noted(recording.gpu_failures),
+        recording.one_window(),
+        collections_noted(recording.annotations),
         observer.installed(),
         caveats.collected() as emulation,
     ):
-        observer.owners.census(optimizers)
+        owners.census(optimizers)
         interrupts.check()
         try:
             yield run
         except (Exception, KeyboardInterrupt) as error:  # perhaps for lack of memory
             failure = error
-        observer.owners.census(optimizers)
-        ends = {device: read_system(device) for device in homes}
+        owners.census(optimizers)
+        readings = {device: read_system(device) for device in homes}
 
     def finish() -> None:
-        events, logs, waiting = list(profiler.events()), {}, set(homes)
-        while waiting:
-            device = waiting.pop()
-            blocks = resident.get(device)
-            logs[device] = replay(events, notebook, meter_of(device), first_sequence, blocks)
-            waiting |= logs[device].other_devices - logs.keys()
-        del events
-        figures = {d: _figures(log, d, starts.get(d), ends.get(d)) for d, log in logs.items()}
-        candidates = [device for device in homes if device.type == homes[0].type]
-        first = max(candidates, key=lambda device: total_bytes(figures[device]))
-        logs[first].notices.update(dict.fromkeys(emulation.notices()))
-        document = _assemble(model, first, figures[first], logs[first], failure)
+        if problems:
+            raise problems[0]
+        recording.replay_piece()
+        owners.module_types = module_types(model, owners.is_plain)
         for each in optimizers:  # its step may have run out of memory
             observer.settings.note_optimizer(each)
-        document["settings"] = observer.settings.on(first, starts[first].reserved)
-        for device in sorted(logs.keys() - {first}, key=str):
-            add_other_device(document, device, figures[device], logs[device])
-        run._finished = document
-        for log in logs.values():
-            log.clear()
-        notebook.clear()
+        run._finished = _document(recording, readings, observer, failure, emulation.notices())
 
     try:
-        if not profiler.was_cut_short:
-            run._why_empty = "An interrupt or an error came before they were worked out."
-            with collector_paused():  # the replay's objects would set off a walk of the whole heap
-                interrupts.interruptible(finish)
+        run._why_empty = "An interrupt or an error came before they were worked out."
+        with collector_paused():  # the replay's objects would set off a walk of the whole heap
+            interrupts.interruptible(finish)
     except InspectorError:
         if failure is None:
             raise
@@ -140,8 +111,40 @@ def _tracked(
             failure = None  # its traceback holds this frame, and the block's tensors
 
 
+def _document(
+    recording: Recording,
+    readings: dict[torch.device, SystemReading],
+    observer: Observer,
+    error: BaseException | None,
+    caveats: list[Notice],
+) -> schema.RunDocument:
+    """The run is about the GPU that ran out of memory, or else the fullest of the model's homes."""
+    replays = recording.replays().items()
+    results = {d: DeviceResult(each.finish(), d, readings.get(d)) for d, each in replays}
+    homes = [device for device in readings if device.type == recording.device.type]
+    if not any(isinstance(each, torch.OutOfMemoryError) for each in causes_of(error)):
+        recording.gpu_failures.clear()  # the block has caught them
+    failed = [device for device in recording.gpu_failures if device in results]
+    recording.device = max(failed[-1:] or homes, key=lambda d: total_bytes(results[d].figures))
+    notices = [notice("block_raised", error=describe(error))] if error else []
+    if ending_of(error) == "out_of_memory":
+        notices.append(notice("out_of_memory"))
+    document = assemble(recording, results, observer.settings, error, notices, caveats)
+    log, trace = results[recording.device].log, results[recording.device].trace
+    # Phases tell a block's steps, and a thinned trace has lost some.
+    if log.thinned_from is not None:
+        last = trace.step_at(log.thinned_from)
+        document["steps"] = [row for row in trace.step_rows() if row["step"] < last]
+    elif failure := document.get("out_of_memory"):
+        time = failure["event"]
+        is_after_update = trace.event_rows[time]["phase"] == "optimizer"
+        is_next = time and is_after_update and not log.failed_in_update
+        failure["step"] = trace.step_at(time) + (1 if is_next else 0)
+    return document
+
+
 def devices_of(model: torch.nn.Module) -> list[torch.device]:
-    """Where its weights are and where it computes, GPUs first."""
+    """The devices that have a model's weights or compute with them, GPUs first."""
     make_step(model, (), None, None)
     if is_on_meta(model) and not is_offloaded(model):
         raise InspectorError(
@@ -172,41 +175,3 @@ def _check_optimizers(given: Any) -> list[Optimizer]:
                 f"{type(each).__name__}. Pass the one inside a wrapper, or leave it out."
             )
     return optimizers
-
-
-def _figures(
-    log: StepLog, device: torch.device, start: SystemReading | None, end: SystemReading | None
-) -> schema.DeviceFigures:
-    """A device that has none of the model's weights was not read before and after the block."""
-    allocated = reserved = None
-    if device.type == "cuda":
-        allocated = max((start and start.allocated) or 0, log.allocated_bytes)
-        reserved = max((start and start.reserved) or 0, log.reserved_bytes)
-    return device_figures(log, device, end or read_system(device), allocated, reserved)[0]
-
-
-def _assemble(
-    model: torch.nn.Module,
-    device: torch.device,
-    figures: schema.DeviceFigures,
-    log: StepLog,
-    failure: BaseException | None,
-) -> schema.RunDocument:
-    ending = [notice("block_raised", error=describe(failure))] if failure else []
-    ending += [notice("out_of_memory")] if failure and is_out_of_memory(failure) else []
-    environment = describe_environment(device, on_meta=False) | describe_rank(device)
-    types = module_types(model, is_plain=is_sharded(model))
-    document = schema.RunDocument(
-        format="inspector-run",
-        version=2,
-        model=types[""],
-        environment=environment,
-        **figures,
-        notices=[],
-        module_types=types,
-    )
-    makers = (block.maker.name for block in log.blocks if block.maker)
-    played = played_rank()
-    add_notices(document, [*ending, *log.notices, *cpu_notices(environment, makers)])
-    add_notices(document, played.notices() if played else [])
-    return document

@@ -9,7 +9,7 @@ from inspector.results.schema import UNKNOWN, Category, Phase
 
 # One storage can have several owners.
 _PRECEDENCE = ("parameter", "buffer", "communication", "gradient", "optimizer_state", None)
-_PRODUCTS = "linear matmul mm addmm bmm baddbmm einsum multi_head_attention_forward".split()
+_MATMULS = "linear matmul mm addmm bmm baddbmm einsum multi_head_attention_forward".split()
 
 
 def apply_label(block: Block, label: Label) -> None:
@@ -49,7 +49,7 @@ def pass_on_weights(op: TrackedOp) -> None:
 
 
 def phase_by_data(op: TrackedOp, previous: Phase) -> Phase | None:
-    """For an op outside modules, backward and the optimizer's methods: a loss, or clipping."""
+    """The phase of an op outside modules, backward and the optimizer: a loss, or clipping."""
     if previous == "setup":
         return previous
     if any(map(_belongs_to_update, op.reads)):
@@ -68,15 +68,15 @@ def _belongs_to_update(block: Block) -> bool:
 
 
 def _is_workspace(block: Block, maker: TrackedOp) -> bool:
-    """cuBLAS takes one in its first product and keeps it. It is neither returned nor saved."""
+    """Whether it is the workspace that cuBLAS takes in its first matmul and keeps."""
     name = (maker.name or "").lower().removesuffix("backward0")
     # Lightning frees them when training is over.
     lasts = maker.stream is not None and block.outlived_backward
-    return block.shape is None and (lasts or (name in _PRODUCTS and not block.is_freed))
+    return block.shape is None and (lasts or (name in _MATMULS and not block.is_freed))
 
 
 def category_of(block: Block, has_backward: bool) -> Category:
-    """The first rule that applies decides. Only a backward shows which blocks were saved."""
+    """A block's category, by the first rule that applies. Only a backward shows what is saved."""
     maker = block.maker
     first_use = block.first_reader.phase if block.first_reader else None
     is_forwards = block.is_argument or first_use == "forward"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,12 @@ import torch
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import peak_statistics_shared
 from inspector.runtime.meters.cuda import CudaAllocatorMeter
-from inspector.torch_compat.allocator import read_statistics, reset_peaks
+from inspector.torch_compat.allocator import (
+    on_cuda_out_of_memory,
+    read_statistics,
+    reset_peaks,
+    when_cuda_starts,
+)
 from inspector.torch_compat.profiler import FAILED_ALLOCATION, Entered, Memory
 
 Statistics = dict[str, Any]
@@ -21,7 +27,7 @@ class Usage(NamedTuple):
     peak_bytes: int
     end_bytes: int
     end_blocks: int  # unlike bytes, their number does not move with a batch's length
-    reserved_bytes: int | None = None
+    reserved_bytes: int = 0
 
     def followed_by(self, later: Usage) -> Usage:
         return later._replace(peak_bytes=max(self.peak_bytes, later.peak_bytes))
@@ -34,20 +40,20 @@ class FailedAllocation(NamedTuple):
 
 
 class CpuCounters:
-    """The CPU's allocator has none of its own, so they come from the profiler's events."""
+    """Counters made from the profiler's events, because the CPU's allocator has none."""
 
     device = torch.device("cpu")
 
     def __init__(self) -> None:
         self._blocks: dict[int, int] = {}
         self._level = self._peak = 0
-        self.refusal: FailedAllocation | None = None
+        self.failure: FailedAllocation | None = None
 
     def counting(self, events: Iterable[Entered | Memory | None]) -> Iterator[Any]:
-        """Passes the events on."""
+        """Count the events, and pass them on."""
         for event in events:
             if event is FAILED_ALLOCATION:
-                self.refusal = FailedAllocation(self.blocks())
+                self.failure = FailedAllocation(self.blocks())
             elif type(event) is Memory and event.device == self.device:
                 self._level -= self._blocks.pop(event.address, 0)
                 if event.nbytes > 0:
@@ -65,7 +71,7 @@ class CpuCounters:
 
 
 class GpuPeaks:
-    """Torch keeps one set of peaks. With this, the script and we each seem to have our own."""
+    """Gives the script and us a set of peak statistics each, though torch keeps only one."""
 
     def __init__(self) -> None:
         self._scripts: dict[int, Statistics] = {}  # as of our latest reset, by device
@@ -107,7 +113,7 @@ def _with_peaks_of(now: Statistics, earlier: Statistics | None) -> Statistics:
 class CudaCounters:
     def __init__(self, device: torch.device, peaks: GpuPeaks) -> None:
         self.device, self._peaks = device, peaks
-        self.refusal: FailedAllocation | None = None
+        self.failure: FailedAllocation | None = None
 
     def counting(self, events: Iterable[Entered | Memory | None]) -> Iterable[Any]:
         return events
@@ -122,6 +128,26 @@ class CudaCounters:
         return CudaAllocatorMeter(self.device).blocks_in_use()
 
 
-def refusal_on(index: int, requested_bytes: int) -> FailedAllocation:
-    blocks = CudaAllocatorMeter(torch.device("cuda", index)).blocks_in_use()
-    return FailedAllocation(blocks, requested_bytes, torch.cuda.memory_reserved(index))
+_noting: list[dict[torch.device, FailedAllocation]] = []
+
+
+@contextlib.contextmanager
+def gpu_failures_noted(failures: dict[torch.device, FailedAllocation]) -> Iterator[None]:
+    """Keep each GPU's latest failed allocation in `failures`. The latest of all comes last."""
+    _observe_failures()
+    _noting.append(failures)
+    try:
+        yield
+    finally:
+        _noting.pop()
+
+
+@functools.cache  # torch cannot remove an observer, so a process gets one
+def _observe_failures() -> None:
+    def note(index: int, nbytes: int) -> None:
+        for failures in _noting:
+            failures.pop(gpu := torch.device("cuda", index), None)
+            blocks = CudaAllocatorMeter(gpu).blocks_in_use()
+            failures[gpu] = FailedAllocation(blocks, nbytes, torch.cuda.memory_reserved(index))
+
+    when_cuda_starts(lambda: on_cuda_out_of_memory(note))

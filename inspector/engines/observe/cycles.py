@@ -17,21 +17,21 @@ _YOUNG = 1  # the oldest generation is the whole heap, which takes longer than m
 
 
 @contextlib.contextmanager
-def collections_noted(notebook: RangeAnnotations) -> Iterator[None]:
+def collections_noted(annotations: RangeAnnotations) -> Iterator[None]:
     running: list[int] = []
 
     @never_compiled
     def on_collection(phase: str, details: dict[str, int]) -> None:
-        if phase == "start" and notebook.is_open:
-            running.append(notebook.begin(Collection(False, details["generation"] > _YOUNG)))
+        if phase == "start" and annotations.is_open:
+            running.append(annotations.begin(Collection(False, details["generation"] > _YOUNG)))
         elif running:
-            notebook.end(running.pop())
+            annotations.end(running.pop())
 
     gc.callbacks.append(on_collection)
     try:
         yield
     finally:
         gc.callbacks[:] = [each for each in gc.callbacks if each is not on_collection]
-    if gc.isenabled() and notebook.is_open:  # it is about to run anyway, after the replay
-        with notebook.during(Collection(after_block=True)):
+    if gc.isenabled() and annotations.is_open:  # it is about to run anyway, after the replay
+        with annotations.during(Collection(after_block=True)):
             gc.collect(_YOUNG)

@@ -1,128 +1,125 @@
-"""What was recorded about a script, as a run."""
+"""What was recorded about a block or a script, as a run's document."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+
+import torch
 
 from inspector.engines.observe.allocations import StepLog
-from inspector.engines.observe.counters import FailedAllocation, Usage
-from inspector.engines.observe.device_recording import DeviceRecording
-from inspector.engines.observe.devices import add_other_device, device_figures
-from inspector.engines.observe.endings import Terminated
-from inspector.engines.observe.gap import read_system
-from inspector.engines.observe.models import FoundOwners
-from inspector.engines.observe.origins import COMPILING
-from inspector.engines.observe.recording import ScriptRecording
-from inspector.engines.observe.script import causes_of
+from inspector.engines.observe.counters import FailedAllocation
+from inspector.engines.observe.gap import SystemReading, gap_between, read_system
+from inspector.engines.observe.origins import apply_origins, notices_on_origins
+from inspector.engines.observe.recording import Recording
+from inspector.engines.observe.script import Terminated, causes_of
+from inspector.engines.observe.tracing import observed_trace
 from inspector.results import schema
-from inspector.results.errors import describe
 from inspector.results.notices import Notice, add_notices, notice
 from inspector.results.provenance import cpu_notices
-from inspector.results.run import Run
 from inspector.results.trace import Trace
+from inspector.runtime.compiled.pools import pool_notices
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.headroom import is_out_of_memory, refused_bytes
+from inspector.runtime.meters.cuda import pinned_bytes
 from inspector.runtime.ranks.joining import describe_rank
-from inspector.runtime.source_text import texts_at
+from inspector.runtime.ranks.playing import played_rank
+from inspector.runtime.settings import SettingsLog
 from inspector.torch_compat.source_lines import line_of
 
 
-class Findings(NamedTuple):
-    script: str
-    steps: list[Usage | None]
-    leaks: list[schema.LeakRow]
-    notices: list[Notice]
-    was_stopped: bool
-    settings: schema.AdviceFacts
-
-
-def is_memory_error(error: BaseException | None) -> bool:
-    """Also if the script has caught it, and then failed in a way of its own."""
-    return _ending(error) == "out_of_memory"
-
-
-def assemble(
-    recording: ScriptRecording,
-    owners: FoundOwners,
-    findings: Findings,
-    error: BaseException | None,
-    refusal: FailedAllocation | None,
-    step: int,
-) -> Run | None:
-    """`step` is the one that was running at the end."""
-    log, device = recording.replay.finish(), recording.device
-    ending = "stopped" if findings.was_stopped else _ending(error)
-    if not log.blocks and recording.may_profile and ending != "out_of_memory":
-        return None
-    figures, trace = _figures(recording.main, log)
-    environment = describe_environment(device, on_meta=False) | describe_rank(device)
-    document = schema.RunDocument(
-        format="inspector-run",
-        version=2,
-        model=owners.model_type or findings.script,
-        environment=environment,
-        **figures,
-        notices=[],
-        module_types=owners.module_types,
-        script=schema.ScriptRecord(name=findings.script, ending=ending),
-        steps=[
-            schema.StepRow(
-                step=number,
-                peak_bytes=usage.peak_bytes if usage else None,
-                end_bytes=usage.end_bytes if usage else None,
-            )
-            for number, usage in enumerate(findings.steps, 1)
-        ],
-        leaks=findings.leaks,
-        settings=findings.settings,
-    )
-    notices = []
-    if ending == "out_of_memory":
-        cause = next(filter(is_out_of_memory, causes_of(error)))
-        time, source = recording.replay.refused_at or (trace.end - 1, None)
-        reserved = refusal.reserved_bytes if refusal else None
-        document["out_of_memory"] = schema.OutOfMemory(
-            requested_bytes=(refusal and refusal.requested_bytes) or refused_bytes(cause),
-            source=source or line_of(cause) or None,
-            step=step,
-            reserved_unusable_bytes=refusal
-            and reserved
-            and reserved - sum(refusal.blocks.values()),
-            event=time,
-        )
-        notices.append(notice("out_of_memory"))
-    elif ending == "raised" and error:
-        notices.append(notice("script_raised", error=describe(error)))
-    places = [*findings.leaks, *filter(None, [document.get("out_of_memory")])]
-    sources = [span.source for span in trace.spans] + [place["source"] for place in places]
-    document["lines"] = texts_at(sources)
-    if trace.peak_event["phase"] == schema.UNKNOWN and ending != "out_of_memory":
-        notices.append(notice("peak_without_detail"))
-    if trace.peak_event["op"] == COMPILING:
-        notices.append(notice("peak_in_compiling"))
-    # A leak's row says that better.
-    has_cycles = any("cycle" in leak["held_by"] for leak in findings.leaks)
-    notices += (each for each in log.notices if each.code != "collected_cycles" or not has_cycles)
-    makers = (block.maker.name for block in log.blocks if block.maker)
-    add_notices(document, [*notices, *findings.notices, *cpu_notices(environment, makers)])
-    log.clear()
-    for other in recording.others():
-        log = other.replay.finish()
-        add_other_device(document, other.device, _figures(other, log)[0], log)
-        log.clear()
-    return Run(document)
-
-
-def _figures(recording: DeviceRecording, log: StepLog) -> tuple[schema.DeviceFigures, Trace]:
-    device = recording.device
-    allocated = recording.allocated_bytes if device.type == "cuda" else None
-    return device_figures(log, device, read_system(device), allocated, recording.reserved_bytes)
-
-
-def _ending(error: BaseException | None) -> schema.Ending:
+def ending_of(error: BaseException | None) -> schema.Ending:
+    """Memory has also run out if the code has caught that, and then failed in a way of its own."""
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "finished"
     causes = causes_of(error)
     if any(isinstance(each, KeyboardInterrupt | Terminated) for each in causes):
         return "interrupted"
     return "out_of_memory" if any(map(is_out_of_memory, causes)) else "raised"
+
+
+class DeviceResult:
+    """The finished replay of one device. Without a `reading`, the system is read now."""
+
+    def __init__(self, log: StepLog, device: torch.device, reading: SystemReading | None) -> None:
+        self.log, pools = log, pool_notices(device)
+        apply_origins(log)
+        record = observed_trace(log, str(device))
+        self.trace = trace = Trace(record)
+        log.notices.update(dict.fromkeys([*pools, *notices_on_origins(log, trace)]))
+        self.figures = schema.DeviceFigures(
+            **trace.totals(),
+            gap=gap_between(int(trace.total[-1]), reading or read_system(device)),
+            allocated_bytes=log.allocated_bytes if device.type == "cuda" else None,
+            reserved_bytes=log.reserved_bytes if device.type == "cuda" else None,
+            trace=record,
+        )
+
+
+def assemble(
+    recording: Recording,
+    results: dict[torch.device, DeviceResult],
+    settings: SettingsLog,
+    error: BaseException | None,
+    first_notices: Iterable[Notice],
+    last_notices: Iterable[Notice],
+) -> schema.RunDocument:
+    """The document of the recording's main device, with the others' records. It empties the logs.
+
+    The notices go before and after those of the replay.
+    """
+    device, types = recording.device, recording.owners.module_types
+    main, played = results[device], played_rank()
+    environment = describe_environment(device, on_meta=False) | describe_rank(device)
+    document = schema.RunDocument(
+        format="inspector-run",
+        version=2,
+        model=types.get("", ""),
+        environment=environment,
+        **main.figures,
+        notices=[],
+        notice_codes=[],
+        out_of_memory=None,
+        leaks=[],
+        lines={},
+        other_devices=[],
+        ranks=[],
+        module_types=types,
+        settings=settings.on(device, recording.replay.baseline.reserved_bytes),
+    )
+    add_notices(document, first_notices)
+    if ending_of(error) == "out_of_memory":
+        cause = next(filter(is_out_of_memory, causes_of(error)))
+        document["out_of_memory"] = _out_of_memory(main, cause, recording.failure)
+    add_notices(document, [*main.log.notices, *last_notices, *(played.notices() if played else [])])
+    makers = (block.maker.name for block in main.log.blocks if block.maker)
+    add_notices(document, cpu_notices(environment, makers))
+    for other, result in results.items():
+        if other != device:
+            _add_other_device(document, other, result)
+        result.log.clear()
+    return document
+
+
+def _out_of_memory(
+    result: DeviceResult, cause: BaseException, failure: FailedAllocation | None
+) -> schema.OutOfMemory:
+    time, source = result.log.failed_at or (result.trace.end - 1, None)
+    reserved = failure.reserved_bytes if failure else None
+    return schema.OutOfMemory(
+        requested_bytes=(failure and failure.requested_bytes) or refused_bytes(cause),
+        source=source or line_of(cause) or None,
+        step=None,
+        reserved_unusable_bytes=failure and reserved and reserved - sum(failure.blocks.values()),
+        event=time,
+    )
+
+
+def _add_other_device(
+    document: schema.RunDocument, device: torch.device, result: DeviceResult
+) -> None:
+    record = schema.OtherDevice(**result.figures, device=str(device), notices=[], notice_codes=[])
+    add_notices(record, result.log.notices)
+    if device.type == "cpu" and (pinned := pinned_bytes()):
+        record["pinned_bytes"] = pinned
+        add_notices(document, [notice("pinned_memory", bytes=pinned)])
+    document["other_devices"].append(record)

@@ -43,7 +43,7 @@ def note_exchange(gathers: bool, written: list[Block], read: list[Block]) -> Non
 
 
 def is_gathered_weight(block: Block) -> bool:
-    """Weights that an optimizer gathers after its update stay, and are the parameters."""
+    """Whether a step gathered it for a moment. What an optimizer gathers is the parameters."""
     maker = block.maker
     if maker is None:
         return False
@@ -55,6 +55,6 @@ def is_gathered_weight(block: Block) -> bool:
 
 
 def is_buffer_of_exchange(block: Block) -> bool:
-    """For a block without an owner. One that backward needs is an activation all the same."""
+    """Whether a block without an owner serves a collective. A saved one is an activation."""
     is_made_for_one = block.maker is not None and block.maker.is_transfer
     return (block.is_exchanged or is_made_for_one) and not (block.is_saved or block.is_argument)

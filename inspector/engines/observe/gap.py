@@ -20,24 +20,16 @@ class SystemReading(NamedTuple):
     process: int | None = None  # this process's part of `system`
 
 
-def read_allocator(device: torch.device) -> SystemReading:
-    """The part that needs no question to the driver."""
-    if device.type == "cpu":
-        return SystemReading(None)
-    allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
-    return SystemReading(None, allocated, reserved)
-
-
 def read_system(device: torch.device) -> SystemReading:
-    reading = read_allocator(device)
-    if reading.reserved is None:
+    if device.type == "cpu":
         return SystemReading(psutil.Process().memory_info().rss)
+    allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
     if gpu := emulated_at(device):
         played = played_rank()
-        total = reading.reserved + gpu.context_bytes + (played.nccl_bytes if played else 0)
-        return reading._replace(system=total, process=total)
+        total = reserved + gpu.context_bytes + (played.nccl_bytes if played else 0)
+        return SystemReading(total, allocated, reserved, total)
     used, own = nvml.memory_in_use(str(torch.cuda.get_device_properties(device).uuid))
-    return reading._replace(system=used, process=own)
+    return SystemReading(used, allocated, reserved, own)
 
 
 def gap_between(tensor_bytes: int, reading: SystemReading) -> Gap:
@@ -54,5 +46,5 @@ def gap_between(tensor_bytes: int, reading: SystemReading) -> Gap:
 
 
 def _excess(whole: int | None, part: int | None) -> int | None:
-    """A part can exceed its whole: pages that were never written are not resident."""
+    """The whole less its part, or None. A part with unwritten pages can exceed the RSS."""
     return None if whole is None or part is None or part > whole else whole - part

@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.0001
 
 
 def finish(call: distributed.Collective, result: Any) -> None:
-    """`result` is the operator's. It keeps the tensors while the threads let go of them."""
+    """Wait for a collective. Its `result` keeps the tensors while the threads let go of them."""
     if call.kind in ("send", "receive", "barrier") or not call.is_on_gloo:
         return
     # The caller's own wait raises an error again. Asking `is_completed` would keep the GIL, which
@@ -34,7 +34,7 @@ def finish(call: distributed.Collective, result: Any) -> None:
 
 
 def _workers_are_idle() -> bool:
-    """Only Linux tells."""
+    """Whether none of gloo's threads is running. Only Linux can say that one is."""
     for status in Path("/proc/self/task").glob("*/stat"):
         with contextlib.suppress(OSError):  # the thread has ended
             if f"({_WORKER}) R" in status.read_text():

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from inspector.engines.observe.script import is_ours
 from inspector.engines.observe.storage_watcher import address_of
+from inspector.results.schema import HolderKind
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.tensors import history_of, parts_of
 from inspector.torch_compat.autograd import (
@@ -43,7 +44,8 @@ _MAX_OBJECTS = 1_000_000  # from each kind of variable, nearest first; a data se
 
 
 class Holder(NamedTuple):
-    text: str
+    kind: HolderKind
+    variable: str | None = None  # its name and its place
     is_bounded: bool = False
 
 
@@ -70,7 +72,7 @@ class Suspect(NamedTuple):
 def find_holders(
     suspects: Mapping[_Key, Suspect], carried: set[int], in_libraries: bool
 ) -> dict[_Key, Holder]:
-    """Leaves out the keys for which nothing is found that holds most of the storages.
+    """What holds most of each suspect's storages. A suspect without a holder is left out.
 
     Of several tensors with one graph, those at the `carried` addresses are blamed first. It starts
     either from the script's variables, or from libraries' globals, which takes seconds.
@@ -94,7 +96,7 @@ def _scripts_roots() -> Iterator[Iterator[_Link]]:
 
 
 def _frames() -> list[types.FrameType]:
-    """Of all threads, innermost first. None is our own, which would then be in a cycle."""
+    """The frames of all threads, innermost first, but for ours, which would be in a cycle."""
     return [
         frame
         for innermost in sys._current_frames().values()
@@ -131,7 +133,7 @@ class _Search:
             self._explore_graph(tensor)
 
     def holder_of(self, suspect: Suspect) -> Holder | None:
-        """What can grow is blamed first. A tensor may be in a bounded place as well."""
+        """The holder of a suspect. What can grow is blamed before a place that is bounded."""
         count = len(suspect.addresses)
         held: dict[int, list[_Way]] = collections.defaultdict(list)  # by variable
         bounded = 0
@@ -145,11 +147,13 @@ class _Search:
             bounded += is_bounded
         best = max(held.values(), key=lambda own: (len(own), -len(own[0].links)), default=[])
         if bounded == count > len(best):
-            return Holder("", is_bounded=True)
-        return Holder(_name(best)) if 2 * len(best) > count else None
+            return Holder("variable", is_bounded=True)
+        if 2 * len(best) <= count:
+            return None
+        return Holder("graph" if any(way.is_in_graph for way in best) else "variable", _name(best))
 
     def _ways_to(self, address: int) -> tuple[dict[int, _Way], bool]:
-        """The shortest from each variable, and whether another is through a bounded container."""
+        """The shortest way from each variable, and whether one is through a bounded container."""
         keepers = self._keepers.get(address, {})
         ways: dict[int, _Way] = {}
         seen, is_bounded = set(keepers), False
@@ -187,7 +191,7 @@ class _Search:
                 pending += (following for following, _ in node.next_functions)
 
     def _tensors_in(self, pending: list[Any]) -> list[Tensor]:
-        """It does not go into what a variable leads to, such as the module of a checkpoint."""
+        """The tensors in these objects, but not in one that a variable leads to, as to a module."""
         tensors = []
         while pending:
             item = pending.pop()
@@ -209,7 +213,7 @@ def _is_our_object(item: Any) -> bool:
 
 
 def _links_from(link: _Link) -> Iterable[_Link]:
-    """One to each child, under its first label."""
+    """A link to each child of an object, under the child's first label."""
     links: dict[int, _Link] = {}
     for label, child in _children(link):
         if type(child) not in _LEAVES and id(child) not in links:
@@ -225,7 +229,7 @@ def _addresses(tensors: list[Tensor]) -> Iterator[int]:
 
 
 def _children(link: _Link) -> Iterator[tuple[str, Any]]:
-    """Named ones come first. No property and no `__getattr__` is run."""
+    """What an object refers to, named things first. No property or `__getattr__` is run."""
     item, kind = link.item, type(link.item)
     if kind is types.FunctionType:  # its globals are a module's, and have names of their own
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
@@ -291,15 +295,14 @@ def _variables(
 
 
 def _name(ways: list[_Way]) -> str:
-    """Of the innermost object that leads to all of them."""
+    """The name and place of the innermost object that all these ways go through."""
     shared = set.intersection(*(way.keepers for way in ways))
     paths = ([*itertools.takewhile(lambda link: id(link.item) in shared, w.links)] for w in ways)
     path = max(paths, key=len)
     name = "".join(link.label for link in path if link.label not in _MODULE_TABLES)
     while name.endswith(_ITEM):
         name = name.removesuffix(_ITEM)
-    is_in_graph = any(way.is_in_graph for way in ways)
-    return f"{'the graph kept by ' * is_in_graph}`{name}` in {_place(path[0])}"
+    return f"`{name}` in {_place(path[0])}"
 
 
 def _is_bounded(item: Any) -> bool:
@@ -311,7 +314,7 @@ def _is_bounded(item: Any) -> bool:
 
 
 def _place(variable: _Link) -> str:
-    """Where it is first given a value."""
+    """The file, and perhaps the line, where a variable is first given a value."""
     scope = variable.scope
     if not isinstance(scope, types.CodeType):
         return Path(vars(scope).get("__file__") or vars(scope)["__name__"]).name

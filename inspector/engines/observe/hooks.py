@@ -28,8 +28,10 @@ Gradients = Sequence[Tensor | None]
 
 
 class GraphHooks:
-    def __init__(self, owners: Owners, watcher: StorageWatcher, notebook: RangeAnnotations) -> None:
-        self._owners, self._watcher, self._notebook = owners, watcher, notebook
+    def __init__(
+        self, owners: Owners, watcher: StorageWatcher, annotations: RangeAnnotations
+    ) -> None:
+        self._owners, self._watcher, self._annotations = owners, watcher, annotations
         self._hooked: set[int] = set()  # ids of leaves
 
     def attach(
@@ -68,7 +70,7 @@ class GraphHooks:
     def _hook_contributors(
         self, nodes: list[GradFn], is_nested: bool, stack: contextlib.ExitStack
     ) -> None:
-        """The engine sums a shared weight's gradients, so that only the sum reaches the weight."""
+        """Hook the nodes that give a shared weight gradients. Only their sum reaches it."""
         senders = collections.defaultdict(list)
         for node in nodes:
             for position, (following, _) in enumerate(node.next_functions):
@@ -86,13 +88,13 @@ class GraphHooks:
         return self._owners.label_of(leaf)._replace(category="gradient")
 
     def _incoming(self, gradients: Gradients) -> None:
-        self._notebook.add(IncomingGradients(self._watcher.tensor_refs(gradients)))
+        self._annotations.add(IncomingGradients(self._watcher.tensor_refs(gradients)))
 
     def _contributed(self, label: Label, position: int, outgoing: Gradients, _: Gradients) -> None:
-        self._notebook.add(Contribution(label, self._watcher.tensor_refs([outgoing[position]])))
+        self._annotations.add(Contribution(label, self._watcher.tensor_refs([outgoing[position]])))
 
     def _accumulated(self, leaf: Tensor) -> None:
         tensor_refs = self._watcher.tensor_refs
-        self._notebook.add(
+        self._annotations.add(
             Accumulated(self._label(leaf), tensor_refs([leaf]), tensor_refs([leaf.grad]))
         )

@@ -13,14 +13,19 @@ from inspector.engines.observe.allocations import Block
 from inspector.engines.observe.categories import category_of
 from inspector.engines.observe.counters import Usage
 from inspector.engines.observe.holders import Holder, Suspect, find_holders
+from inspector.engines.observe.replay import Replay
 from inspector.engines.observe.script import is_ours
-from inspector.engines.observe.script_replay import ScriptReplay
 from inspector.engines.observe.steps import WINDOW
 from inspector.results.notices import Notice, notice
 from inspector.results.schema import LeakRow
 
-CYCLE = "a reference cycle"
-_UNKNOWN = Holder("unknown: perhaps an extension, or autograd's graph itself")
+_CYCLE, _UNKNOWN = Holder("cycle"), Holder("unknown")
+_HELD_BY = {
+    "variable": "{}",
+    "graph": "the graph kept by {}",
+    "cycle": "a reference cycle",
+    "unknown": "unknown: perhaps an extension, or autograd's graph itself",
+}
 _MIN_STEPS_TO_JUDGE = 12
 _MAX_WITNESSES = 16
 
@@ -41,11 +46,11 @@ class LiveAllocations(NamedTuple):
         return sum(block.nbytes for block in self.blocks)
 
 
-Piles = dict[Maker, LiveAllocations]
+LiveByMaker = dict[Maker, LiveAllocations]
 
 
 class Growth(NamedTuple):
-    """A site's piles at three steps that are `stride` apart."""
+    """A site's live allocations at three steps that are `stride` apart."""
 
     first: LiveAllocations
     middle: LiveAllocations
@@ -57,7 +62,7 @@ class Growth(NamedTuple):
         return not len(self.first.blocks) < len(self.middle.blocks) < len(self.last.blocks)
 
     def witnesses(self) -> dict[Block, int | None]:
-        """Oldest first. The latest step's tensors are also in the loop's own variables."""
+        """The blocks to find a holder of, oldest first. The latest are in the loop's variables."""
         blocks = dict(reversed(self.last.blocks.items()))
         if self.is_extended:
             largest = max(blocks, key=lambda block: block.nbytes)
@@ -75,7 +80,7 @@ class Finding(NamedTuple):
 
 class LeakFinder:
     def __init__(self) -> None:
-        self._window: list[Piles] = []  # of each step since detail began
+        self._window: list[LiveByMaker] = []  # of each step since detail began
         self._is_judged = True
         self._found: dict[Maker, Finding] = {}
         self._holders: dict[Maker, Holder] = {}  # in this window
@@ -84,7 +89,7 @@ class LeakFinder:
         self._garbage_start = 0
 
     def reset(self) -> None:
-        """For another device."""
+        """Forget everything, as another device has become the main one."""
         vars(self).update(vars(LeakFinder()))
 
     @contextlib.contextmanager
@@ -102,34 +107,34 @@ class LeakFinder:
             if not (is_due or is_ours(caller.f_code)) and "collect" in caller.f_code.co_names:
                 self._has_collected = True
 
-    def piles_of(self, replay: ScriptReplay) -> Piles:
+    def live_allocations(self, replay: Replay) -> LiveByMaker:
         if self._has_collected:
             self._garbage_start = len(replay.garbage)
-        piles: Piles = collections.defaultdict(lambda: LiveAllocations({}, set()))
+        live: LiveByMaker = collections.defaultdict(lambda: LiveAllocations({}, set()))
         gradients = set()
         # Watching makes the collector run more often, so garbage counts as if it had stayed.
         garbage = replay.garbage[self._garbage_start :]
         collected: list[tuple[int | None, Block]] = [(None, block) for block in garbage]
-        for address, block in [*reversed(list(replay.alive.items())), *collected]:
+        for address, block in [*reversed(list(replay.space.alive.items())), *collected]:
             op, label = block.maker or block.first_reader, block.label
             if label.category == "gradient" and label.parameter not in gradients:
                 gradients.add(label.parameter)  # each weight has a right to one
             elif op and op.source and label.category != "optimizer_state":
-                pile = piles[Maker(op.source, op.name)]
-                pile.blocks[block] = address
-                pile.chains.update([replay.chains[block]] if block in replay.chains else ())
-        return dict(piles)
+                made = live[Maker(op.source, op.name)]
+                made.blocks[block] = address
+                made.chains.update([replay.chains[block]] if block in replay.chains else ())
+        return dict(live)
 
     def note_step(
-        self, piles: Piles | None, usage: Usage | None, watched: Callable[[], set[int]]
+        self, live: LiveByMaker | None, usage: Usage | None, watched: Callable[[], set[int]]
     ) -> None:
-        """What is let go of later is no leak: a bounded list, or one that logging empties."""
-        if piles is not None:
-            self._window.append(piles)
+        """Take in a step, and clear leaks that were let go of, as by a list that is emptied."""
+        if live is not None:
+            self._window.append(live)
             self._is_judged = False
         alive = watched() if self._found else set()
         for site, found in list(self._found.items()):
-            if found.row["held_by"] == CYCLE:
+            if found.row["holder_kind"] == "cycle":
                 if self._has_collected:
                     del self._found[site]
             elif (
@@ -142,11 +147,11 @@ class LeakFinder:
         self._has_collected = False
 
     def judge(
-        self, replay: ScriptReplay, rows: list[Usage | None], watched: Callable[[], set[int]]
+        self, replay: Replay, rows: list[Usage | None], watched: Callable[[], set[int]]
     ) -> None:
-        """Call it after each step, since the script's variables may be gone by the next.
+        """Find the leaks of the latest window, in place of earlier ones.
 
-        The latest window decides.
+        Call it after each step, since the script's variables may be gone by the next.
         """
         if self._is_judged or len(self._window) < WINDOW:
             return
@@ -154,7 +159,7 @@ class LeakFinder:
         growing = {
             site: growth
             for site in self._window[-1].keys() - self._cleared
-            if (growth := _growth([piles.get(site, nothing) for piles in self._window]))
+            if (growth := _growth([live.get(site, nothing) for live in self._window]))
         }
         suspects = {site: _suspect(growth) for site, growth in growing.items()}
         new = {site: each for site, each in suspects.items() if site not in self._holders}
@@ -169,7 +174,9 @@ class LeakFinder:
                 category=category_of(largest, has_backward=False),
                 op=site.op,
                 source=site.source,
-                held_by=holders[site].text,
+                held_by=_HELD_BY[holders[site].kind].format(holders[site].variable),
+                holder_kind=holders[site].kind,
+                variable=holders[site].variable,
             )
             usage = rows[-1 - stride]
             self._found[site] = Finding(
@@ -183,7 +190,7 @@ class LeakFinder:
         self._window, self._holders = [], {}
 
     def leaks(self, rows: list[Usage | None]) -> list[LeakRow]:
-        """Largest first. There are none if memory has stopped growing, as with a full cache."""
+        """The leaks, largest first. There are none if growth has stopped, as in a full cache."""
         leaks = [each.row for each in self._found.values() if not _has_stopped(each, rows)]
         return sorted(leaks, key=lambda leak: (-leak["bytes_per_step"], leak["source"]))
 
@@ -191,21 +198,21 @@ class LeakFinder:
 def _has_stopped(found: Finding, rows: list[Usage | None]) -> bool:
     latest = [row for row in rows[-1 - 2 * found.stride :] if row]
     figures = {row.end_blocks if found.addresses else row.end_bytes for row in latest}
-    return len(figures) == 1 and found.row["held_by"] != CYCLE
+    return len(figures) == 1 and found.row["holder_kind"] != "cycle"
 
 
-def _growth(piles: list[LiveAllocations]) -> Growth | None:
-    """More tensors, or one that is extended. Batches that happen to get longer are neither.
+def _growth(history: list[LiveAllocations]) -> Growth | None:
+    """Find growth: more tensors, or one that is extended. Longer batches are neither.
 
     What does not grow in each step has to grow evenly.
     """
-    for stride in range(1, (len(piles) + 1) // 2):
-        first, middle, last = series = piles[-1 - 2 * stride :: stride]
+    for stride in range(1, (len(history) + 1) // 2):
+        first, middle, last = series = history[-1 - 2 * stride :: stride]
         growth = Growth(first, middle, last, stride)
         if not growth.is_extended:
-            sizes, grows = [len(pile.blocks) for pile in series], first.nbytes < last.nbytes
+            sizes, grows = [len(made.blocks) for made in series], first.nbytes < last.nbytes
         else:
-            sizes = [pile.nbytes for pile in series]
+            sizes = [made.nbytes for made in series]
             grows = bool(middle.chains & last.chains) and sizes[0] < sizes[1] < sizes[2]
         if grows and (stride == 1 or sizes[1] - sizes[0] == sizes[2] - sizes[1]):
             return growth
@@ -222,27 +229,27 @@ def _suspect(growth: Growth) -> Suspect:
 
 
 def _holders_of(
-    suspects: dict[Maker, Suspect], replay: ScriptReplay, watched: Callable[[], set[int]]
+    suspects: dict[Maker, Suspect], replay: Replay, watched: Callable[[], set[int]]
 ) -> dict[Maker, Holder]:
     carried = {
         address
-        for address, block in replay.alive.items()
+        for address, block in replay.space.alive.items()
         if block.maker and (block.maker.source, block.shape) in replay.carried
     }
     before = watched()
-    holders = {site: Holder(CYCLE) for site, each in suspects.items() if not each.addresses}
+    holders = {site: _CYCLE for site, each in suspects.items() if not each.addresses}
     holders |= find_holders(suspects, carried, in_libraries=False)
     if left := {site: each for site, each in suspects.items() if site not in holders}:
         gc.collect()
         freed = before - watched()
-        holders |= {site: Holder(CYCLE) for site in left if freed & {*left[site].addresses}}
+        holders |= {site: _CYCLE for site in left if freed & {*left[site].addresses}}
         left = {site: each for site, each in left.items() if site not in holders}
         holders |= find_holders(left, carried, in_libraries=True)
     return dict.fromkeys(suspects, _UNKNOWN) | holders
 
 
 def unexplained_growth(rows: list[Usage | None]) -> list[Notice]:
-    """For a run without leaks. One that comes with evaluation, say, can miss every window."""
+    """A notice if memory grew with no leak found. One in evaluation can miss every window."""
     later = [row for row in rows[WINDOW:] if row]
     if len(later) < _MIN_STEPS_TO_JUDGE:
         return []

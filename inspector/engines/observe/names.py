@@ -11,7 +11,7 @@ from inspector.torch_compat import distributed
 
 
 def named_modules(root: Module, prefix: str, is_plain: bool) -> Iterator[tuple[str, Module]]:
-    """A plain name is the one from before wrapping, so a wrapper shares it with its module."""
+    """All modules by name. A plain name is from before wrapping, so a wrapper shares it."""
     known: dict[str, tuple[str, Module]] = {}
     for path, module in root.named_modules(prefix=prefix):
         name = path
@@ -39,5 +39,6 @@ def _wraps(outer: Module, attribute: str) -> bool:
 
 
 def _type_name(module: Module) -> str:
-    """FSDP2 gives a module a subclass of its own."""
-    return type(module).__name__.removeprefix("FSDP" * distributed.is_fsdp(module))
+    """The name of a module's class, as it was before FSDP2 gave it a subclass."""
+    name = type(module).__name__
+    return name.removeprefix("FSDP") if distributed.is_fsdp(module) else name

@@ -11,11 +11,12 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from inspector.engines.observe import gloo
 from inspector.engines.observe.annotations import (
@@ -41,35 +42,62 @@ from inspector.runtime.tensors import find_tensors
 from inspector.torch_compat import distributed
 from inspector.torch_compat.allocator import current_stream_id, profiler_is_running
 from inspector.torch_compat.autograd import next_sequence_number, run_on_engine_thread
-from inspector.torch_compat.calls import OPS_WITHOUT_MEMORY, compiling_announced, has_mode
+from inspector.torch_compat.calls import (
+    OPS_WITHOUT_MEMORY,
+    compiling_announced,
+    has_mode,
+    insert_mode,
+    remove_mode,
+)
 from inspector.torch_compat.profiler import RANGE_BEGINS, RANGE_ENDS
 from inspector.torch_compat.source_lines import current_line
 from inspector.torch_compat.tensors import overrides_off, version_of
 
-MAX_CALLS = 100_000
+PIECE_CALLS = 25_000  # the profiler keeps about 2 KiB for each until it is stopped
+BLOCK_PIECE_CALLS = 100_000  # more than a step has, as a piece's end closes `record_function`
+
+
+class Supervisor(Protocol):
+    """Follows a script's steps. It is only called at moments when the profiler may be stopped."""
+
+    is_waiting: bool  # for the first torch call
+
+    def on_first_call(self) -> None: ...
+    def on_update(self, optimizers: list[Optimizer]) -> None: ...
+    def on_forward(self, is_evaluation: bool) -> None: ...
+    def on_work(self) -> None: ...
 
 
 class Observer:
-    """`on_limit` is called past `MAX_CALLS`, at a moment when the profiler may be stopped."""
+    """Annotates calls while `annotations` is open, and costs next to nothing while it is not.
+
+    `end_piece` is called after many calls, at a moment when the profiler may be stopped.
+    A tracked block is one window from start to end, and so has no `supervisor`.
+    """
 
     def __init__(
         self,
         owners: Owners,
         watcher: StorageWatcher,
-        notebook: RangeAnnotations,
-        on_limit: Callable[[], None],
+        annotations: RangeAnnotations,
+        end_piece: Callable[[], None],
+        supervisor: Supervisor | None = None,
     ) -> None:
-        self.owners, self._watcher, self._notebook = owners, watcher, notebook
+        self._owners, self._watcher, self._annotations = owners, watcher, annotations
+        self._end_piece, self._supervisor = end_piece, supervisor
         self._interceptor = Interceptor(self)
         self.settings = SettingsLog()
-        self._on_limit = on_limit
         self._calls = 0
+        self._is_listening = True
+        self._modules_entered = self._backwards_entered = 0  # also outside windows
+        self._is_in_engine_step = self._has_searched = False
+        self._updated: list[Optimizer] = []  # that the supervisor has yet to hear of
         self._gathering: int | None = None  # the id of FSDP2's range, while it is open
         self._follows_deepspeed = False
         self._backwards_running: list[int] = []  # how many modules were running as each began
         self._modules_running: list[str] = []  # and checkpointed functions
         self._called: list[torch.nn.Module] = []
-        self._hooks = GraphHooks(self.owners, self._watcher, notebook)
+        self._hooks = GraphHooks(self._owners, self._watcher, annotations)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -77,21 +105,38 @@ class Observer:
             contextlib.closing(self._watcher),
             self._interceptor.installed_for_training(self._on_backward, self._after_step),
             distributed.collectives_handled(self._on_collective, distributed.EARLIER_KEYS),
-            compiling_announced(lambda: self._notebook.during(Compiling())),
+            compiling_announced(lambda: self._annotations.during(Compiling())),
         ):
             yield
+
+    def take_calls(self) -> int:
+        calls, self._calls = self._calls, 0
+        return calls
+
+    def _listen_if_needed(self, supervisor: Supervisor) -> None:
+        """Keep the function mode on only inside windows. It is what makes each call slow."""
+        mode = self._interceptor.mode
+        if self._annotations.is_open and not self._is_listening:
+            insert_mode(mode)
+            self._is_listening = True
+        # Inside its own handler it is off the stack, and torch will put it back.
+        elif not (self._annotations.is_open or supervisor.is_waiting) and has_mode(mode):
+            remove_mode(mode)
+            self._is_listening = False
 
     def _on_collective(self, call: distributed.Collective) -> Any:
         if not profiler_is_running():  # on this thread
             return call.run()
-        operands = (call.written(), call.read()) if self._notebook.is_open else ([], [])
+        operands = (call.written(), call.read()) if self._annotations.is_open else ([], [])
         written, read = map(self._watcher.tensor_refs, operands)
-        with self._notebook.during(Exchange(call.kind == "all_gather", written, read)):
+        with self._annotations.during(Exchange(call.kind == "all_gather", written, read)):
             result = call.run()
             gloo.finish(call, result)
         return result
 
     def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if self._supervisor and self._supervisor.is_waiting:
+            self._supervisor.on_first_call()
         target = targets.target_of(func)
         if target is None or target.op in OPS_WITHOUT_MEMORY:
             return func(*args, **kwargs)
@@ -100,7 +145,7 @@ class Observer:
             result = func(*args, **kwargs)
             if target.op in (RANGE_BEGINS, RANGE_ENDS):
                 begins = target.op == RANGE_BEGINS
-                self._notebook.note_users_range(result if begins else args[0], begins)
+                self._annotations.note_users_range(result if begins else args[0], begins)
                 if begins and args[0].startswith(distributed.FSDP2_GATHERING):
                     self._gathering = id(result)
                 elif not begins and id(args[0]) == self._gathering:
@@ -111,20 +156,35 @@ class Observer:
         writes = targets.may_write(func, target, kwargs)
         result = self._note_call(target.op, func, args, kwargs, writes)
         if func is torch.autograd.grad and len(args) > 1:
-            self.owners.count_gradients(zip(_listed(args[1]), _listed(result), strict=False))
+            self._owners.count_gradients(zip(_listed(args[1]), _listed(result), strict=False))
         return result
 
     def on_region(self, region: Region, func: Function, args: Args, kwargs: Kwargs) -> Any:
         if region.op == "checkpoint" and args and callable(args[0]):
             args = (self._scoped(args[0]), *args[1:])
         with contextlib.ExitStack() as stack:
-            if region.op == COMPILED and self._notebook.is_open:
-                names = self.owners.name_of
+            if region.op == COMPILED and self._supervisor and self._is_outermost:
+                self._begin_work(self._supervisor)
+                stack.enter_context(self._updates_inferred())
+            if region.op == COMPILED and self._annotations.is_open:
+                names = self._owners.name_of
                 stack.enter_context(origins_reported(self._module(), names, self._note_output))
             return self._note_call(region.op, func, args, kwargs, writes=True, sealed=region.sealed)
 
+    @property
+    def _is_outermost(self) -> bool:
+        return not (self._modules_entered or self._backwards_entered)
+
+    @contextlib.contextmanager
+    def _updates_inferred(self) -> Iterator[None]:
+        """Report optimizers whose weights change. In compiled code, their steps call no hook."""
+        before = [(each, _weights_version(each)) for each in self._owners.optimizers.values()]
+        yield
+        self._updated += (each for each, version in before if _weights_version(each) != version)
+        self._report_updates()
+
     def _note_output(self, tensor: Tensor, find_origin: FindOrigin) -> None:
-        self._notebook.add(CompiledOutput(self._watcher.tensor_refs([tensor]), find_origin))
+        self._annotations.add(CompiledOutput(self._watcher.tensor_refs([tensor]), find_origin))
 
     def lifted(self) -> contextlib.AbstractContextManager[None]:
         return self._interceptor.lifted()
@@ -142,9 +202,10 @@ class Observer:
             return func(*args, **kwargs)  # part of a node, and its operands are gradients
         self._calls += 1
         # When backward ends, the engine puts back the profiler's state that it began with.
-        if self._is_past_limit() and self._notebook.is_open and not self._backwards_running:
-            self._on_limit()
-        if not self._notebook.is_open:
+        is_due = self._calls > (PIECE_CALLS if self._supervisor else BLOCK_PIECE_CALLS)
+        if is_due and self._annotations.is_open and not self._backwards_running:
+            self._end_piece()
+        if not self._annotations.is_open:
             return func(*args, **kwargs)
         operands = tensors_in((args, kwargs))
         first_node, storages = next_sequence_number(), self._watcher.of(operands)
@@ -154,7 +215,7 @@ class Observer:
         self.settings.note_call(op, args, kwargs)
         call = TorchCall(op, line, first_node, storages, stream, sealed)
         versions = _versions(operands) if writes else []
-        with self._notebook.during(call):
+        with self._annotations.during(call):
             try:
                 result = func(*args, **kwargs)
             finally:
@@ -167,30 +228,38 @@ class Observer:
             interrupts.check()
         return result
 
-    def _is_past_limit(self) -> bool:
-        return self._calls > MAX_CALLS
-
     def on_module(self, call: Function, args: Args, kwargs: Kwargs) -> Any:
+        if self._supervisor and self._is_outermost:
+            self._supervisor.on_forward(not (torch.is_grad_enabled() or args[0].training))
+            self._listen_if_needed(self._supervisor)
+            interrupts.check()
+        self._modules_entered += 1
+        try:
+            return self._note_module(call, args, kwargs)
+        finally:
+            self._modules_entered -= 1
+
+    def _note_module(self, call: Function, args: Args, kwargs: Kwargs) -> Any:
         module = args[0]
         if not self._follows_deepspeed and "deepspeed" in sys.modules:
             self._follows_deepspeed = self._interceptor.follow_deepspeed(
                 self._on_engine_step, self._on_zero_gather, self._on_zero_reduce
             )
         # In backward, a graph module is the compiled backward itself and recomputes nothing.
-        if not self._notebook.is_open or (
+        if not self._annotations.is_open or (
             self._backwards_running and isinstance(module, torch.fx.GraphModule)
         ):
             return call(*args, **kwargs)
         arguments = []
         if is_outermost := not self._modules_running and not self._backwards_running:
-            if self.owners.name_of(module) is None:
-                self.owners.adopt(module)
+            if self._owners.name_of(module) is None:
+                self._owners.adopt(module)
             arguments = self._watcher.of(find_tensors((args[1:], kwargs)))
-        name = self.owners.name_of(module)
+        name = self._owners.name_of(module)
         self.settings.note_module(module, name, is_outermost)
-        if self.owners.has_fsdp and name is not None:
-            self.owners.count_gathered(module, name)
-        bucket_bytes, has_fsdp = _bucket_bytes(module), self.owners.has_fsdp
+        if self._owners.has_fsdp and name is not None:
+            self._owners.count_gathered(module, name)
+        bucket_bytes, has_fsdp = _bucket_bytes(module), self._owners.has_fsdp
         allocates_unseen = bucket_bytes is not None or (has_fsdp and distributed.is_fsdp(module))
         scope = ModuleScope(
             self._module() if name is None else name,
@@ -211,7 +280,7 @@ class Observer:
         return self._modules_running[-1] if self._modules_running else ""
 
     def _scoped(self, function: Function) -> Function:
-        """The function, such that its second run, in backward, is seen and has its module."""
+        """Wrap a checkpointed function, so that its recomputation is seen and has its module."""
         scope = ModuleScope(self._module(), [])
         return lambda *args, **kwargs: self._run_in(scope, function, args, kwargs)
 
@@ -221,22 +290,35 @@ class Observer:
         is_blind = self._backwards_running and not has_mode(mode)
         self._modules_running.append(scope.module)
         try:
-            with self._notebook.during(scope), mode if is_blind else contextlib.nullcontext():
+            with self._annotations.during(scope), mode if is_blind else contextlib.nullcontext():
                 return function(*args, **kwargs)
         finally:
             self._modules_running.pop()
 
     def _on_backward(self, run: Function, args: Args, kwargs: Kwargs) -> Any:
-        if not self._notebook.is_open:
-            return run(*args, **kwargs)
+        if self._supervisor and not self._backwards_entered:
+            self._begin_work(self._supervisor)
+        self._backwards_entered += 1
+        try:
+            if self._annotations.is_open:
+                result = self._note_backward(run, args, kwargs)
+            else:  # a gradient's hook then runs on whichever thread autograd chooses
+                with self._interceptor.on_all_threads():
+                    result = run(*args, **kwargs)
+        finally:
+            self._backwards_entered -= 1
+        self._report_updates()
+        return result
+
+    def _note_backward(self, run: Function, args: Args, kwargs: Kwargs) -> Any:
         with contextlib.ExitStack() as stack:
             if not self._backwards_running:
-                self.owners.census()
-                if self.owners.has_fsdp:  # its shards' gradients reach no hook
-                    stack.callback(self.owners.census)
+                self._owners.census()
+                if self._owners.has_fsdp:  # its shards' gradients reach no hook
+                    stack.callback(self._owners.census)
             accumulates = kwargs.get("accumulate_grad", False)
             saved = self._hooks.attach(args[0], accumulates, bool(self._backwards_running), stack)
-            stack.enter_context(self._notebook.during(saved))
+            stack.enter_context(self._annotations.during(saved))
             stack.enter_context(self._interceptor.blind())
 
             def backward() -> Any:
@@ -258,30 +340,63 @@ class Observer:
                 self._backwards_running.pop()
 
     def _on_engine_step(self, step: Function, args: Args, kwargs: Kwargs) -> Any:
-        return step(*args, **kwargs)
+        """Count DeepSpeed's step as one. ZeRO steps the optimizer once per group of weights."""
+        self._is_in_engine_step = True
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            self._is_in_engine_step = False
+        self._report_updates()
+        return result
 
     def _on_zero_gather(self, gather: Function, args: Args, kwargs: Kwargs) -> Any:
-        with self._notebook.during(Transfer("all_gather")):
+        with self._annotations.during(Transfer("all_gather")):
             return gather(*args, **kwargs)
 
     def _on_zero_reduce(self, reduce: Function, args: Args, kwargs: Kwargs) -> Any:
-        if not self._notebook.is_open:
+        if not self._annotations.is_open:
             return reduce(*args, **kwargs)
         optimizer = args[0]
         with overrides_off():
             ready = [(weight, weight.grad) for weight in find_tensors(args[1:])]
-        self.owners.count_gradients(ready)
+        self._owners.count_gradients(ready)
         del ready  # ZeRO frees the gradient
-        with self._notebook.during(Transfer("reduce")):
+        with self._annotations.during(Transfer("reduce")):
             result = reduce(*args, **kwargs)
-            self.owners.count_zero(optimizer)
+            self._owners.count_zero(optimizer)
         return result
 
     def _after_step(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         self.settings.note_optimizer(args[0])
-        if self._notebook.is_open:
-            self.owners.count_optimizer(args[0])
-        return original(*args, **kwargs)
+        if self._supervisor:
+            self._updated.append(args[0])
+        # After DeepSpeed's step, the optimizer no longer shows this group of weights.
+        if self._annotations.is_open and (self._is_in_engine_step or not self._supervisor):
+            self._owners.count_optimizer(args[0])
+        result = original(*args, **kwargs)
+        self._report_updates()
+        return result
+
+    def _begin_work(self, supervisor: Supervisor) -> None:
+        supervisor.on_work()
+        # A model that runs only inside regions is never an outermost module.
+        if self._annotations.is_open and not self._has_searched:
+            self._has_searched = True
+            self._owners.search()
+
+    def _report_updates(self) -> None:
+        """Tell the supervisor of updates. Those in a gradient's hook wait for backward's end."""
+        is_inside = self._backwards_entered or self._is_in_engine_step
+        if self._updated and self._supervisor and not is_inside:
+            updated, self._updated = self._updated, []
+            if self._annotations.is_open:
+                if any(id(each) not in self._owners.optimizers for each in updated):
+                    self._owners.search()
+                for each in updated:
+                    self._owners.count_optimizer(each)
+            self._supervisor.on_update(updated)
+            self._listen_if_needed(self._supervisor)
+            interrupts.check()
 
 
 def _bucket_bytes(module: torch.nn.Module) -> int | None:
@@ -296,6 +411,10 @@ def _bucket_bytes(module: torch.nn.Module) -> int | None:
 def _versions(tensors: list[Tensor]) -> list[int]:
     with overrides_off():
         return [version_of(tensor) for tensor in tensors]
+
+
+def _weights_version(optimizer: Optimizer) -> int:
+    return sum(_versions([w for group in optimizer.param_groups for w in group["params"]]))
 
 
 def _listed(tensors: Any) -> list[Any]:

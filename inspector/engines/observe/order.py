@@ -9,10 +9,10 @@ from inspector.results.schema import Phase
 
 
 class Phases:
-    """An op that does not tell its phase, such as `torch.randn`, prepares the one that follows."""
+    """Gives an op that does not tell its phase, such as `torch.randn`, the one that follows."""
 
-    def __init__(self) -> None:
-        self.latest: Phase = "forward"
+    def __init__(self, first: Phase) -> None:
+        self.latest = first
         self.undecided: list[TrackedOp] = []
 
     def decide(self, phase: Phase) -> None:
@@ -22,7 +22,7 @@ class Phases:
 
 
 class NodeMakers:
-    """Autograd numbers its nodes in order, so each op has made a run of numbers."""
+    """Finds the op that made an autograd node. Nodes are numbered in order, so each has a run."""
 
     def __init__(self, first: int) -> None:
         self.first = first
@@ -34,6 +34,11 @@ class NodeMakers:
         if end > self._ends[-1]:
             self._ends.append(end)
             self._makers.append(op)
+
+    def keep_latest(self, count: int) -> None:
+        """Forget the ops before these. Their nodes then have no maker."""
+        if len(self._ends) > count + 1:
+            self._ends[:-count], self._makers[:-count] = [self._ends[-count - 1]], [None]
 
     def maker_of(self, number: int) -> TrackedOp | None:
         position = bisect.bisect_right(self._ends, number)

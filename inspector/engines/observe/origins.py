@@ -13,7 +13,7 @@ COMPILED, COMPILING = "compiled", "compiling"  # the names of ops
 
 
 def apply_origins(log: StepLog) -> None:
-    """Call it once nothing is observed, because it may have to repeat a part of the compiling."""
+    """Give compiled code's blocks their calls. It may compile again, so observing must be over."""
     for index, event in enumerate(log.events):
         block = event.block
         if block.find_origin and not event.is_free and (origin := block.find_origin()):
@@ -24,7 +24,7 @@ def apply_origins(log: StepLog) -> None:
 
 
 def notices_on_origins(log: StepLog, trace: Trace) -> list[Notice]:
-    """For the forward that keeps the most without one."""
+    """Notices on tensors without an origin, for the forward that keeps the most of them."""
 
     def lacking(held: list[int]) -> tuple[int, int]:
         blocks = [block for block in map(log.blocks.__getitem__, held) if _lacks_origin(block)]

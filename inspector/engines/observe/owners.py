@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -12,27 +13,32 @@ from torch.optim import Optimizer
 
 from inspector.engines.observe import shards
 from inspector.engines.observe.annotations import Label, Labels, RangeAnnotations
-from inspector.engines.observe.names import named_modules
+from inspector.engines.observe.names import module_types, named_modules
 from inspector.engines.observe.storage_watcher import StorageWatcher
+from inspector.runtime import devices
 from inspector.runtime.tensors import contents, find_tensors
 from inspector.torch_compat import distributed, zero
+from inspector.torch_compat.calls import announces_its_steps
 from inspector.torch_compat.tensors import overrides_off
 
 _Entries = Iterator[tuple[Tensor | None, Label]]
 
 
 class Owners:
-    """Holds everything weakly. Whatever has several names keeps its first."""
+    """Names modules and weights, and holds them weakly. What has several names keeps its first.
+
+    Without a `model`, it searches the heap for models and optimizers, because a copy or an
+    unpickled model runs no constructor.
+    """
 
     def __init__(
-        self,
-        model: Module | None,
-        watcher: StorageWatcher,
-        notebook: RangeAnnotations,
-        is_plain: bool,
+        self, model: Module | None, watcher: StorageWatcher, annotations: RangeAnnotations
     ) -> None:
-        """With `is_plain`, names leave wrappers out."""
-        self._watcher, self._notebook, self._is_plain = watcher, notebook, is_plain
+        self._watcher, self._annotations, self._searches = watcher, annotations, model is None
+        self.is_plain = model is None or devices.is_sharded(model)  # names leave wrappers out
+        # What the searches have found. The types outlast their model.
+        self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self.module_types: dict[str, str] = {}
         self.has_fsdp = False
         # By the prefix of their names.
         self._roots = {} if model is None else {"": weakref.ref(model)}
@@ -50,8 +56,32 @@ class Owners:
 
     def adopt(self, module: Module) -> None:
         """Take in a module that the step calls beside the model: a loss, a teacher, a wrapper."""
-        self._add_root(module)
-        self.census()
+        if self._searches and not all(map(self.is_weight, module.parameters())):
+            self.search(module)
+        if self.name_of(module) is None:
+            self._add_root(module)
+            self.census()
+
+    def search(self, called: Module | None = None) -> None:
+        """Find all models and optimizers. The model with the most to train gets no prefix."""
+        modules = []
+        for item in gc.get_objects():
+            if issubclass(kind := type(item), Module) and "_modules" in vars(item):
+                modules.append(item)
+            elif issubclass(kind, Optimizer) and announces_its_steps(item):
+                self.optimizers[id(item)] = item
+        inner = {id(child) for module in modules for child in module.children()}
+        roots = [
+            each
+            for each in modules
+            if id(each) not in inner and self.name_of(each) is None and not _is_compilers(each)
+        ]
+        with overrides_off():
+            ranked = [(_rank(root, called), root) for root in roots]
+        for rank, root in sorted(ranked, key=lambda pair: pair[0], reverse=True):
+            if rank[-1] and self._add_root(root, may_be_model=True) == "":
+                self.module_types = module_types(root, is_plain=True)
+        self.census(list(self.optimizers.values()))
 
     def _add_root(self, module: Module, may_be_model: bool = False) -> str:
         self._roots = {prefix: root for prefix, root in self._roots.items() if root() is not None}
@@ -67,7 +97,7 @@ class Owners:
         return id(leaf) in self._weights
 
     def label_of(self, leaf: Tensor) -> Label:
-        """Its name and module, in a label that has no category yet."""
+        """The name and module of a leaf, in a label that has no category yet."""
         unowned = Label(None, f"<leaf {len(self._leaves) + 1}>")
         return self._weights.get(id(leaf)) or self._leaves.setdefault(id(leaf), unowned)
 
@@ -78,7 +108,7 @@ class Owners:
             self.count_optimizer(optimizer)
 
     def count_gathered(self, module: Module, path: str) -> None:
-        """As a module begins, FSDP has put whole weights in the place of its shards."""
+        """Label the whole weights that FSDP puts in place of its shards as a module begins."""
         if weights := list(module.named_parameters(path, recurse=False)):
             self._note(
                 (weight, self._weights.get(id(weight)) or Label("parameter", name, path))
@@ -96,7 +126,7 @@ class Owners:
         self._note(entry for leaf in unowned for entry in _with_gradient(leaf, self.label_of(leaf)))
 
     def count_gradients(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
-        """Of the results of `autograd.grad`, only those for weights are gradients."""
+        """Label the results of `autograd.grad`. Only those for weights are gradients."""
         self._note(
             (gradient, self.label_of(leaf)._replace(category="gradient"))
             for leaf, gradient in pairs
@@ -111,14 +141,14 @@ class Owners:
                 if tensor is not None
                 for storage_ref in self._watcher.of([tensor])
             ]
-        self._notebook.add(Labels(labelled))
+        self._annotations.add(Labels(labelled))
 
     def _of_modules(self) -> _Entries:
         self._modules, self._weights = {}, {}
         found = []
         for prefix, reference in self._roots.items():
             root = reference()
-            for path, module in () if root is None else named_modules(root, prefix, self._is_plain):
+            for path, module in () if root is None else named_modules(root, prefix, self.is_plain):
                 if id(module) not in self._modules:
                     self._modules[id(module)] = (weakref.ref(module), path)
                     found.append((path, module))
@@ -159,3 +189,26 @@ def _with_gradient(leaf: Tensor, label: Label) -> _Entries:
     yield leaf, label
     if not torch.nn.parameter.is_lazy(leaf) and leaf.is_leaf:
         yield leaf.grad, label._replace(category="gradient")
+
+
+def _is_compilers(module: Module) -> bool:
+    """Whether `torch.compile` made it, with the script's weights. If called, it is adopted."""
+    return isinstance(module, torch.fx.GraphModule) or "_dynamo.output" in type(module).__module__
+
+
+def _size(weight: torch.Tensor) -> int:
+    if torch.nn.parameter.is_lazy(weight):
+        return 1
+    shard = zero.shard_of(weight)
+    return (weight if shard is None else shard).numel()
+
+
+def _rank(root: Module, called: Module | None) -> tuple[int, bool, int]:
+    is_offloaded = devices.is_offloaded(root)
+    sizes = [
+        (_size(weight), weight.requires_grad)
+        for weight in root.parameters()
+        if is_offloaded or not weight.is_meta
+    ]
+    trained = sum(size for size, is_trained in sizes if is_trained)
+    return trained, any(each is called for each in root.modules()), sum(size for size, _ in sizes)

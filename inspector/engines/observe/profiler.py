@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import weakref
@@ -10,21 +9,24 @@ from collections.abc import Iterator
 
 import torch
 
-from inspector.engines.observe.annotations import Labels, RangeAnnotations
+from inspector.engines.observe.annotations import RangeAnnotations
 from inspector.results.errors import InspectorError
 from inspector.results.files import without_stderr
 from inspector.torch_compat.allocator import profiler_is_running
 from inspector.torch_compat.profiler import Entered, Memory, read_trace, start_trace, stop_trace
 
+Piece = list[Entered | Memory | None]
 _PROBE_BYTES = 512
 
 
 class Profiler:
     """Gives its trace in pieces, each from a `start` to a `stop`."""
 
-    def __init__(self, notebook: RangeAnnotations) -> None:
-        self._notebook = notebook
+    def __init__(self, annotations: RangeAnnotations) -> None:
+        self._annotations = annotations
         self._has_started = self.is_running = False
+        self._events: Iterator[Entered | Memory | None] = iter(())
+        self._probed: torch.device | None = None
 
     def start(self, with_ranges: bool = True) -> None:
         older = None if self._has_started else torch.empty(1, device="cpu")
@@ -34,76 +36,52 @@ class Profiler:
             start_trace(with_ranges)
             del older  # torch warns at the first free of an older block, then at each 1,000th
 
-    def stop(self) -> Iterator[Entered | Memory | None]:
+    def stop(self) -> None:
+        """Stop tracing. Reading the trace takes long, and is left to `piece`."""
         _RUNNING.discard(self)
         was_running, self.is_running = self.is_running, False
-        self._notebook.pause()
-        if not (was_running and profiler_is_running()):
-            return iter(())
-        with without_stderr():
-            result = stop_trace()
-        return read_trace(result, RangeAnnotations.FIRST_RANGE)
+        self._annotations.pause()
+        if was_running and profiler_is_running():
+            with without_stderr():
+                self._events = read_trace(stop_trace(), RangeAnnotations.FIRST_RANGE)
 
-    def cut_short(self) -> None:
+    def piece(self) -> Piece:
+        """Stop, and return the events since `start`."""
         self.stop()
+        return list(self._events)
 
+    def probe(self, device: torch.device) -> None:
+        """Make a test allocation, unless a GPU is in use and could then reserve more."""
+        if device.type == "cpu" or not torch.cuda.memory_allocated(device):
+            self._probed = device
+            torch.empty(_PROBE_BYTES, dtype=torch.uint8, device=device)
 
-class ProfilerSession(Profiler):
-    """For a block, whose trace is one piece."""
-
-    def __init__(self, device: torch.device, notebook: RangeAnnotations) -> None:
-        super().__init__(notebook)
-        self._device = device
-        self._events: Iterator[Entered | Memory | None] = iter(())
-        # A test allocation could make the CUDA allocator reserve more than the block does.
-        self._needs_probe = device.type == "cpu" or not torch.cuda.memory_allocated(device)
-        self.was_cut_short = False
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        try:
-            self.start()
-            if self._needs_probe:
-                torch.empty(_PROBE_BYTES, dtype=torch.uint8, device=self._device)
-            self._notebook.begin(Labels([]))  # the trace drops what no range holds
-            yield
-        finally:
-            self._events = self.stop()
-
-    def cut_short(self) -> None:
-        self.stop()
-        self.was_cut_short = True
-
-    def events(self) -> Iterator[Entered | Memory | None]:
-        """Those of the user's block, which begins after the probe."""
-        events, self._events = self._events, iter(())
-        saw_probe = not self._needs_probe
-        for event in events:
-            if isinstance(event, Memory):
-                saw_probe = saw_probe or (event.nbytes > 0 and event.device == self._device)
-            elif event and event.name == RangeAnnotations.FIRST_RANGE:
-                if saw_probe:
-                    yield event
-                    yield from events
-                    return
-                raise InspectorError(
-                    f"The allocator of {self._device} did not report a test allocation, so nothing "
-                    "was tracked. Use torch's own allocator, and unset "
-                    "PYTORCH_NO_CUDA_MEMORY_CACHING."
-                )
-        raise InspectorError(
-            "A torch profiler was used inside the block, and took over the one that tracking "
-            "needs. Profile in a step of its own."
-        )
+    def checked_piece(self) -> Piece:
+        """The `piece` of a tracked block, which begins after the probe."""
+        events, first = self.piece(), RangeAnnotations.FIRST_RANGE
+        starts = (at for at, e in enumerate(events) if isinstance(e, Entered) and e.name == first)
+        if (start := next(starts, None)) is None:
+            raise InspectorError(
+                "A torch profiler was used inside the block, and took over the one that tracking "
+                "needs. Profile in a step of its own."
+            )
+        probed, self._probed = self._probed, None
+        seen = {e.device for e in events[:start] if isinstance(e, Memory) and e.nbytes > 0}
+        if probed and probed not in seen:
+            raise InspectorError(
+                f"The allocator of {probed} did not report a test allocation, so nothing was "
+                "tracked. Use torch's own allocator, and unset PYTORCH_NO_CUDA_MEMORY_CACHING."
+            )
+        return events[start:]
 
 
 _RUNNING: weakref.WeakSet[Profiler] = weakref.WeakSet()
 
 
 def _stop_in_child() -> None:
-    """A loader's worker would inherit the trace, and add to it for as long as it lives."""
+    """Stop the trace that a loader's worker inherits, or it would grow as long as that lives."""
     for trace in list(_RUNNING):
-        trace.cut_short()
+        trace.stop()
 
 
 if sys.platform != "win32":

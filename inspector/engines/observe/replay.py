@@ -1,4 +1,17 @@
-"""Reading the trace and the notes from start to end, and following the data through them."""
+"""Reading the trace and its annotations from start to end, and following the data through them.
+
+The profiler knows addresses and sizes, and an annotation knows what Python was doing. For
+`y = model.head(x)` and a later `del y`, with `head` an `nn.Linear`:
+
+    Entered("inspector#7")    ModuleScope("head")     the context is now forward, in `head`
+    Entered("inspector#8")    TorchCall("linear")     an op begins, and reads `x` and the weights
+    Memory(0x7f00, 4096)                              a block, whose maker is that op
+    None                                              the op ends. It read a weight, so its
+    None                                                block is `computed`: an activation
+    Memory(0x7f00, -4096)                             the block is freed
+
+A long trace comes in pieces. A `Pause` ends each, and the next enters the open ranges again.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +21,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from inspector.engines.observe import annotations as notes
-from inspector.engines.observe.addresses import AddressSpace
+from inspector.engines.observe.addresses import AddressSpace, CountersOnlyInterval
 from inspector.engines.observe.allocations import Block, StepLog, TrackedOp
 from inspector.engines.observe.caches import CacheFinder
 from inspector.engines.observe.categories import (
@@ -25,12 +38,16 @@ from inspector.engines.observe.tasks import EngineTask
 from inspector.results.notices import notice
 from inspector.results.schema import Phase
 from inspector.runtime.meters.base import Meter
-from inspector.torch_compat.autograd import ACCUMULATE_GRAD
-from inspector.torch_compat.profiler import OPTIMIZER_RANGES, Entered, Memory
+from inspector.torch_compat.autograd import ACCUMULATE_GRAD, next_sequence_number
+from inspector.torch_compat.profiler import FAILED_ALLOCATION, OPTIMIZER_RANGES, Entered, Memory
 
+MAX_EVENTS = 300_000  # past these, only what lasts and what is alive at a high point is kept
 _BACKWARD_CALLS = ("backward", "grad")
 _MIN_GARBAGE_BYTES = 1024  # less is a loss or a counter, which could pile up for ever
 _MIN_OFFLOADED_BYTES = 1024
+_MIN_FOREIGN_BYTES = 2**20
+_OWNED = ("parameter", "buffer", "optimizer_state")
+_JOINS = ("cat", "concat", "concatenate", "vstack", "hstack")
 
 
 class Context(NamedTuple):
@@ -52,30 +69,30 @@ class _Range(NamedTuple):
     name: str | None = None
 
 
-def replay(
-    trace: Iterable[Entered | Memory | None],
-    notebook: notes.RangeAnnotations,
-    meter: Meter,
-    first: int,
-    resident: Mapping[int, int] | None = None,
-) -> StepLog:
-    """`first` is the number of the step's first autograd node, `resident` as `blocks_in_use`."""
-    return Replay(notebook, meter, first, resident or {}).run(trace)
+class Baseline(NamedTuple):
+    """What a device had as a tracked block began. A script is seen from its start, and has none."""
+
+    first_node: int  # the number of the block's first autograd node
+    blocks: Mapping[int, int]  # the size of each that was in use, by address
+    allocated_bytes: int = 0
+    reserved_bytes: int = 0
 
 
 class Replay:
+    """Turns the trace into the `log` of one device."""
+
     def __init__(
-        self,
-        notebook: notes.RangeAnnotations,
-        meter: Meter,
-        first_node: int,
-        resident: Mapping[int, int],
+        self, annotations: notes.RangeAnnotations, meter: Meter, baseline: Baseline | None
     ) -> None:
-        self._notebook, self._device = notebook, meter.device
-        self._log = StepLog()
+        self._annotations, self.device = annotations, meter.device
+        self._is_from_start = baseline is None
+        # All that the GPU's counters show is then the script's, also what other threads allocate.
+        self._follows_counters = self._is_from_start and meter.device.type == "cuda"
+        self.baseline = first_node, resident, allocated, reserved = baseline or Baseline(0, {})
+        self.log = StepLog(allocated_bytes=allocated, reserved_bytes=reserved)
         self._caches = CacheFinder()
-        self._space = AddressSpace(self._log, meter, resident)
-        self._phases = Phases()
+        self.space = AddressSpace(self.log, meter, resident)
+        self._phases = Phases("setup" if self._is_from_start else "forward")
         self._makers = {False: NodeMakers(first_node), True: NodeMakers(0)}  # by `on_engine_thread`
         self._known_weights: dict[str | None, notes.Labels] = {}  # since which census
         self._ranges = [_Range(Context())]
@@ -83,19 +100,34 @@ class Replay:
         self._lingering: Context | None = None
         self._collection: notes.Collection | None = None
         self._is_exchanging = False  # what is allocated then is the backend's
-        self._garbage: list[Block] = []
+        self.garbage: list[Block] = []
         self._survivors: list[Block] = []  # of the latest backward
         self._unclaimed: Block | None = None  # the latest allocation, if no line made it
         self._hidden_bucket_bytes: int | None = None  # 0 once a backward has shown them
         self._has_begun = False  # pinned memory that is seen until then was there before
         self._paused: dict[str | None, _Range] = {}  # open as the last piece ended
+        self.resident_bytes = 0  # of a script's weights that torch's allocator did not make
+        self._foreign_bytes = 0  # the most that other such memory came to
+        # For finding a script's leaks. A tensor that `cat` makes longer and longer is one chain.
+        self.chains: dict[Block, object] = {}
+        self.carried: set[tuple[str | None, object]] = set()  # line and shape; read by a later step
+        self._older: set[Block] = set()  # alive when the latest update ended
 
-    def run(self, trace: Iterable[Entered | Memory | None]) -> StepLog:
-        self.feed(trace)
-        self._space.settle_borrowed()
-        return self.finish()
+    def feed(self, piece: Iterable[Entered | Memory | None]) -> None:
+        log = self.log
+        first_event, first_block = len(log.events), len(log.blocks)
+        self._read(piece)
+        if first_event > MAX_EVENTS and not (log.failed_at and log.failed_at[0] > first_event):
+            log.thin_out(first_event, first_block)
+            self._phases.decide(self._phases.latest)
+            self._makers[False].keep_latest(MAX_EVENTS)
+        if self._is_from_start and self.device.type == "cpu":
+            foreign = [block for block in self.space.alive.values() if block.maker is None]
+            self.resident_bytes = sum(b.nbytes for b in foreign if b.label.category in _OWNED)
+            uncounted = sum(block.nbytes for block in foreign) - self.resident_bytes
+            self._foreign_bytes = max(self._foreign_bytes, uncounted)
 
-    def feed(self, trace: Iterable[Entered | Memory | None]) -> None:
+    def _read(self, trace: Iterable[Entered | Memory | None]) -> None:
         ranges = self._ranges
         for event in trace:
             if event is None:
@@ -105,7 +137,7 @@ class Replay:
                 self._on_memory(event, self._lingering or ranges[-1].context)
             elif paused := self._paused.pop(event.name, None):
                 ranges.append(paused)
-            elif isinstance(note := self._notebook.find(event.name), notes.Pause):
+            elif isinstance(note := self._annotations.find(event.name), notes.Pause):
                 self._paused = {each.name: each for each in ranges if each.name}
                 del ranges[1:]
             else:
@@ -113,51 +145,90 @@ class Replay:
                 ranges.append(_Range(context, leave, None if note is None else event.name))
 
     def leave_open_ranges(self) -> None:
-        """The trace does not go on where it paused."""
+        """End the ranges that were open at the pause, because no piece follows it directly."""
         while self._paused:
             if leave := self._paused.popitem()[1].leave:
                 leave()
         self._end_task()
         self._phases.decide(self._phases.latest)
 
+    def bridge(
+        self, interval: CountersOnlyInterval, blocks: Mapping[int, int], live: set[int], step: int
+    ) -> None:
+        """Go on after a stretch without detail, as `AddressSpace.bridge` describes."""
+        self.space.bridge(interval, blocks, live, step)
+        self._phases.latest = "forward"
+        self._makers[False].claim(next_sequence_number(), None)
+
+    def note_update(self) -> None:
+        self._older = set(self.space.alive.values())
+        self.chains = {block: chain for block, chain in self.chains.items() if not block.is_freed}
+
     def finish(self) -> StepLog:
+        log = self.log
+        if not self._is_from_start:
+            self.space.settle_borrowed()
         self.leave_open_ranges()
-        settle_labels(self._log)
+        settle_labels(log)
+        if log.thinned_from is not None:
+            self._notice("thinned_trace", events=MAX_EVENTS)
         self._report_garbage()
-        if self._hidden_bucket_bytes:
+        if self._is_from_start:
+            self._settle_script()
+        elif self._hidden_bucket_bytes:
             self._notice("hidden_buckets", bytes=self._hidden_bucket_bytes)
-        return self._log
+        return log
+
+    def _settle_script(self) -> None:
+        log = self.log
+        log.drop({b for b in log.blocks if b.maker is None and b.label.category not in _OWNED})
+        if self._foreign_bytes >= _MIN_FOREIGN_BYTES:
+            self._notice("foreign_memory", bytes=self._foreign_bytes)
+        for block in log.blocks:  # a model can be built after a transform or a teacher has run
+            maker, is_weight = block.maker, block.label.category in ("parameter", "buffer")
+            if is_weight and maker and maker.phase == "forward" and not maker.module:
+                maker.phase = "setup"
 
     def _on_memory(self, event: Memory, context: Context) -> None:
-        if event.device != self._device:
-            if event.nbytes > 0 and event.device.type != "cpu":
-                self._log.other_devices.add(event.device)
+        log, space = self.log, self.space
+        if event.device != self.device:
+            if event is FAILED_ALLOCATION:
+                op, latest = context.op, self._phases.latest
+                phase = context.phase or (op and phase_by_data(op, latest))
+                log.failed_at = len(log.events), context.source
+                log.failed_in_update = phase == "optimizer"
+            elif event.nbytes > 0 and event.device.type != "cpu":
+                log.other_devices.add(event.device)
             return
-        log = self._log
+        if self._follows_counters and event.nbytes > 0 and event.address not in space.alive:
+            space.agree_with(event.allocated_bytes - event.nbytes)
         log.allocated_bytes = max(log.allocated_bytes, event.allocated_bytes)
         log.reserved_bytes = max(log.reserved_bytes, event.reserved_bytes)
         if event.nbytes < 0:
             self._free(event.address, context)
         elif event.nbytes and not (self._collection and self._collection.after_block):
-            block = self._space.allocate(event.address, event.nbytes, self._op_at(context))
+            block = self.space.allocate(event.address, event.nbytes, self._op_at(context))
             # Only an extension or torch itself allocates inside a module and outside any op.
             block.computed = context.op is None and context.module is not None
             block.is_exchanged = self._is_exchanging or (context.op is None and context.is_ddp)
             self._unclaimed = None if context.source else block
+        if self._follows_counters:
+            space.agree_with(event.allocated_bytes)
+        space.highest = max(space.highest, space.level)
 
     def _free(self, address: int, context: Context) -> None:
         if self._collection and not self._collection.is_full:
-            if (block := self._space.alive.get(address)) and block.maker:
-                self._garbage.append(block)
+            if (block := self.space.alive.get(address)) and block.maker:
+                self.garbage.append(block)
             if self._collection.after_block:
                 return
-        block = self._space.free(address, self._op_at(context))
+        block = self.space.free(address, self._op_at(context))
         if block and context.task:
             context.task.freed.append(block)
 
     def _report_garbage(self) -> None:
         by_line: collections.Counter[tuple[str | None, str | None]] = collections.Counter()
-        for block in self._garbage:
+        for block in self.garbage:
             assert block.maker
             by_line[block.maker.name, block.maker.source] += block.nbytes
         if by_line.total() >= _MIN_GARBAGE_BYTES:
@@ -191,7 +262,8 @@ class Replay:
         return _Range(context)
 
     def _enter_compiling(self, context: Context) -> _Range:
-        self._notice("compiled_here")
+        if not self._is_from_start:  # every compiled script does
+            self._notice("compiled_here")
         op = dataclasses.replace(self._op_at(context), name=COMPILING, is_running=True, made=[])
         op.phase = op.phase or self._phases.latest
         return _Range(context._replace(op=op), lambda: setattr(op, "is_running", False))
@@ -201,14 +273,14 @@ class Replay:
         return _Range(context._replace(op=op, task=None))
 
     def _enter_note(self, note: notes.Note, context: Context, makers: NodeMakers) -> _Range:
-        of_tensors, task = self._space.of_tensors, (self._lingering or context).task
+        of_tensors, task = self.space.of_tensors, (self._lingering or context).task
         match note:
             case notes.TorchCall():
                 return self._enter_call(note, context, makers)
             case notes.ModuleScope():
                 return self._enter_scope(note, context)
             case notes.BackwardPass():
-                self._space.note_backward()
+                self.space.note_backward()
                 self._note_offloading(note.offloaded)
                 self._of_storages(note.offloaded, context)
                 for block in of_tensors(note.saved):
@@ -240,7 +312,7 @@ class Replay:
                 return _Range(context, lambda: setattr(self, "_collection", None))
             case notes.Labels():
                 self._label(note, context)
-            case notes.Released() if self._space.is_unreported(note.address):
+            case notes.Released() if self.space.is_unreported(note.address):
                 self._free(note.address, self._lingering or context)
         return _Range(context)
 
@@ -267,7 +339,7 @@ class Replay:
         )
 
     def _exchange(self, exchange: notes.Exchange, context: Context) -> None:
-        """Nothing else shows DDP's buckets, if they were there before."""
+        """Mark a collective's blocks. Nothing else shows DDP's buckets from before the trace."""
 
         def blocks(tensors: list[notes.TensorRef]) -> list[Block]:
             return self._of_storages([each.as_storage() for each in tensors], context)
@@ -278,15 +350,15 @@ class Replay:
 
     def _note_offloading(self, storage_refs: Iterable[notes.StorageRef]) -> None:
         on_cpu = [each for each in storage_refs if each.device.type == "cpu" and each.shape]
-        if self._device.type != "cpu" and sum(e.nbytes for e in on_cpu) >= _MIN_OFFLOADED_BYTES:
-            self._log.other_devices.add(on_cpu[0].device)
+        if self.device.type != "cpu" and sum(e.nbytes for e in on_cpu) >= _MIN_OFFLOADED_BYTES:
+            self.log.other_devices.add(on_cpu[0].device)
 
     def _label(self, labels: notes.Labels, context: Context) -> None:
         self._note_offloading(storage_ref for storage_ref, _ in labels.entries)
         for storage_ref, label in labels.entries:
-            if storage_ref.device != self._device:
+            if storage_ref.device != self.device:
                 continue
-            is_new = not (self._space.knows(storage_ref.address) or storage_ref.is_pinned)
+            is_new = not (self.space.knows(storage_ref.address) or storage_ref.is_pinned)
             apply_label(self._of_storages([storage_ref], context)[0], label)
             if label.category == "parameter":
                 self._known_weights.setdefault(label.parameter, labels)
@@ -295,18 +367,24 @@ class Replay:
                 self._notice("other_thread")
 
     def _of_storages(self, storage_refs: list[notes.StorageRef], context: Context) -> list[Block]:
-        storage_refs = [each for each in storage_refs if each.device == self._device]
+        storage_refs = [each for each in storage_refs if each.device == self.device]
+        for each in storage_refs if self._is_from_start else ():
+            known = self.space.alive.get(each.address)
+            if known is None and self._follows_counters:
+                self.space.take_from_unseen(each)
+            elif each.role == "computed" and known in self._older and known and known.maker:
+                self.carried.add((known.maker.source, known.shape))
         for each in storage_refs:
-            if each.is_pinned and self._has_begun and not self._space.knows(each.address):
-                block = self._space.allocate(each.address, each.nbytes, self._op_at(context))
+            if each.is_pinned and self._has_begun and not self.space.knows(each.address):
+                block = self.space.allocate(each.address, each.nbytes, self._op_at(context))
                 block.is_pinned = True
-        blocks = list(map(self._space.of_storage, storage_refs))
+        blocks = list(map(self.space.of_storage, storage_refs))
         for block, storage_ref in zip(blocks, storage_refs, strict=True):
             apply_role(block, storage_ref.role, in_backward=context.phase == "backward")
         return blocks
 
     def _enter_call(self, call: notes.TorchCall, context: Context, makers: NodeMakers) -> _Range:
-        """A call inside a region belongs to the region's op."""
+        """Begin an op, unless the call is inside a region and belongs to the region's."""
         phase = "backward" if call.op in _BACKWARD_CALLS and not context.op else context.phase
         op = context.op or TrackedOp(
             call.op, context.module or "", call.source, phase, context.recomputing, call.stream
@@ -339,6 +417,9 @@ class Replay:
         return _Range(context._replace(phase=phase, source=call.source, op=op), leave)
 
     def _finish(self, op: TrackedOp, differentiable: bool) -> None:
+        if self._is_from_start and op.name in _JOINS and op.made and op.reads:
+            longest = max(op.reads, key=lambda block: (block.nbytes, block in self.chains))
+            self.chains[op.made[-1]] = self.chains.get(longest) or object()
         op.has_history = differentiable
         if differentiable and op.phase != "backward":
             op.phase = "forward"
@@ -355,7 +436,7 @@ class Replay:
         op.is_running, op.reads, op.made, op.written = False, [], [], []
 
     def _enter_compiled(self, node: Entered, op: TrackedOp, context: Context) -> _Range:
-        """The compiler runs backward nodes while it traces, but never `AccumulateGrad`."""
+        """Notice a backward inside compiled code. Mere tracing never runs `AccumulateGrad`."""
         if node.name == ACCUMULATE_GRAD:
             op.phase = "forward"
             self._notice("compiled_backward", source=op.source)
@@ -382,7 +463,7 @@ class Replay:
 
     def _end_backward(self) -> None:
         self._end_task()
-        earlier, self._survivors = self._survivors, list(self._space.alive.values())
+        earlier, self._survivors = self._survivors, list(self.space.alive.values())
         for block in (*earlier, *self._survivors):
             block.outlived_backward = not block.is_freed
 
@@ -392,4 +473,4 @@ class Replay:
         self._lingering = None
 
     def _notice(self, code: str, **fields: str | int | None) -> None:
-        self._log.notices[notice(code, **fields)] = None
+        self.log.notices[notice(code, **fields)] = None

@@ -16,6 +16,14 @@ from inspector.results.errors import InspectorError
 _OURS = str(Path(__file__).parents[2]) + os.sep
 
 
+class Stopped(BaseException):
+    """Raised in a script after enough steps. As with Ctrl-C, `except Exception` lets it pass."""
+
+
+class Terminated(BaseException):
+    """Raised in a script when the process gets SIGTERM."""
+
+
 class Script:
     def __init__(self, name: str, arguments: Sequence[str], is_module: bool) -> None:
         self.name, self._arguments = name, list(arguments)
@@ -23,7 +31,7 @@ class Script:
         self._globals: object = None  # Python keeps them until it exits
 
     def run(self) -> BaseException | None:
-        """Gives what it raised. The traceback keeps the script's frames, and their tensors."""
+        """Run it, and return what it raised. The traceback keeps its frames and tensors."""
         sys.argv = list(map(sandbox.in_mirror, [self.name, *self._arguments]))
         if not sys.flags.safe_path:
             folder = Path(sys.argv[0]).resolve().parent if self._code else Path.cwd()
@@ -44,7 +52,7 @@ class Script:
         return None
 
     def _new_main(self, path: str) -> dict[str, object]:
-        """A loader's workers import it again, and pickle looks classes up in it."""
+        """Make a real `__main__`: a loader's workers import it, and pickle finds classes in it."""
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         loader = importlib.machinery.SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
@@ -56,7 +64,7 @@ def _compiled(name: str) -> types.CodeType:
     path = Path(name)
     if path.suffix == ".ipynb":
         raise InspectorError(
-            f"{name} is a notebook. Make a script of it: jupyter nbconvert --to script {name}"
+            f"{name} is a annotations. Make a script of it: jupyter nbconvert --to script {name}"
         )
     if not path.is_file():
         if name.startswith("python") and not path.suffix.isalpha():
@@ -98,7 +106,8 @@ def _without_our_frames(error: BaseException) -> BaseException:
     for each in causes_of(error):
         entries, entry = [], each.__traceback__
         while entry:
-            entries += [] if is_ours(entry.tb_frame.f_code) else [entry]
+            if not is_ours(entry.tb_frame.f_code):
+                entries.append(entry)
             entry = entry.tb_next
         each.__traceback__ = None
         for entry in reversed(entries):

@@ -9,27 +9,33 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
+import torch
 from torch.optim import Optimizer
 
 from inspector.emulation import caveats, emulated_gpu
-from inspector.engines.observe.counters import Usage
+from inspector.engines.observe.counters import Usage, gpu_failures_noted
 from inspector.engines.observe.cycles import collections_noted
-from inspector.engines.observe.document import Findings, assemble, is_memory_error
-from inspector.engines.observe.endings import Stopped, Terminated
-from inspector.engines.observe.leaks import LeakFinder, Piles, unexplained_growth
-from inspector.engines.observe.recording import ScriptRecording
-from inspector.engines.observe.script_observer import ScriptObserver
+from inspector.engines.observe.document import DeviceResult, assemble, ending_of
+from inspector.engines.observe.leaks import LeakFinder, LiveByMaker, unexplained_growth
+from inspector.engines.observe.observer import Observer
+from inspector.engines.observe.origins import COMPILING
+from inspector.engines.observe.recording import Recording
+from inspector.engines.observe.script import Stopped, Terminated
 from inspector.engines.observe.steps import Schedule, Steps
+from inspector.results import schema
+from inspector.results.errors import describe
 from inspector.results.notices import Notice, notice
 from inspector.results.run import Run
+from inspector.results.trace import Trace
 from inspector.runtime import interrupts
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.interception.patches import profilers_announced
 from inspector.runtime.meters.nvml import has_driver
 from inspector.runtime.ranks.joining import lone_rank_refused
 from inspector.runtime.ranks.placement import Placement
-from inspector.runtime.ranks.playing import played_rank, playing
+from inspector.runtime.ranks.playing import playing
 from inspector.runtime.ranks.tensor_parallel import tensor_parallel_ranks, undivided_heads
+from inspector.runtime.source_text import texts_at
 from inspector.torch_compat.calls import COMPILER
 
 MAX_CALLS = 1_200_000  # in detail, over the whole script
@@ -39,6 +45,8 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Session:
+    """Supervises the recording of a script: its steps, its windows, its leaks and its end."""
+
     def __init__(
         self,
         script: str,
@@ -52,13 +60,19 @@ class Session:
         self._script, self._total, self._abort = script, total, abort
         self._may_unwind = may_unwind
         self._placement = played
-        self._recording = recording = ScriptRecording()
-        self._observer = ScriptObserver(recording.watcher, recording.notebook, self)
+        self._recording = recording = Recording()
+        self._observer = Observer(
+            recording.owners,
+            recording.watcher,
+            recording.annotations,
+            self._end_piece,
+            self,
+        )
         self._steps, self._schedule, self._leaks = Steps(), Schedule(total), LeakFinder()
         self._stack = contextlib.ExitStack()
         self._process: int | None = os.getpid()
         self._usage: Usage | None = None  # since the latest update
-        self._piles: Piles | None = None  # at the latest update
+        self._live: LiveByMaker | None = None  # at the latest update
         self._updated: set[int] = set()  # ids of optimizers
         self._calls = 0
         self._resumed_at = time.monotonic()
@@ -81,10 +95,10 @@ class Session:
         enter(playing(self._placement) if self._placement else lone_rank_refused())
         enter(recording.peaks.installed())
         enter(profilers_announced(self._step_aside))
-        enter(collections_noted(recording.notebook))
+        enter(collections_noted(recording.annotations))
         enter(self._leaks.installed())
         enter(self._observer.installed())
-        recording.note_refusals_on_gpus()
+        enter(gpu_failures_noted(recording.gpu_failures))
         # The profiler starts a GPU's driver, which then reads CUDA_VISIBLE_DEVICES for good.
         if emulated_gpu() or not has_driver():
             self.on_first_call()
@@ -94,7 +108,7 @@ class Session:
         if self._is_on:
             self._recording.resume(True, self._steps.current)
 
-    def on_many_calls(self) -> None:
+    def _end_piece(self) -> None:
         with self._paused():
             self._resume()
 
@@ -110,7 +124,7 @@ class Session:
                 self._resume()
 
     def on_work(self) -> None:
-        """The last step has been left to end as usual, with its logging."""
+        """Stop the script if it has made enough steps. The last has ended with its logging."""
         if self._is_done and self._is_on:
             self.has_stopped_script = True
             self._conclude(None)
@@ -132,11 +146,11 @@ class Session:
         with self._paused():
             usage, self._usage = self._usage, None
             is_whole = self._is_window and recording.is_in_detail
-            self._piles = self._leaks.piles_of(recording.replay) if is_whole else None
+            self._live = self._leaks.live_allocations(recording.replay) if is_whole else None
             if recording.is_in_detail:
                 recording.replay.note_update()
-            self._note_caught_refusal()
-            if steps.note_update(updated, set(self._observer.owners.optimizers), usage):
+            self._note_caught_failure()
+            if steps.note_update(updated, set(self._recording.owners.optimizers), usage):
                 self._end_step()
             self._evaluation_ends = self._evaluation_ends and -1
             self._resume()
@@ -146,7 +160,7 @@ class Session:
             self._leaks.end_window()
 
     def end(self, error: BaseException | None) -> Run | None:
-        """None means that no tensor was seen."""
+        """Stop watching, and return the run, or None if no tensor was seen."""
         try:
             self._conclude(error)
         finally:
@@ -166,12 +180,12 @@ class Session:
 
     @property
     def _is_on(self) -> bool:
-        """It is not after the end, nor in a forked child."""
+        """Whether watching goes on. It does not after the end, nor in a forked child."""
         return os.getpid() == self._process
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
-        """The block must call `_resume`, unless it ends the watching."""
+        """Pause the recording. The block must call `_resume`, unless it ends the watching."""
         with collector_paused(), interrupts.held():
             device, usage = self._recording.device, self._recording.pause(self._steps.current)
             if self._recording.device != device:
@@ -193,17 +207,17 @@ class Session:
 
     def _end_step(self) -> None:
         self._steps.end_round()
-        self._leaks.note_step(self._piles, self._steps.rows[-1], self._recording.watcher.addresses)
+        self._leaks.note_step(self._live, self._steps.rows[-1], self._recording.watcher.addresses)
         self._is_window = self._schedule.wants_detail(self._steps.rows)
 
-    def _note_caught_refusal(self) -> None:
-        if self._recording.refusal:
+    def _note_caught_failure(self) -> None:
+        if self._recording.failure:
             if not any(each.code == "caught_out_of_memory" for each in self._notices):
                 self._notices[notice("caught_out_of_memory", step=self._steps.current)] = None
-            self._recording.forget_refusal()
+            self._recording.forget_failure()
 
     def _step_aside(self) -> None:
-        """Torch allows one profiler at a time, and the script's own comes first."""
+        """Stop profiling for the script's own profiler. Torch allows one at a time."""
         if self._recording.may_profile and self._is_on:
             if self.is_waiting:
                 self.on_first_call()
@@ -215,37 +229,71 @@ class Session:
             self._notices[notice(code, step=self._steps.current)] = None
 
     def _finish(self, error: BaseException | None) -> Run | None:
-        recording, steps, owners = self._recording, self._steps, self._observer.owners
-        recording.follows_refusal = is_memory_error(error)
+        recording, steps = self._recording, self._steps
+        ending = "stopped" if self.has_stopped_script else ending_of(error)
+        recording.follows_failure = ending == "out_of_memory"
         with self._paused():
-            if not is_memory_error(error):
-                self._note_caught_refusal()
-            refusal = recording.refusal
-            recording.catch_up(steps.current, refusal)
+            if ending != "out_of_memory":
+                self._note_caught_failure()
+            recording.catch_up(steps.current, recording.failure)
             if recording.may_profile:  # for the owners of what has come since the last census
                 recording.resume(True, steps.current)
-                owners.search()
+                recording.owners.search()
                 recording.pause(steps.current)
-        step = steps.current
+        with self._observer.lifted():
+            logs = {device: replay.finish() for device, replay in recording.replays().items()}
+            is_empty = recording.may_profile and not logs[recording.device].blocks
+            if is_empty and ending != "out_of_memory":
+                return None
+            results = {device: DeviceResult(log, device, None) for device, log in logs.items()}
+            return Run(self._document(results, error, ending))
+
+    def _document(
+        self,
+        results: dict[torch.device, DeviceResult],
+        error: BaseException | None,
+        ending: schema.Ending,
+    ) -> schema.RunDocument:
+        recording, steps, settings = self._recording, self._steps, self._observer.settings
+        main, last_step = results[recording.device], steps.current
         steps.end_round()
         leaks = self._leaks.leaks(steps.rows)
-        idle = [each for key, each in owners.optimizers.items() if key not in self._updated]
-        notices = [*self._notices, *([] if leaks else unexplained_growth(steps.rows))]
-        if idle and self.has_stopped_script:
-            notices.append(notice("idle_optimizer", optimizer=type(idle[0]).__name__))
-        if os.environ.get(_VISIBLE) != self._visible and has_driver():
-            notices.append(notice("late_visible_devices"))
-        notices += self._caveats.notices()
-        if played := played_rank():
-            notices += played.notices()
-        model = owners.model if isinstance(error, Exception) else None
-        if model is not None and (reason := undivided_heads(model, tensor_parallel_ranks(model))):
-            notices.insert(0, notice("undivided_heads", reason=reason))
+        if any(leak["holder_kind"] == "cycle" for leak in leaks):  # its row says that better
+            main.log.notices = {n: None for n in main.log.notices if n.code != "collected_cycles"}
+        optimizers = recording.owners.optimizers.items()
+        idle = [each for key, each in optimizers if key not in self._updated]
         for each in idle:  # its first step may have run out of memory
-            self._observer.settings.note_optimizer(each)
-        settings = self._observer.settings.on(recording.device, 0)
-        findings = Findings(
-            self._script, steps.rows, leaks, notices, self.has_stopped_script, settings
-        )
-        with self._observer.lifted():
-            return assemble(recording, owners, findings, error, refusal, step)
+            settings.note_optimizer(each)
+        first = _notices_on_figures(main.trace, error, ending)
+        last = [*self._notices, *([] if leaks else unexplained_growth(steps.rows))]
+        if idle and self.has_stopped_script:
+            last.append(notice("idle_optimizer", optimizer=type(idle[0]).__name__))
+        if os.environ.get(_VISIBLE) != self._visible and has_driver():
+            last.append(notice("late_visible_devices"))
+        last += self._caveats.notices()
+        model = recording.owners.model if isinstance(error, Exception) else None
+        if model is not None and (reason := undivided_heads(model, tensor_parallel_ranks(model))):
+            last.insert(0, notice("undivided_heads", reason=reason))
+        document = assemble(recording, results, settings, error, first, last)
+        document["model"] = document["model"] or self._script
+        document["script"] = schema.ScriptRecord(name=self._script, ending=ending)
+        document["steps"], document["leaks"] = steps.table(), leaks
+        sources = [span.source for span in main.trace.spans] + [leak["source"] for leak in leaks]
+        if failure := document.get("out_of_memory"):
+            failure["step"] = last_step
+            sources.append(failure["source"])
+        document["lines"] = texts_at(sources)
+        return document
+
+
+def _notices_on_figures(
+    trace: Trace, error: BaseException | None, ending: schema.Ending
+) -> Iterator[Notice]:
+    if ending == "out_of_memory":
+        yield notice("out_of_memory")
+    elif ending == "raised" and error:
+        yield notice("script_raised", error=describe(error))
+    if trace.peak_event["phase"] == schema.UNKNOWN and ending != "out_of_memory":
+        yield notice("peak_without_detail")
+    if trace.peak_event["op"] == COMPILING:
+        yield notice("peak_in_compiling")

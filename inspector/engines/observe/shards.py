@@ -41,13 +41,13 @@ def hidden_storages(weight: Tensor, label: Label) -> Iterator[tuple[Tensor | Non
 
 
 def scales_of(weight: Tensor) -> list[Tensor]:
-    """Of a weight that bitsandbytes has quantized."""
+    """The scales of a weight that bitsandbytes has quantized."""
     state = vars(weight).get("quant_state", vars(weight).get("SCB"))
     return [] if state is None else find_tensors(state)
 
 
 def zeros_storages(optimizer: object) -> Iterator[tuple[Tensor, Label]]:
-    """Those of ZeRO's optimizer. A bucket stays one, even while `.grad` points into it."""
+    """The buckets and gradients of ZeRO. A bucket stays one while `.grad` points into it."""
     for tensor in find_tensors(zero.buckets(optimizer)):
         yield tensor, Label("communication")
     for tensor in find_tensors(zero.gradient_shards(optimizer)):
@@ -55,7 +55,7 @@ def zeros_storages(optimizer: object) -> Iterator[tuple[Tensor, Label]]:
 
 
 def offloaded_weights(module: Module, path: str) -> Iterator[tuple[Tensor | None, Label]]:
-    """Under a `device_map`, Accelerate leaves them on 'meta' and has their values in a hook."""
+    """The weights that Accelerate keeps in a hook, and leaves on 'meta', under a `device_map`."""
     for each in accelerates_hooks(module):
         weights = getattr(each, "weights_map", None)
         # Its own lookup would read those that are on the disk.

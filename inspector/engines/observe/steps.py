@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from inspector.engines.observe.counters import Usage
+from inspector.results.schema import StepRow
 
 WINDOW = 3  # steps in detail at a time: the fewest that tell a leak from a first step's state
 _ALL_IN_DETAIL = 10
@@ -13,7 +14,7 @@ _BACK_OFF = 4
 
 
 class Steps:
-    """A step is a round in which each optimizer updates once, as a GAN's two do."""
+    """Counts steps: rounds in which each optimizer updates once, as a GAN's two do."""
 
     def __init__(self) -> None:
         self.rows: list[Usage | None] = []  # None where nothing could be measured
@@ -23,7 +24,7 @@ class Steps:
 
     @property
     def current(self) -> int:
-        """Numbered from 1."""
+        """The running step, numbered from 1."""
         return len(self.rows) + 1
 
     def begins_anew(self, updated: Iterable[int]) -> bool:
@@ -41,6 +42,12 @@ class Steps:
             self.rows.append(self._so_far)
             self._expected, self._round, self._so_far = self._round, set(), None
 
+    def table(self) -> list[StepRow]:
+        return [
+            StepRow(step=step, peak_bytes=row and row.peak_bytes, end_bytes=row and row.end_bytes)
+            for step, row in enumerate(self.rows, 1)
+        ]
+
 
 class Schedule:
     """The first steps are in detail, and the last if they are known. In between, a few more are
@@ -53,7 +60,7 @@ class Schedule:
         self._most_blocks = 0
 
     def wants_detail(self, rows: list[Usage | None]) -> bool:
-        """For the step after these."""
+        """Whether the step after these is recorded in detail."""
         done, latest = len(rows), [row for row in rows[-WINDOW - 1 :] if row]
         if done <= self._end and latest:
             self._most_blocks = max(self._most_blocks, latest[-1].end_blocks)

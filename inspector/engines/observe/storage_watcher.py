@@ -22,11 +22,11 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class StorageWatcher:
-    """Sees the CPU and all GPUs. Their addresses never overlap."""
+    """Watches storages on the CPU and on all GPUs, whose addresses never overlap."""
 
-    def __init__(self, notebook: RangeAnnotations, gpu: torch.device | None = None) -> None:
+    def __init__(self, annotations: RangeAnnotations, gpu: torch.device | None = None) -> None:
         self.gpu = gpu  # or the latest that it saw
-        self._notebook = notebook
+        self._annotations = annotations
         self._thread = threading.get_ident()
         # By key: the address, whether its freeing may go unreported, and a weak reference.
         self._watched: dict[int, tuple[int, bool, object]] = {}
@@ -59,8 +59,8 @@ class StorageWatcher:
         return storage_refs
 
     def tensor_refs(self, tensors: Iterable[Tensor | None]) -> list[TensorRef]:
-        """A Python object for a gradient's storage would count as one more user of it, and the
-        engine would then stop adding to it in place."""
+        """Describe tensors without touching their storages. A Python object for a gradient's
+        would count as one more user, and the engine would stop adding to it in place."""
         with overrides_off():
             return [
                 TensorRef(
@@ -76,7 +76,7 @@ class StorageWatcher:
             ]
 
     def addresses(self) -> set[int]:
-        """Of the storages that it has seen and that are still alive."""
+        """The addresses of the storages that it has seen and that are still alive."""
         return set(self._sharers)
 
     def _sees(self, device: torch.device) -> bool:
@@ -109,7 +109,7 @@ class StorageWatcher:
                 del self._sharers[known[0]]
                 is_traced = threading.get_ident() == self._thread or profiler_is_running()
                 if known[1] and is_traced:
-                    self._notebook.add(Released(known[0]))
+                    self._annotations.add(Released(known[0]))
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:

@@ -13,8 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from inspector.engines.observe.endings import Stopped, Terminated
-from inspector.engines.observe.script import Script
+from inspector.engines.observe.script import Script, Stopped, Terminated
 from inspector.patching.imports import when_imported
 from inspector.runtime.ranks.placement import Placement
 
@@ -36,10 +35,10 @@ def watch(
     abort: Callable[[WatchOutcome], None],
     may_unwind: bool = True,
 ) -> WatchOutcome:
-    """`steps` is None for all. `abort` must end the process.
+    """Run a script for so many `steps`, or to its end if that is None.
 
-    It is called if the script refuses to stop. Unless the script `may_unwind`, nothing is raised in
-    it, so that no `finally` block saves anything: `abort` stops it, and SIGTERM just kills it.
+    `abort` ends the process if the script will not stop. Unless it `may_unwind`, nothing is raised
+    in it, so that no `finally` block saves anything: `abort` stops it, and SIGTERM just kills it.
     """
     sessions: list[Session] = []
     process, streams = os.getpid(), (sys.stdout, sys.stderr)

@@ -7,9 +7,15 @@ from typing import cast
 from inspector.present.screen import text
 from inspector.present.screen.peak import peak_tables, place_text
 from inspector.present.screen.rank_tables import spread_tables
-from inspector.present.screen.script import NCCL_MEANING, script_parts, script_totals
+from inspector.present.screen.script import (
+    NCCL_MEANING,
+    failure_rows,
+    script_parts,
+    script_totals,
+    size_text,
+)
 from inspector.present.screen.snapshot import snapshot_gap, snapshot_totals
-from inspector.present.screen.text import Cells
+from inspector.present.screen.text import Cells, Figure, Numeric, Term
 from inspector.results.names import line_text
 from inspector.results.provenance import device_text, is_emulated, is_from_snapshot, rank_text
 from inspector.results.schema import EventRow, RunDocument
@@ -28,7 +34,7 @@ def run_parts(document: RunDocument, trace: Trace) -> text.Parts:
     return [
         run_totals(document, trace),
         spread_tables(document),
-        {"Highest total in each phase": _phase_cells(trace), **peak_tables(trace)},
+        {"The peak of each phase": _phase_cells(trace), **peak_tables(trace)},
         gap_figures(document),
         text.messages("Note", document["notices"], "the run's 'notices'"),
     ]
@@ -43,17 +49,24 @@ def run_totals(document: RunDocument, trace: Trace) -> text.Figures:
     peak, resident = document["peak_bytes"], document["resident_bytes"]
     event = document["peak_event"]
     when = f"in {place_text(trace.event_rows[event])}" if event else "as the block began"
-    freed = "; less than the sum, as resident memory was freed" if total < peak + resident else ""
+    freed = (
+        "; less than the sum below, as resident memory was freed" if total < peak + resident else ""
+    )
     environment, tensors = document["environment"], len(trace.storages)
     device = device_text(environment) + rank_text(environment)
     rows = [
-        ("resident", format_size(resident), "there before the block"),
-        ("peak", format_size(peak), "the most that the block had allocated at one time"),
-        ("total", format_size(total), f"{when}{freed}"),
+        *failure_rows(document, trace),
+        (Figure.PEAK, format_size(total), f"everything alive, {when}{freed}"),
+        (Figure.RESIDENT, format_size(resident), "there before the block"),
+        (
+            Figure.RISE,
+            format_size(peak),
+            "the most that the block itself had allocated at one time",
+        ),
     ]
     for name, meaning in (
-        ("allocated", "max_memory_allocated: with cuBLAS's workspaces and any other tensors"),
-        ("reserved", "max_memory_reserved: with the blocks that the allocator has cached"),
+        (Figure.ALLOCATED, "max_memory_allocated: with cuBLAS's workspaces and any other tensors"),
+        (Figure.RESERVED, "max_memory_reserved: with the blocks that the allocator has cached"),
     ):
         if (size := document.get(f"{name}_bytes")) is not None:
             rows.append((name, format_size(cast(int, size)), meaning))
@@ -69,7 +82,7 @@ def _phase_cells(trace: Trace) -> list[Cells]:
             highest[event["phase"]] = (total, event)
     return [
         {
-            "total": format_size(total),
+            Numeric("peak"): format_size(total),
             "phase": phase,
             "op": text.op_text(event["op"]),
             "module": "" if event["module"] is None else text.folded([event["module"]]),
@@ -83,36 +96,36 @@ def gap_figures(document: RunDocument) -> text.Figures:
     if is_from_snapshot(document["environment"]):
         return snapshot_gap(document)
     gap = document["gap"]
-    rows: list[tuple[str, int | None, str]] = [("tensors", gap["tensor_bytes"], "tracked above")]
+    rows = [("tensors", size_text(gap["tensor_bytes"]), "tracked above")]
     if document["environment"].get("device") == "cpu":
         rest = "Python, libraries, other tensors, and freed memory that malloc keeps"
-        rows += [("rest", gap["rest_bytes"], rest), ("RSS", gap["system_bytes"], "as in top")]
-    else:
         rows += [
-            ("other tensors", gap["other_tensor_bytes"], "unused by the block, and workspaces"),
-            ("reserve", gap["reserve_bytes"], "freed, and cached by torch's allocator"),
+            ("rest", size_text(gap["rest_bytes"]), rest),
+            ("RSS", size_text(gap["system_bytes"]), "as in top"),
+        ]
+    else:
+        other = size_text(gap["other_tensor_bytes"])
+        rows += [
+            ("other tensors", other, "unused by the block, and workspaces"),
+            ("reserve", size_text(gap["reserve_bytes"]), "freed, and cached by torch's allocator"),
             *_outside_the_allocator(document),
         ]
-    shown = [(n, "unknown" if size is None else format_size(size), why) for n, size, why in rows]
-    return text.Figures("At the end of the block", shown)
+    return text.Figures("At the end of the block", rows)
 
 
-def _outside_the_allocator(document: RunDocument) -> list[tuple[str, int | None, str]]:
-    gap, nccl = document["gap"], document["environment"].get("nccl_bytes")
+def _outside_the_allocator(document: RunDocument) -> list[tuple[str, str, str]]:
+    gap, nccl = document["gap"], int(document["environment"].get("nccl_bytes") or 0)
     if is_emulated(document["environment"]):
+        context = format_size((gap["context_bytes"] or 0) - nccl)
         return [
-            (
-                "context",
-                (gap["context_bytes"] or 0) - int(nccl or 0),
-                "the allowance for the CUDA context and libraries",
-            ),
-            *([("NCCL", int(nccl), NCCL_MEANING)] if nccl else []),
-            ("device", gap["system_bytes"], "about what nvidia-smi would show"),
+            ("context", context, "the allowance for the CUDA context and libraries"),
+            *([("NCCL", format_size(nccl), NCCL_MEANING)] if nccl else []),
+            ("device", size_text(gap["system_bytes"]), "about what nvidia-smi would show"),
         ]
     return [
-        ("rest", gap["rest_bytes"], "outside torch's allocator:"),
-        ("  this process", gap["context_bytes"], "the CUDA context and libraries"),
-        ("  others", gap["other_process_bytes"], "other processes"),
-        ("device", gap["system_bytes"], "as in nvidia-smi"),
-        *([("NCCL", int(nccl), f"on top: {NCCL_MEANING}")] if nccl else []),
+        ("rest", size_text(gap["rest_bytes"]), "outside torch's allocator:"),
+        Term("this process", size_text(gap["context_bytes"]), "the CUDA context and libraries"),
+        Term("others", size_text(gap["other_process_bytes"]), "other processes"),
+        ("device", size_text(gap["system_bytes"]), "as in nvidia-smi"),
+        *([("NCCL", format_size(nccl), f"on top: {NCCL_MEANING}")] if nccl else []),
     ]

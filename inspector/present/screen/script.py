@@ -5,8 +5,8 @@ from __future__ import annotations
 from inspector.present.screen import text
 from inspector.present.screen.peak import category_cells, line_cells, place_text
 from inspector.present.screen.rank_tables import spread_tables
-from inspector.present.screen.text import Cells
-from inspector.results.names import line_text
+from inspector.present.screen.text import Cells, Figure, Numeric
+from inspector.results.names import line_text, plural
 from inspector.results.provenance import device_text, rank_text
 from inspector.results.schema import UNKNOWN, LeakRow, RunDocument, StepRow
 from inspector.results.sizes import format_size
@@ -20,6 +20,8 @@ _ENDINGS = {
     "out_of_memory": "ran OUT OF MEMORY",
 }
 NCCL_MEANING = "an allowance for its buffers, which are outside the allocator"
+_RESIDENT_MEANING = "weights from outside torch's allocator, included"
+_CAPACITY_MEANING = "of the GPU, of which CUDA's context also takes a part"
 _STEPS_FOR_LEAKS = 3
 _STEPS_AT_EACH_END = 3
 
@@ -43,49 +45,48 @@ def script_parts(document: RunDocument, trace: Trace) -> text.Parts:
 
 def script_totals(document: RunDocument, trace: Trace) -> text.Figures:
     script, count = document["script"], len(document.get("steps", []))
-    steps = f"{count:,} optimizer step{'s' * (count != 1)}"
+    steps = plural(count, "optimizer step")
     ending = _ENDINGS[script["ending"]] + (
         f" after {steps}" if count else ", with no optimizer step"
     )
+    rows = failure_rows(document, trace)
+    peak, when = int(trace.total[trace.peak]), when_text(document, trace, trace.peak)
+    rows.append((Figure.PEAK, format_size(peak), f"all tensors, {when}"))
+    environment = document["environment"]
+    for name, nbytes, meaning in (
+        (Figure.RESIDENT, document["resident_bytes"], _RESIDENT_MEANING),
+        (
+            Figure.RESERVED,
+            document["reserved_bytes"],
+            "at most, with the allocator's cached blocks",
+        ),
+        ("NCCL", environment.get("nccl_bytes"), NCCL_MEANING),
+        (Figure.CAPACITY, environment.get("gpu_total_bytes"), _CAPACITY_MEANING),
+    ):
+        if nbytes:
+            rows.append((name, format_size(int(nbytes)), meaning))
+    device = device_text(environment) + rank_text(environment)
+    return text.Figures(f"{script['name']} on {device}: {ending}", rows)
+
+
+def failure_rows(document: RunDocument, trace: Trace) -> list[tuple[str, str, str]]:
+    """The request that ran out of memory, if one did."""
     rows = []
     if failure := document.get("out_of_memory"):
         line = line_text(failure["source"]) or "an unknown line"
         step = f" in step {failure['step']}" if failure["step"] else ""
-        rows.append(("asked for", _size(failure["requested_bytes"]), f"by {line}{step}"))
-        alive = int(trace.total[failure.get("event", trace.end - 1)])
+        rows.append(("asked for", size_text(failure["requested_bytes"]), f"by {line}{step}"))
+        alive = int(trace.total[failure["event"]])
         rows.append(("in use", format_size(alive), "at that moment"))
-        if (unusable := failure.get("reserved_unusable_bytes")) is not None:
+        if (unusable := failure["reserved_unusable_bytes"]) is not None:
             rows.append(("unusable", format_size(unusable), "reserved, but in pieces too small"))
-    total = int(trace.total[trace.peak])
-    rows.append(
-        ("peak", format_size(total), f"all tensors, {when_text(document, trace, trace.peak)}")
-    )
-    if resident := document["resident_bytes"]:
-        rows.append(
-            ("resident", format_size(resident), "weights from outside torch's allocator, included")
-        )
-    if (reserved := document.get("reserved_bytes")) is not None:
-        rows.append(
-            ("reserved", format_size(reserved), "at most, with the allocator's cached blocks")
-        )
-    if nccl := document["environment"].get("nccl_bytes"):
-        rows.append(("NCCL", format_size(int(nccl)), NCCL_MEANING))
-    if capacity := document["environment"].get("gpu_total_bytes"):
-        rows.append(
-            (
-                "capacity",
-                format_size(int(capacity)),
-                "of the GPU, of which CUDA's context also takes a part",
-            )
-        )
-    device = device_text(document["environment"]) + rank_text(document["environment"])
-    return text.Figures(f"{script['name']} on {device}: {ending}", rows)
+    return rows
 
 
 def shown_moment(document: RunDocument, trace: Trace) -> tuple[int, str]:
-    """The one to take apart."""
+    """The time whose tensors the summary lists, and the words for it."""
     if failure := document.get("out_of_memory"):
-        return failure.get("event", trace.end - 1), "when memory ran out"
+        return failure["event"], "when memory ran out"
     if trace.peak_event["phase"] == UNKNOWN:
         known = trace.total - trace.by_category.get(UNKNOWN, 0)
         time = int(known.argmax())
@@ -106,24 +107,25 @@ def when_text(document: RunDocument, trace: Trace, time: int) -> str:
     return f"{prefix}, in {place_text(event)}"
 
 
-def _size(nbytes: int | None) -> str:
+def size_text(nbytes: int | None) -> str:
     return "unknown" if nbytes is None else format_size(nbytes)
 
 
 def _step_cells(steps: list[StepRow]) -> list[Cells]:
-    """The first, the highest and the last."""
+    """Rows for the first steps, the highest and the last."""
     ends = [*range(_STEPS_AT_EACH_END), *range(len(steps) - _STEPS_AT_EACH_END, len(steps))]
     highest = max(range(len(steps)), key=lambda at: steps[at]["peak_bytes"] or 0, default=0)
     cells: list[Cells] = []
     shown = sorted({*ends, highest}.intersection(range(len(steps))))
     for before, at in zip([-1, *shown], shown, strict=False):
-        cells += [{"step": "..."}] * (at > before + 1)
+        if at > before + 1:
+            cells.append({"step": "..."})
         row = steps[at]
         cells.append(
             {
-                "step": str(row["step"]),
-                "peak": _size(row["peak_bytes"]),
-                "at its end": _size(row["end_bytes"]),
+                Numeric("step"): str(row["step"]),
+                Numeric("peak"): size_text(row["peak_bytes"]),
+                Numeric("at its end"): size_text(row["end_bytes"]),
             }
         )
     return cells
@@ -132,7 +134,7 @@ def _step_cells(steps: list[StepRow]) -> list[Cells]:
 def _leak_cells(leaks: list[LeakRow]) -> list[Cells]:
     cells = [
         {
-            "each step": format_size(leak["bytes_per_step"]),
+            Numeric("each step"): format_size(leak["bytes_per_step"]),
             "line": line_text(leak["source"]),
             "category": leak["category"],
             "made by": text.op_text(leak["op"]),
@@ -149,13 +151,12 @@ def _leak_cells(leaks: list[LeakRow]) -> list[Cells]:
 def leaks_text(document: RunDocument) -> str:
     count = len(document.get("steps", []))
     codes = {each["code"] for each in document.get("notice_codes", ())}
-    if document.get("leaks"):
-        is_brief = document["script"]["ending"] == "stopped"
-        return (
-            "A cache that is still filling looks the same. --steps all tells them apart." * is_brief
-        )
+    if document.get("leaks") and document["script"]["ending"] == "stopped":
+        return "A cache that is still filling looks the same. --steps all tells them apart."
+    if document.get("leaks") or not count:
+        return ""
     if count < _STEPS_FOR_LEAKS:
-        return f"Finding leaks takes {_STEPS_FOR_LEAKS} optimizer steps." * (count > 0)
+        return f"Finding leaks takes {_STEPS_FOR_LEAKS} optimizer steps."
     if codes & {"too_many_calls", "own_profiler", "own_profiler_on_cpu", "unexplained_growth"}:
         return "No leak was found in the part that was recorded in detail."
     return "No leak was found."

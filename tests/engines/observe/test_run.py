@@ -17,7 +17,7 @@ import inspector
 from inspector.engines.observe import gap
 from inspector.engines.observe.annotations import RangeAnnotations, TorchCall
 from inspector.engines.observe.categories import category_of
-from inspector.engines.observe.replay import replay
+from inspector.engines.observe.replay import Baseline, Replay
 from inspector.results.files import write_files
 from inspector.results.run import files_of
 from inspector.runtime.meters import nvml
@@ -176,16 +176,18 @@ def test_the_gap_without_a_driver(monkeypatch):
 
 
 def test_events_as_a_gpu_would_give_them():
-    gpu, notebook = torch.device("cuda", 0), RangeAnnotations()
-    notebook.add(TorchCall("linear", "model.py:1", 0, []))
+    gpu, annotations = torch.device("cuda", 0), RangeAnnotations()
+    annotations.end(number := annotations.begin(TorchCall("linear", "model.py:1", 0, [])))
     trace = [
-        Entered(RangeAnnotations.FIRST_RANGE, False, -1),
+        Entered(f"inspector#{number}", False, -1),
         Memory(0x100, 32 * MIB, gpu),  # cuBLAS's workspace
         Memory(0x200, 64, torch.device("cpu")),
         Memory(0x300, 512, torch.device("cuda", 1)),
         None,
     ]
-    log = replay(trace, notebook, CudaAllocatorMeter(gpu), 0)
+    replay = Replay(annotations, CudaAllocatorMeter(gpu), Baseline(0, {}))
+    replay.feed(trace)
+    log = replay.finish()
     (block,) = log.blocks
     assert (block.nbytes, category_of(block, has_backward=True)) == (32 * MIB, "temporary")
     assert log.other_devices == {torch.device("cuda", 1)}

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import inspector
-from inspector.engines.observe import observer
 from tests.support import gpu_oracle, oracle
 from tests.support.awkward import AWKWARD
 from tests.support.cases import CASES
@@ -324,19 +323,6 @@ def test_the_buckets_of_data_parallel(tmp_path, as_view):
     assert 0 <= last["communication"] - (0 if as_view else weights) <= 32
     assert (last["gradient"], last["activation"], run.notices) == (weights, 0, [])
     assert ("module.0.weight +1" in set(run.tensors["parameter"])) == as_view
-
-
-def test_past_the_limit_the_block_still_runs_to_its_end(monkeypatch):
-    monkeypatch.setattr(observer, "MAX_CALLS", 10)
-    (model, x), steps = small(), 0
-    with pytest.warns(UserWarning, match="10 torch calls"), inspector.track(model) as run:
-        for _ in range(20):
-            model(x).sum().backward()
-            steps += 1
-        assert not torch._C._autograd._profiler_enabled()
-    assert steps == 20
-    with pytest.raises(inspector.InspectorError, match="Track one step"):
-        run.timeline  # noqa: B018
 
 
 def test_a_forward_from_before_the_block_is_reported():

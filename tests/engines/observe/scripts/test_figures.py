@@ -259,7 +259,7 @@ def test_a_watched_run_is_compared_reported_and_exported(tmp_path):
 
 
 LONG = """
-from inspector.engines.observe import script_observer as observer, script_replay as replay, session
+from inspector.engines.observe import observer, replay, session
 observer.PIECE_CALLS, replay.MAX_EVENTS, session.MAX_CALLS = {limits}
 
 class Long(nn.Linear):

@@ -1,11 +1,14 @@
 """Leaks from public reports, written anew, and loops that only look like leaks."""
 
+import json
 import textwrap
 from typing import NamedTuple
 
+import pandas as pd
 import pytest
 
-from tests.support.watching import watch
+import inspector
+from tests.support.watching import PRELUDE, command, watch
 
 pytestmark = pytest.mark.slow
 
@@ -514,3 +517,26 @@ def test_the_search_runs_none_of_the_scripts_code(tmp_path):
     assert done.stdout.split()[:6] == ["ran"] * 5 + ["0.5"]
     assert all("`kept`" in held_by for held_by in done.run.leaks["held_by"])
     assert done.run.leaks["bytes_per_step"].tolist()[0] == BATCH
+
+
+@pytest.mark.parametrize(
+    ("keep", "kind", "remedy"),
+    [
+        ("cycles.append(batch())", "variable", "Keep only a number"),
+        ("cycles.append(model(batch()).sum())", "graph", "Call `.detach()`"),
+        ("box = [batch()]; box.append(box)", "cycle", "Break the cycle"),
+    ],
+)
+def test_the_advice_follows_the_holder_and_not_its_name(keep, kind, remedy, tmp_path):
+    """Also in a file from before `holder_kind`, which has only the words."""
+    source = f"gc.disable()\ncycles = []\nfor step in range(9):\n    {keep}\n    train()\n"
+    (tmp_path / "cyclegan.py").write_text(PRELUDE + HELPERS + source)
+    run = command(tmp_path, "--out", "out", "cyclegan.py").run
+    data = json.loads((tmp_path / "out" / "run.json").read_text())
+    for leak in data["leaks"]:
+        del leak["holder_kind"], leak["variable"]
+    (tmp_path / "old.json").write_text(json.dumps(data))
+    old = inspector.load(tmp_path / "old.json")
+    assert old.leaks.equals(run.leaks) and run.leaks["holder_kind"][0] == kind
+    (row,) = run.advice.query("cause == 'leak'").itertuples()
+    assert remedy in row.advice and pd.isna(row.bytes) == (kind == "cycle")
