@@ -107,6 +107,6 @@ def _stages_parts(profile: Profile) -> Parts:
         numbers = [str(row["stage"]) for row in group]
         shown = numbers if len(numbers) < 5 else [*numbers[:2], "...", numbers[-1]]
         module = folded([source.rows[row["stop"] - 1]["module"] for row in group])
-        size = {Numeric("size"): format_size(kept)}
+        size: dict[str, str] = {Numeric("size"): format_size(kept)}
         table.append({"stages": ", ".join(shown), "ends with": op, "in": module, **size})
     return [{f"Stages: {len(rows)}, with the size that each keeps": table}]

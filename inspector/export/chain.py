@@ -78,15 +78,15 @@ def stage_rows(source: Source) -> list[StageRow]:
         gradients_after -= sum(gradients[start:stop])
         # Rotor has no place for the weights' gradients but its temporaries. Those of all later
         # stages may exist when this one is recomputed. Sparse ones are smaller than their shapes.
-        piled = min(gradients_after, int(source.levels[-1]))
+        later_gradients = min(gradients_after, int(source.levels[-1]))
         in_model = int(source.levels[source.starts[start] : source.starts[stop]].max())
         forward = max(
             in_model - kept_before - kept,
-            piled + _own_peak(source, span, saving=True) - kept,
-            piled + _own_peak(source, span, saving=False) - output,
+            later_gradients + _own_peak(source, span, saving=True) - kept,
+            later_gradients + _own_peak(source, span, saving=False) - output,
         )
         levels = [backward_peaks[index] for index in span if index in backward_peaks]
-        backward = max(levels, default=held_before + piled) - held_before
+        backward = max(levels, default=held_before + later_gradients) - held_before
         modules = tuple(dict.fromkeys(source.rows[index]["module"] for index in span))
         rows.append(
             StageRow(

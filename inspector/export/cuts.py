@@ -97,7 +97,7 @@ def _shared(source: Source, readers: dict[int, list[int]]) -> set[int]:
 
 
 def _is_read_by_blocks(source: Source, readers: list[int]) -> bool:
-    """The same line reads it in modules whose names differ only in their numbers."""
+    """Whether one line reads a storage in modules whose names differ only in their numbers."""
     modules = collections.defaultdict(set)
     for index in readers:
         row = source.rows[index]

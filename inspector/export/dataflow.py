@@ -82,7 +82,7 @@ def graph(profile: ProfileOrPath) -> GraphExport:
 
 
 class Dataflow:
-    """A write in place, or a sum of gradients, makes new data, so that each has one maker."""
+    """The graph. A write in place or a sum of gradients makes new data, so each has one maker."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -252,5 +252,5 @@ class Dataflow:
 
 
 def _view_key(numbers: tuple[int, ...], tensor: TensorRecord) -> object:
-    """Without a gradient slot, this is all that tells one view of a storage from another."""
+    """What tells one view of a storage from another, where they have no gradient slot."""
     return numbers, tensor["shape"], tensor["stride"], tensor["dtype"]

@@ -31,7 +31,7 @@ def knapsack(profile: ProfileOrPath) -> dict[str, list[Any]]:
 
 
 def _time_to_remake(flow: Dataflow, item: int, saved: set[int]) -> float:
-    """From the other saved tensors, so it includes the steps whose results nothing saves."""
+    """The time to recompute an item from the other saved tensors, through unsaved results."""
     steps, due = set(), [item]
     while due:
         maker = flow.data[due.pop()]["maker"]

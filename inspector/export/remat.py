@@ -9,7 +9,7 @@ from inspector.results.result import document_of
 
 
 def twremat(profile: ProfileOrPath, budget: float | str | None = None) -> str:
-    """Times are microseconds. `budget` becomes `memlimit`, and bounds `peak_bytes`."""
+    """The step as twremat's input, in microseconds. `budget` is a `memlimit` on `peak_bytes`."""
     lines, profile = ["p remat2"], load_profile(profile)
     if budget is not None:
         lines.append(f"memlimit {parse_budget(budget).of(document_of(profile)['peak_bytes'])}")
@@ -25,8 +25,10 @@ def twremat(profile: ProfileOrPath, budget: float | str | None = None) -> str:
         parts = step["outputs"] if len(step["outputs"]) > 1 else []
         is_result = not parts and not results.isdisjoint(step["outputs"])
         words = ["node", step["id"], "deps", *sorted(deps), _weight(step)]
-        words += ["target"] * (is_result or step["has_effect"])
-        words += ["loss"] * (step["phase"] == "loss")
+        if is_result or step["has_effect"]:
+            words.append("target")
+        if step["phase"] == "loss":
+            words.append("loss")
         lines.append(" ".join(map(str, words)))
         holders.update(dict.fromkeys(step["outputs"], step["id"]))
         for number in parts:

@@ -12,11 +12,10 @@ from inspector.results.errors import InspectorError
 from inspector.results.names import tensor_text
 from inspector.results.run import Run, trace_of
 from inspector.results.schema import UNKNOWN, TraceStorage
-from inspector.results.sizes import round_up
 from inspector.results.trace import Trace
+from inspector.simulation.allocator import LARGEST_SMALL, in_granules
 
 _FIRST_ADDRESS = 2**40
-_LARGEST_SMALL = 2**20
 _ALLOCATING = ("segment_alloc", "alloc")
 _FREEING = ("free_requested", "free_completed", "segment_free")
 
@@ -60,7 +59,7 @@ class _Writer:
         self._trace = trace
         self._addresses = [_FIRST_ADDRESS]
         for storage in trace.storages:
-            self._addresses.append(self._addresses[-1] + round_up(max(storage["bytes"], 1)))
+            self._addresses.append(self._addresses[-1] + in_granules(max(storage["bytes"], 1)))
         self._streams = {event.storage: event.stream or 0 for event in trace.events}
         self._place = functools.cache(_place)  # a pickle writes what is shared only once
 
@@ -87,7 +86,7 @@ class _Writer:
                 ("total_size", "allocated_size", "active_size", "requested_size"), size
             ),
             "stream": self._streams.get(number, 0),
-            "segment_type": "large" if size > _LARGEST_SMALL else "small",
+            "segment_type": "large" if size > LARGEST_SMALL else "small",
             "segment_pool_id": (0, 0),
             "is_expandable": False,
             "frames": [],

@@ -17,8 +17,7 @@ _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECA
 _MIN_COMPUTED_BYTES = 1024
 
 
-def round_up(nbytes: int, step: int = 512) -> int:
-    """By default to the granule of CUDA's allocator."""
+def round_up(nbytes: int, step: int) -> int:
     return -(-nbytes // step) * step
 
 
@@ -30,18 +29,19 @@ def allocated_size(storage: Any, graph: Any) -> int:
 
 
 def parse_size(text: str, takes_percent: bool = False) -> int:
-    """G is GB and Gi is GiB. `takes_percent` says, for the messages, that the caller does."""
+    """The bytes of a size, where G is GB and Gi is GiB. `takes_percent` only changes errors."""
+    or_percent = ", or a percentage" if takes_percent else ""
     if not (match := _SIZE.fullmatch(text.strip())):
         raise InspectorError(
             f"Cannot read the size {text!r}. Write bytes, or a number and a unit such as 512KiB, "
-            f"1.5GiB or 24G, with a point for decimals{', or a percentage' * takes_percent}."
+            f"1.5GiB or 24G, with a point for decimals{or_percent}."
         )
     digits, prefix, binary = match.groups()
     number = Decimal(digits.replace(",", ""))
     if not prefix and 0 < number < _MIN_COMPUTED_BYTES and ("." in digits or number % 1):
-        share = f" or {(100 * number).normalize():f}%" * (takes_percent and number <= 1)
-        doubt = "could be a share or a percentage, or lack its unit" if share else "lacks its unit"
-        raise InspectorError(f"The size {text!r} {doubt}. Did you mean {digits}GiB{share}?")
+        raise InspectorError(
+            f"The size {text!r} lacks its unit. Write a size such as {digits}GiB{or_percent}."
+        )
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     if (nbytes := int(number * (1024 if binary else 1000) ** power)) >= 2**63:
         raise InspectorError(f"The size {text!r} is more than any machine has. Check its unit.")
@@ -49,7 +49,7 @@ def parse_size(text: str, takes_percent: bool = False) -> int:
 
 
 def parse_percent(text: str, name: str) -> Decimal:
-    """A bare 0.05 could be a share or a percentage."""
+    """A percentage. It needs its sign, since a bare 0.05 could also be a share."""
     if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", text.strip()):
         raise InspectorError(
             f"Cannot read {name} {text!r}. Write a percentage with its sign, such as 5% or 0.5%."
@@ -67,7 +67,7 @@ class Limit(NamedTuple):
         return self.nbytes + int(whole * self.percent / 100)
 
     def allows(self, before: int, after: int) -> bool:
-        """As a limit on growth."""
+        """Whether this growth is within the limit."""
         return after - before <= self.of(before)
 
 
@@ -78,7 +78,7 @@ def parse_limit(text: str, name: str = "the limit") -> Limit:
 
 
 def element_bytes(dtype: str) -> int:
-    """Every dtype but bool has its bits in its name."""
+    """The size of one element. Every dtype but bool has its bits in its name."""
     bits = re.search(r"\d+", dtype)
     return max(int(bits[0]) // 8, 1) if bits else 1
 
@@ -91,5 +91,5 @@ def format_size(nbytes: int, rounding: str = ROUND_HALF_EVEN) -> str:
 
 
 def format_enough(nbytes: int) -> str:
-    """For a figure that users will type back in as a budget."""
+    """A size rounded up, for a figure that users will type back in as a budget."""
     return format_size(nbytes, ROUND_CEILING).replace(",", "")

@@ -96,7 +96,7 @@ class Backward:
     def _run_node(
         self, index: int, cost: Cost, storages: dict[int, int], kept: dict[int, int]
     ) -> None:
-        """Its actions go to the running node, which is another if this is a cast inside that."""
+        """Play a node's backward. The actions of a cast inside another node go to that node."""
         heap, node, running = self._heap, self._graph.nodes[index], self._running
         self.surroundings[index] = self._surroundings(node)
         held = {local: number for local, number in kept.items() if local != UNNAMED}
@@ -197,7 +197,7 @@ class Backward:
         return tensors[gradient.tensor]
 
     def _deliver(self, slot: int | None, tensor: _Tensor, is_direct: bool = False) -> None:
-        """Takes over the caller's hold on the tensor."""
+        """Send a gradient to its slot, taking over the caller's hold on the tensor."""
         if slot is None:
             self._drop(tensor)
             return
@@ -232,7 +232,7 @@ class Backward:
             return old
         layout = summed_layout(old.layout, new.layout)
         sparse = layout.kind.startswith("sparse")
-        total = self._new(layout, like=old, extra=self._size(new) if sparse else 0)
+        total = self._new(layout, like=old, added_bytes=self._size(new) if sparse else 0)
         self._drop(old)
         self._drop(new)
         return total
@@ -244,7 +244,7 @@ class Backward:
         return is_exclusive and not tensor.is_view and tensor.layout.is_packed
 
     def _store(self, tensor: _Tensor, leaf: Layout) -> _Tensor:
-        """A leaf takes its gradient if nothing else has it and it is laid out like the leaf."""
+        """A leaf's `.grad`: the gradient if it is unshared and laid out alike, or else a copy."""
         wanted = leaf if leaf.is_packed else leaf.packed()
         fits = tensor.layout.kind != "dense" or tensor.layout.order == wanted.order
         if tensor.holders <= 1 and fits:
@@ -254,9 +254,9 @@ class Backward:
         self._drop(tensor)
         return copy
 
-    def _new(self, layout: Layout, like: _Tensor | None = None, extra: int = 0) -> _Tensor:
+    def _new(self, layout: Layout, like: _Tensor | None = None, added_bytes: int = 0) -> _Tensor:
         if layout.kind != "dense" and like:
-            nbytes = self._size(like) + extra
+            nbytes = self._size(like) + added_bytes
         else:
             nbytes = layout_bytes(layout) if layout.device == self._device else 0
         self._enter(self._running)
@@ -281,7 +281,7 @@ class Backward:
 
 
 def _freed_first(cost: Cost, stage: Stage, held: dict[int, int]) -> list[int]:
-    """The engine lets go of saved operands before it adds any gradients."""
+    """The saved operands of a stage, which the engine lets go before it adds any gradients."""
     operands = [n for n in stage.freed if n != CLOSURE and cost.locals[n].role == "operand"]
     return operands + [local for local in held if local < 0] if CLOSURE in stage.freed else operands
 

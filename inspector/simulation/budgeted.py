@@ -67,7 +67,7 @@ def _weight(storage: StorageRecord) -> Weight:
 
 
 def is_sized(storage: StorageRecord) -> bool:
-    """Whether it is known to be one request. Bytes that no tensor shows may be several."""
+    """Whether a storage is known to be one request. Bytes without a tensor may be several."""
     is_there = storage["maker"] is not None or storage["kind"] in RESIDENT_KINDS
     return is_there and storage["bytes"] > 0 and storage["shape"] is not None
 

@@ -107,7 +107,7 @@ class Cost:
 
 
 def local_for(storage: int) -> int:
-    """In place of a local: a storage of the step that the trial did not show to be kept."""
+    """A stand-in local, for a storage of the step that the trial did not show to be kept."""
     return CLOSURE - 1 - storage
 
 

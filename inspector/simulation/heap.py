@@ -31,7 +31,7 @@ class _Request(NamedTuple):
 
 
 class Heap:
-    """Numbers that were never allocated here stand for resident storages, and count for nothing."""
+    """The allocations, by number. Any other number is a resident storage, and counts nothing."""
 
     def __init__(self, first_free_number: int) -> None:
         self._numbers = itertools.count(first_free_number)
@@ -48,7 +48,7 @@ class Heap:
     def allocate(
         self, allocation: Allocation, number: int | None = None, request: _Request | None = None
     ) -> int:
-        """The caller owns the first reference."""
+        """Add an allocation, and give its number. The caller owns the first reference."""
         number = next(self._numbers) if number is None else number
         self.alive[number] = self.allocations[number] = allocation
         if allocation.kind != "activation":
@@ -72,7 +72,7 @@ class Heap:
                     self.stage += self.alive.pop(number).ending or ()
 
     def drop(self, numbers: list[int]) -> None:
-        """Python lets go of these."""
+        """Note that Python lets go of these storages."""
         self.stage += (("drop", number) for number in numbers)
         self.release(numbers)
 
@@ -85,7 +85,7 @@ class Heap:
         return self.keeps[self._keep_numbers[node, local]]
 
     def end_keep(self, node: int, local: int) -> None:
-        """If backward has passed the saved tensor on as a gradient, it lasts as long as that."""
+        """End a keep. If backward has passed the tensor on as a gradient, it lasts as that does."""
         keep = self._keep_numbers[node, local]
         allocation = self.alive.get(number := self.keeps[keep][1])
         is_passed_on = allocation and allocation.ending is not None
@@ -100,16 +100,16 @@ class Requests:
     """
 
     def __init__(self, heap: Heap, node: int, lasting_kind: str = "temporary") -> None:
-        """`lasting_kind` is for those that outlast the stage that made them."""
+        """Begin a call. `lasting_kind` is for requests that outlast the stage that made them."""
         self._heap, self._node, self._lasting_kind = heap, node, lasting_kind
         self._open: list[_Request] = []
 
     def add_keep(self, local: int, nbytes: int) -> None:
-        """Bytes that forward kept without a tensor, and that only the meter will see go."""
+        """Add bytes that forward kept without a tensor, and that only the meter will see go."""
         self._open.append(_Request(nbytes, [], 0, local))
 
     def play(self, change: int) -> None:
-        """An allocation, or if negative a free."""
+        """Play an allocation, or if negative a free."""
         if change > 0:
             self._open.append(_Request(change, self._heap.stage, len(self._heap.stage)))
             self._heap.stage.append(("allocate", -1))
@@ -128,7 +128,7 @@ class Requests:
         return any(each.nbytes == nbytes for each in reversed(self._open))
 
     def take_over(self, number: int, stage: list[Action]) -> None:
-        """This call makes a storage that an earlier stage has allocated for it."""
+        """Move a storage's allocation from an earlier stage to this call, which really makes it."""
         nbytes = self._heap.allocations[number].nbytes
         if self.has(nbytes) and (request := self._take(nbytes)):
             stage.remove(("allocate", number))
@@ -142,7 +142,7 @@ class Requests:
                 self._allocate(request)
 
     def _take(self, nbytes: int) -> _Request | None:
-        """Without a request of this size, as many bytes of the latest ones are freed."""
+        """The latest request of this size. Without one, free as many bytes of the latest ones."""
         for position in reversed(range(len(self._open))):
             if self._open[position].nbytes == nbytes:
                 return self._open.pop(position)

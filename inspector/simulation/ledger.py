@@ -1,4 +1,15 @@
-"""Binding each node's cost to the storages of the recorded step, which gives the step's actions."""
+"""Binding each node's cost to the storages of the recorded step, which gives the step's actions.
+
+A node is measured alone, so its cost speaks of "locals": its first operand, its output. Here they
+become storages that several nodes share. Take `y = relu(linear(x))`, where the linear layer's
+output is storage 3 and `y` is storage 4:
+
+    linear   allocate 3                      it keeps x, which was there before the step
+    relu     allocate 4, keep 4, drop 3      Python lets go of 3 and nothing keeps it, so it dies
+
+Storage 4 dies once Python has dropped it and relu's backward has released its keep. If the next
+node keeps it too, it is still counted once. `Simulation` plays these actions.
+"""
 
 from __future__ import annotations
 
@@ -124,7 +135,7 @@ class _Forward:
         self._release_due(index + 1)
 
     def _outlives_forward(self, node: Node) -> bool:
-        """Whether some history of its own does. A result can be an operand that is passed on."""
+        """Whether a node's own history outlives forward. A result can be a passed-on operand."""
         own = {output.slot for output in node.outputs} - {each.slot for each in node.operands}
         return any(self._graph.slots[slot].released_at is None for slot in own if slot is not None)
 
@@ -183,7 +194,7 @@ class _Forward:
             self._python_releases[max(released_at, last_use + 1)].append(number)
 
     def _schedule_release(self, index: int, node: Node, keep: Keep) -> None:
-        """A result that the model drops takes its history along, and what that had saved."""
+        """End a keep during forward, if the model drops the results whose history has it."""
         outputs = node.outputs if keep.outputs is None else [node.outputs[i] for i in keep.outputs]
         times = [self._graph.slots[o.slot].released_at for o in outputs if o.slot is not None]
         known = [time for time in times if time is not None]
@@ -201,7 +212,7 @@ class _Forward:
     def _as_recorded(
         self, index: int, node: Node, keeps: list[Keep], storages: dict[int, int], cost: Cost
     ) -> list[Keep]:
-        """A second run can keep other tensors than the model's call, if it sees changed state."""
+        """The keeps of the model's own call. A second run can differ, if state has changed."""
         graph = self._graph
         # Fake kernels save other tensors than real ones, and TorchScript changes as it settles.
         if graph.on_meta or graph.op_of(index) == "script":

@@ -2,6 +2,10 @@
 
 There is a 0/1 variable for each change. A storage that several holders could each keep alive gets
 a further variable, which is at least as large as each of theirs.
+
+Say that blocks A and B both save one mask of 4 MiB, and `a` and `b` checkpoint them. B's backward
+comes first. After it only A holds the mask, which takes 4 MiB * (1 - a). Before it, either does:
+that is 4 MiB * j, with a joint variable j >= 1 - a and j >= 1 - b.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ from scipy import sparse
 
 from inspector.simulation.step import Change, Simulation, sum_of
 
-# 1 less the sum of some changes, or else their sum.
+# What holds a storage, as 0 or 1: the sum of these changes' variables, or if negated, 1 less that.
 _Holder = tuple[bool, frozenset[int]]
 
 
@@ -32,7 +36,7 @@ class LinearLevels:
                 self._covering[index].append(variable)
             for number in change.holds:
                 self._holding[number].append(variable)
-            self._terms += [(*extra, variable) for extra in change.extras]
+            self._terms += [(*life, variable) for life in change.extras]
         for number in itertools.chain(*step.made):
             self._add_storage(number)
         self.width = len(changes) + len(self._joint)
@@ -64,8 +68,8 @@ class LinearLevels:
         """All of `levels_under`, given the variables."""
         step, rows = self._step, self._recomputing
         nbytes = self._bytes * numpy.append(values, 1)[self._variables]
-        extras = numpy.column_stack([self._starts, self._stops, nbytes])
-        levels = numpy.tile(step.levels + sum_of(extras, range(step.end)), 2)
+        lives = numpy.column_stack([self._starts, self._stops, nbytes])
+        levels = numpy.tile(step.levels + sum_of(lives, range(step.end)), 2)
         numpy.add.at(levels, rows[:, 0], rows[:, 1] * values[rows[:, 2]])
         return levels
 
@@ -104,14 +108,14 @@ class LinearLevels:
         for start, stop, holders in reversed(list(self._stretches(number)) if size else []):
             if len(holders) > 1:
                 variable = self._joint.setdefault(holders, len(self._changes) + len(self._joint))
-                was_alive = start < step.death[number]
-                self._terms += [(start, stop, size, variable), (start, stop, -size * was_alive, -1)]
+                counted = size if start < step.death[number] else 0  # in `step.levels`
+                self._terms += [(start, stop, size, variable), (start, stop, -counted, -1)]
             else:
                 ((is_negated, members),) = holders
                 self._terms += [(start, stop, -size if is_negated else size, v) for v in members]
 
     def _stretches(self, number: int) -> Iterator[tuple[int, int, frozenset[_Holder]]]:
-        """From the last back, each with its holders, until the storage is alive in any case.
+        """A storage's stretches of ticks and their holders, back to where it lives in any case.
 
         Going back only adds holders, so a storage that every block keeps is passed over once.
         """
@@ -142,7 +146,7 @@ class LinearLevels:
             yield start, stop, frozenset(holders | {(False, g) for g in self._exclusive(beyond)})
 
     def _exclusive(self, variables: Iterable[int]) -> Iterable[frozenset[int]]:
-        """In groups that cover one node, so that at most one of each is chosen."""
+        """The variables in groups that cover one node, so that at most one of each is chosen."""
         left = set(variables)
         while left:
             calls = (nodes for variable in sorted(left) for nodes in self._changes[variable].calls)

@@ -52,7 +52,7 @@ def predicted_trace(document: ProfileDocument) -> Trace:
 
 
 def _computed_from_weights(step: Simulation) -> set[int]:
-    """What forward makes otherwise, such as a mask, counts as input."""
+    """The storages that depend on weights. Any other, such as a mask, counts as input."""
     weighted = {n for n, storage in enumerate(step.storages) if storage["kind"] == "parameter"}
     for node, call, made in zip(step.nodes, step.calls, step.made, strict=True):
         operands = node["operands"]

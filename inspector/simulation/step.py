@@ -42,7 +42,7 @@ class Change:
 
 
 class Simulation:
-    """Time is counted in ticks: one as each stage begins, and one after each of its actions.
+    """A step's storages over ticks: one as each stage begins, and one after each of its actions.
 
     A storage is alive from the tick `born` up to, but not at, its `death`.
     """
@@ -130,7 +130,7 @@ class Simulation:
         return levels_of(lives, range(self.end))
 
     def levels_under(self, changes: Iterable[Change]) -> numpy.ndarray:
-        """The same for a changed schedule, and then with the recomputation before each tick."""
+        """The levels of a changed schedule, and then again with each tick's recomputation."""
         joint, recomputing = Change(), numpy.zeros(self.end, "int64")
         for change in changes:
             joint.calls += change.calls
@@ -143,17 +143,17 @@ class Simulation:
         return numpy.concatenate([levels, levels + recomputing])
 
     def differences(self, change: Change) -> list[LiveRange]:
-        """What it adds to the levels. An extra whose stop is before its start takes bytes away."""
+        """What a change adds to the levels. A range that stops before it starts takes away."""
         covered = set[int]().union(*change.calls)
-        extras = list(change.extras)
+        lives = list(change.extras)
         for number in {*change.holds, *(n for index in covered for n in self.droppable[index])}:
             if number in self.born:
                 death = max(self.death_without(number, covered), change.holds.get(number, 0))
-                extras.append(LiveRange(self.death[number], death, self.sizes[number]))
-        return extras
+                lives.append(LiveRange(self.death[number], death, self.sizes[number]))
+        return lives
 
     def death_without(self, number: int, checkpointed: Container[int]) -> int:
-        """If these nodes dropped what they save."""
+        """When a storage would die if these nodes dropped what they save."""
         others = (end for end, index in self._last_first[number] if index not in checkpointed)
         return max(self.least_death[number], next(others, 0))
 
@@ -166,20 +166,20 @@ class Simulation:
         return ordered
 
     def position_at(self, tick: int) -> int:
-        """In the schedule."""
+        """The entry of the schedule that is running at a tick."""
         return bisect.bisect_right(self.starts, tick) - 1
 
     def stage_at(self, tick: int) -> int:
         return bisect.bisect_right(self.stage_starts, tick) - 1
 
 
-def levels_of(extras: Iterable[LiveRange], ticks: range) -> numpy.ndarray:
-    """Their sum at each of these ticks."""
-    return sum_of(numpy.fromiter(itertools.chain(*extras), "int64").reshape(-1, 3), ticks)
+def levels_of(lives: Iterable[LiveRange], ticks: range) -> numpy.ndarray:
+    """The bytes of these ranges at each of these ticks."""
+    return sum_of(numpy.fromiter(itertools.chain(*lives), "int64").reshape(-1, 3), ticks)
 
 
 def sum_of(table: numpy.ndarray, ticks: range) -> numpy.ndarray:
-    """The same for a table with a row for each extra."""
+    """`levels_of` for a table with a row for each range."""
     starts, stops = table[:, :2].clip(ticks.start, ticks.stop).T - ticks.start
     changes = numpy.zeros(len(ticks) + 1, "int64")
     numpy.add.at(changes, starts, table[:, 2])

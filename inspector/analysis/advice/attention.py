@@ -8,7 +8,7 @@ from typing import NamedTuple
 from inspector.analysis.advice.dataflow import (
     ARITHMETIC,
     CASTS,
-    PRODUCTS,
+    MATMULS,
     CallGraph,
     LinkedCall,
     backward_of,
@@ -88,10 +88,10 @@ def _around(graph: CallGraph, softmax: LinkedCall) -> WrittenOut | None:
     if len(graph.shape(softmax.reads[0])) < 2:
         return None
     calls = [softmax]
-    while calls[0].op not in PRODUCTS:
+    while calls[0].op not in MATMULS:
         earlier = (n for n in calls[0].reads if graph.born[n] < calls[0].start)
         makers = [graph.maker.get(n) for n in earlier if graph.count(n) == count]
-        if not (maker := next((m for m in makers if m and m.op in (*_ON_SCORES, *PRODUCTS)), None)):
+        if not (maker := next((m for m in makers if m and m.op in (*_ON_SCORES, *MATMULS)), None)):
             return None
         calls.insert(0, maker)
     scores = [n for n in calls[0].made if calls[1] in graph.readers.get(n, ())]
@@ -100,10 +100,10 @@ def _around(graph: CallGraph, softmax: LinkedCall) -> WrittenOut | None:
         return None
     for number in scores:
         for call in graph.readers.get(number, ()):
-            if call not in calls and call.op in (*_ON_SCORES, *PRODUCTS):
+            if call not in calls and call.op in (*_ON_SCORES, *MATMULS):
                 calls.append(call)
                 copies = [n for n in call.made if graph.has_elements(n, count)]
-                if call.op in PRODUCTS and copies:  # of those, only autocast's copy of the weights
+                if call.op in MATMULS and copies:  # of those, only autocast's copy of the weights
                     types = {graph.storages[n]["dtype"] for n in (number, graph.result_of(call))}
                     copies = copies[: len(types) - 1]
                 scores += copies
@@ -116,7 +116,7 @@ def _of_written_out(evidence: Evidence) -> list[Diagnosis]:
         by_line[each.softmax.source].append(each)
     found: list[Diagnosis] = []
     for source, group in by_line.items():
-        reaches_values = any(sum(c.op in PRODUCTS for c in each.calls) > 1 for each in group)
+        reaches_values = any(sum(c.op in MATMULS for c in each.calls) > 1 for each in group)
         if not (reaches_values or evidence.has_run_out):
             continue
         edit, remedy = Edit(graph), "Call `F.scaled_dot_product_attention` in its place."
@@ -127,7 +127,7 @@ def _of_written_out(evidence: Evidence) -> list[Diagnosis]:
         if "transformers" in (source or "").replace("\\", "/").split("/"):
             remedy = 'Load the model with `attn_implementation="sdpa"`, and ask for no attentions.'
         calls = [call for each in group for call in each.calls]
-        if any(call.op not in (*_FUSABLE, *PRODUCTS) for call in calls):
+        if any(call.op not in (*_FUSABLE, *MATMULS) for call in calls):
             edit.is_exact, remedy = False, "Call `flex_attention`, which can change the scores too."
         elif evidence.is_cpu and any(call.op == "dropout" for call in calls):
             remedy += f" {_OBSTACLES['dropout']}"
@@ -153,7 +153,7 @@ def _has_trained_bias(graph: CallGraph, attention: WrittenOut) -> bool:
 def _keep_operands(graph: CallGraph, edit: Edit, attention: WrittenOut) -> None:
     """Keep query, key and value as a fused kernel does: not scaled, repeated or copied."""
     backward = backward_of(attention.calls)
-    for call in (call for call in attention.calls if call.op in PRODUCTS and call.made):
+    for call in (call for call in attention.calls if call.op in MATMULS and call.made):
         operands = [number for number in call.reads if number not in attention.scores]
         result = graph.result_of(call)
         types = {graph.storages[number]["dtype"] for number in (*operands, result)}

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 from inspector.results.sizes import element_bytes
 from inspector.results.trace import Trace
+from inspector.simulation.allocator import could_take
 
-PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum")
+MATMULS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum")
 CASTS = ("to", "float", "double", "half", "bfloat16", "type", "type_as")
 ARITHMETIC = (
     *"add sub rsub mul div true_divide neg pow square sqrt rsqrt reciprocal abs exp log".split(),
     *"log1p tanh sigmoid erf sin cos softplus clamp clip clamp_min clamp_max where".split(),
 )
 _WEIGHTS = ("parameter", "buffer", "communication")
-_MAX_REMAINDER = 2**20 + 512  # that CUDA's allocator leaves on a block
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class LinkedCall:
 
 
 class CallGraph:
-    """Views and calls in place are missing, unless a storage was freed while they ran."""
+    """A trace's calls that allocate or free. Most views and calls in place are thus missing."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.storages = trace, trace.storages
@@ -67,25 +67,26 @@ class CallGraph:
         return self.storages[number]["bytes"]
 
     def shape(self, number: int) -> tuple[int, ...]:
-        """Empty if no tensor shows it."""
+        """A storage's shape, which is empty if no tensor shows it."""
         return self.storages[number]["shape"] or ()
 
     def count(self, number: int) -> int:
         return math.prod(self.shape(number))
 
     def requested(self, number: int) -> int:
-        """Without what the allocator has added, as far as its shape tells."""
+        """A storage's size without what the allocator has added, as far as its shape tells."""
         size, dtype = self.size(number), self.storages[number]["dtype"]
         exact = self.count(number) * element_bytes(dtype) if dtype else size
-        return exact if max(size - _MAX_REMAINDER, size // 2) <= exact <= size else size
+        return exact if could_take(exact, size) and exact >= size // 2 else size
 
     def has_elements(self, number: int, count: int) -> bool:
-        """A kernel's own storage has only its size to go by."""
+        """Whether a storage has so many elements. A kernel's own has only its size to go by."""
         if self.storages[number]["shape"] is not None:
             return self.count(number) == count
         size = self.size(number)
-        slack = 0 if self.storages[number]["device"] == "cpu" else min(_MAX_REMAINDER, count - 1)
-        return any(0 <= size - count * width <= slack for width in (1, 2, 4, 8))
+        slack = 0 if self.storages[number]["device"] == "cpu" else count - 1
+        requests = (count * width for width in (1, 2, 4, 8))
+        return any(could_take(nbytes, size) and size - nbytes <= slack for nbytes in requests)
 
     def weight_behind(self, number: int) -> int | None:
         """The storage itself if it is a weight, or the weight of which it is autocast's copy."""
@@ -98,16 +99,16 @@ class CallGraph:
         return [n for n in map(self.weight_behind, call.reads) if n is not None]
 
     def data_of(self, call: LinkedCall) -> list[int]:
-        """Its other operands, largest first."""
+        """A call's operands that are not weights, largest first."""
         data = (n for n in call.reads if self.weight_behind(n) is None)
         return sorted(data, key=self.size, reverse=True)
 
     def result_of(self, call: LinkedCall) -> int:
-        """Of a call that makes something. A kernel may take its scratch space after its result."""
+        """The result among what a call makes. A kernel may take its scratch space after it."""
         return max(call.made[::-1], key=lambda n: (self.freed[n] > call.stop, bool(self.shape(n))))
 
     def outputs_of(self, call: LinkedCall) -> list[int]:
-        """What it makes for later calls to read, or else its result."""
+        """What a call makes for later calls to read, or else its result."""
         read = [number for number in call.made if self.readers.get(number)]
         return read or ([self.result_of(call)] if call.made else [])
 
@@ -121,6 +122,6 @@ class CallGraph:
 
 
 def backward_of(calls: Iterable[LinkedCall]) -> range:
-    """Empty if they have none. Autograd runs neighbouring calls' nodes one after the other."""
+    """The times of these calls' backward. Autograd runs neighbours' nodes one after another."""
     nodes = [node for call in calls for node in call.backward]
     return range(min(n.start for n in nodes), max(n.stop for n in nodes) + 1) if nodes else range(0)

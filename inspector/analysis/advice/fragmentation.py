@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 
 from inspector.analysis.advice.evidence import Diagnosis, Evidence
+from inspector.remedies.kinds.expandable_segments import ExpandableSegments
 from inspector.results.sizes import format_size
-from inspector.simulation.expandable import ExpandableAllocator
+from inspector.simulation.allocator import ExpandableAllocator
 
 CAUSE = "fragmentation"
 _MIN_SHARE, _MIN_BYTES = 0.15, 64 * 2**20  # of reserved memory; some is always cached
 _MIN_UNUSABLE_SHARE = 0.05
-_REMEDY = "Set `PYTORCH_ALLOC_CONF=expandable_segments:True` in the environment."
+_REMEDY = f"Set `{ExpandableSegments.variable}={ExpandableSegments.value}` in the environment."
 
 
 def diagnose(evidence: Evidence) -> list[Diagnosis]:
@@ -66,7 +67,7 @@ def _reserved_if_expandable(evidence: Evidence, allocated: int) -> int:
 
 
 def _most_varied_line(evidence: Evidence) -> str | None:
-    """The one whose distinct sizes add up to the most, since each may take a block of its own."""
+    """The line whose distinct sizes add up to the most, since each may take its own block."""
     sizes: dict[str | None, set[int]] = collections.defaultdict(set)
     for call in evidence.graph.calls:
         sizes[call.source].update(map(evidence.graph.size, call.made))

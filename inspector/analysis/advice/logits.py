@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from inspector.analysis.advice.dataflow import PRODUCTS, CallGraph, LinkedCall, backward_of
+from inspector.analysis.advice.dataflow import MATMULS, CallGraph, LinkedCall, backward_of
 from inspector.analysis.advice.evidence import MIN_SHARE, Diagnosis, Edit, Evidence
 from inspector.remedies import output_layer
 from inspector.remedies.kinds.chunked_loss import ChunkedLoss, slice_for_step
@@ -64,7 +64,7 @@ def _heads(graph: CallGraph) -> list[LinkedCall]:
         data = [n for n in graph.data_of(call) if graph.born[n] < call.start]
         return graph.maker.get(data[0]) if data else None
 
-    layers = [call for call in graph.calls if call.op in PRODUCTS and graph.weights_of(call)]
+    layers = [call for call in graph.calls if call.op in MATMULS and graph.weights_of(call)]
     heads = set[LinkedCall | None](_over_vocabulary(graph, layers))
     for call in graph.calls:
         # One that reads a matrix of weights has the output layer inside it already.

@@ -7,13 +7,12 @@ begins.
 
 from __future__ import annotations
 
-import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from inspector.loading.snapshots.records import DeviceRecord, HistoryEntry
 from inspector.loading.snapshots.stacks import Stack
-from inspector.simulation.allocator import Allocator
+from inspector.simulation.allocator import AddressMap, Allocator
 
 _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 _FREES = ("free_requested", "free_completed")
@@ -51,7 +50,6 @@ class DeviceHistory:
         self._allocator = allocator
         self._alive: dict[int, BlockLife] = {}
         self._waiting: set[int] = set()  # freed, but another stream may still use them
-        self._layout = _Layout(_first_segments(device))
         self._reserved = device.reserved_bytes - sum(map(_reserving, device.history))
         self.reserved_bytes = self._reserved  # the peak
         self._begin(device)
@@ -72,7 +70,7 @@ class DeviceHistory:
         return levels
 
     def _begin(self, device: DeviceRecord) -> None:
-        """A block is older than the history if that frees it first, or never mentions it."""
+        """Find the blocks that are older than the history: it frees them first, or omits them."""
         first: dict[int, HistoryEntry] = {}
         for entry in device.history:
             if entry.action == "alloc" or entry.action in _FREES:
@@ -80,8 +78,9 @@ class DeviceHistory:
         has_requests = any(entry.action == "free_requested" for entry in device.history)
         freed = {address: entry for address, entry in first.items() if entry.action in _FREES}
         kept = {address: block for address, block in device.blocks.items() if address not in first}
-        self._layout.blocks = sorted({*freed, *kept})
-        for address in self._layout.blocks:
+        addresses = sorted({*freed, *kept})
+        self._layout = AddressMap(_first_segments(device), addresses)
+        for address in addresses:
             if block := kept.get(address):
                 is_allocated = block.is_allocated
                 life = BlockLife(block.size, block.stream, block.stack, block.category)
@@ -107,13 +106,14 @@ class DeviceHistory:
                 self.mismatches += 1
             if action == "free_completed":
                 self._waiting.discard(address)
-                _remove(self._layout.blocks, address)
+                self._layout.set_block(address, False)
         elif action == "oom":
             self.failures.append(FailedRequest(entry, len(self.changes), self._reserved))
         else:
             self._reserved += _reserving(entry)
             self.reserved_bytes = max(self.reserved_bytes, self._reserved)
-            self._layout.follow(entry)
+            if action in ("segment_alloc", "segment_free"):
+                self._layout.set_segment(address, entry.size if action == "segment_alloc" else None)
 
     def _allocate(self, entry: HistoryEntry) -> None:
         address = entry.address
@@ -132,7 +132,7 @@ class DeviceHistory:
         self.blocks.append(life)
         self.changes.append(BlockChange(life, False, entry.stack))
         self._alive[address] = life
-        _add(self._layout.blocks, address)
+        self._layout.set_block(address, True)
 
     def _free(self, address: int, stack: Stack) -> None:
         life = self._alive.pop(address)
@@ -140,13 +140,10 @@ class DeviceHistory:
         self.changes.append(BlockChange(life, True, stack))
 
     def _size(self, entry: HistoryEntry) -> int:
-        size, room = self._allocator.rounded(entry.size), self._layout.room_at(entry.address)
-        if room is None or room < entry.size:
-            return size
-        return room if room - size <= self._allocator.most_remainder(size) else size
+        return self._allocator.taken_from(self._layout.room_at(entry.address), entry.size)
 
     def _end(self, device: DeviceRecord) -> None:
-        """The final state has the true size of each block that is still there."""
+        """Take the true size of each block that is still there from the final state."""
         final = {address: block for address, block in device.blocks.items() if block.is_allocated}
         self.mismatches += len(final.keys() ^ self._alive.keys())
         for address in final.keys() & self._alive.keys():
@@ -155,40 +152,6 @@ class DeviceHistory:
             # context="state" keeps frames only here.
             if life.stack.is_empty and not final[address].stack.is_empty:
                 life.stack = final[address].stack
-
-
-class _Layout:
-    """Where the segments and the occupied blocks are."""
-
-    def __init__(self, segments: dict[int, int]) -> None:
-        self.blocks: list[int] = []
-        self._sizes, self._starts = segments, sorted(segments)
-
-    def follow(self, entry: HistoryEntry) -> None:
-        if entry.action == "segment_alloc":
-            self._sizes[entry.address] = entry.size
-            _add(self._starts, entry.address)
-        elif entry.action == "segment_free":
-            _remove(self._starts, entry.address)
-
-    def room_at(self, address: int) -> int | None:
-        """Up to the next block or the segment's end. None in an expandable segment."""
-        if (start := self._segment_of(address)) is None:
-            return None
-        following = bisect.bisect_right(self.blocks, address)
-        return min([start + self._sizes[start], *self.blocks[following : following + 1]]) - address
-
-    def block_before(self, address: int) -> int:
-        """The nearest in the same segment, or -1."""
-        start, position = self._segment_of(address), bisect.bisect_left(self.blocks, address)
-        before = self.blocks[position - 1] if position else -1
-        return before if start is not None and start <= before else -1
-
-    def _segment_of(self, address: int) -> int | None:
-        if not (position := bisect.bisect_right(self._starts, address)):
-            return None
-        start = self._starts[position - 1]
-        return start if address < start + self._sizes[start] else None
 
 
 def _first_segments(device: DeviceRecord) -> dict[int, int]:
@@ -203,15 +166,3 @@ def _first_segments(device: DeviceRecord) -> dict[int, int]:
 
 def _reserving(entry: HistoryEntry) -> int:
     return _RESERVING.get(entry.action, 0) * entry.size
-
-
-def _add(ordered: list[int], value: int) -> None:
-    position = bisect.bisect_left(ordered, value)
-    if ordered[position : position + 1] != [value]:
-        ordered.insert(position, value)
-
-
-def _remove(ordered: list[int], value: int) -> None:
-    position = bisect.bisect_left(ordered, value)
-    if ordered[position : position + 1] == [value]:
-        del ordered[position]

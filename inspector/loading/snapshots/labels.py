@@ -36,7 +36,7 @@ def phases_of(changes: list[BlockChange]) -> list[Any]:
 
 
 def _told_phases(changes: list[BlockChange]) -> list[str | None]:
-    """With stacks="python", backward shows as allocations with no frames: it has its own thread."""
+    """The phases that frames tell. With stacks="python", backward's own thread has no frames."""
     told: list[str | None] = []
     latest = None
     for _, is_free, stack in changes:
@@ -47,7 +47,7 @@ def _told_phases(changes: list[BlockChange]) -> list[str | None]:
 
 
 class BlockLabels:
-    """A stretch is a longest run of changes in one phase."""
+    """The phases and categories of a history. A stretch is a run of changes in one phase."""
 
     def __init__(self, history: DeviceHistory) -> None:
         self._changes = changes = history.changes
@@ -66,7 +66,7 @@ class BlockLabels:
         }
 
     def category_of(self, block: BlockLife) -> Any:
-        """The first rule that applies decides."""
+        """A block's category, by the first rule that applies."""
         made = block.stack.signs
         freed = frozenset() if block.freed is None else self._changes[block.freed].stack.signs
         if block.category:

@@ -33,7 +33,7 @@ def allocator_record(device: torch.device) -> AllocatorRecord:
 
 
 def _workspace_bytes(device: torch.device) -> int:
-    """cuBLASLt has one of its own, unless it is known to share cuBLAS's."""
+    """The size of cuBLAS's workspace, and of cuBLASLt's unless that is known to share it."""
     backend = torch.backends.cuda
     if hasattr(backend, "cublas_workspace_size"):
         is_shared = os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE") != "0"

@@ -17,7 +17,7 @@ from inspector.torch_compat.allocator import (
 
 
 class CpuAllocatorMeter(Meter):
-    """A free is reported truly only if its allocation was. Free in a session what it made."""
+    """The CPU's meter. It sees a free only if it saw the allocation, in the same session."""
 
     name = "cpu-allocator"
 

@@ -11,17 +11,15 @@ import torch
 
 from inspector.emulation import estimated_seconds
 from inspector.results.errors import InspectorError
-from inspector.results.sizes import round_up
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.meters.base import Meter, Reading
+from inspector.simulation.allocator import GRANULE, in_granules
 from inspector.torch_compat.allocator import cuda_changes, cuda_history_is_on
-
-_BLOCK = 512
 
 
 class CudaAllocatorMeter(Meter):
     name = "cuda-allocator"
-    resolution = _BLOCK
+    resolution = GRANULE
     # cuBLAS takes a workspace at its first use, and cuDNN's search for an algorithm spikes.
     needs_warm_up = True
 
@@ -77,7 +75,7 @@ class CudaAllocatorMeter(Meter):
         }
 
     def block_size(self, nbytes: int) -> int:
-        return round_up(nbytes, _BLOCK)
+        return in_granules(nbytes)
 
     def check_backend(self) -> None:
         backend = self._counters.get_allocator_backend()
@@ -111,7 +109,7 @@ def _position(statistics: dict[str, Any]) -> int:
 
 
 class EmulatedMeter(CudaAllocatorMeter):
-    """The allocator is torch's own, and so are its counters. Only the time is made up."""
+    """The meter of an emulated GPU. The counters are torch's own, and only the time is made up."""
 
     has_steady_clock = True
 

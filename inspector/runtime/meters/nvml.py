@@ -23,7 +23,7 @@ def describe_gpu(uuid: str) -> dict[str, str | int | None]:
 
 
 def memory_in_use(uuid: str) -> tuple[int | None, int | None]:
-    """By all processes, and by this one."""
+    """The GPU's memory in use: by all processes, and by this one."""
     used = own = None
     with contextlib.suppress(pynvml.NVMLError), _driver():
         handle = _find(uuid)[1]
@@ -45,7 +45,7 @@ def _driver() -> Iterator[None]:
 
 
 def _find(uuid: str) -> tuple[str, Any]:
-    """By torch's UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES."""
+    """Find a GPU by torch's UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES."""
     try:
         return f"GPU-{uuid}", pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
     except pynvml.NVMLError:
@@ -58,5 +58,5 @@ def _memory(handle: Any) -> Any:
 
 
 def has_driver() -> bool:
-    """Without starting it."""
+    """Whether NVIDIA's driver is there, without starting it."""
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))

@@ -17,7 +17,7 @@ _SAMPLE_SECONDS = 0.0002
 
 
 class ProcessMeter(Meter):
-    """Sees pages once they are written, and peaks that last longer than a sample."""
+    """A meter that sees pages once they are written, and peaks that outlast a sample."""
 
     name = "process"
     resolution = noise = 128 * 1024
@@ -59,7 +59,7 @@ class ProcessMeter(Meter):
             tracemalloc.reset_peak()
 
     def sees_frees(self) -> bool:
-        """Only glibc can be made to return freed memory, and only from the main thread's heap."""
+        """Whether freed memory leaves the process. That takes glibc, and the main thread."""
         size = 4 * 2**20
         with self.session() as readings:
             # glibc maps the first block of a size, and takes the next from a heap.

@@ -6,11 +6,9 @@ import torch
 from torch.optim import Optimizer
 
 from inspector.results.errors import InspectorError, describe
-from inspector.results.optimizers import OptimizerChoice, find_optimizer
+from inspector.results.optimizers import OptimizerChoice
 from inspector.runtime.workloads.zoo.common import library
 from inspector.torch_compat import distributed
-
-__all__ = ["find_optimizer", "make_optimizer"]
 
 
 def make_optimizer(choice: OptimizerChoice, model: torch.nn.Module) -> Optimizer | None:

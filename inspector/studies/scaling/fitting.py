@@ -93,7 +93,7 @@ class _Fitter:
         return min(laws, key=lambda law: law.held_error, default=None)
 
     def _laws(self, box: Box) -> Iterator[Law]:
-        """Each size is checked at its largest value, which is then not fitted, or at a new one."""
+        """Candidate laws, each checked at sizes' largest values, left unfitted, or at new ones."""
         plans = (tuple(len(run) >= least for run in box) for least in (_PLENTY, MAX_POINTS + 1, 2))
         for spares in dict.fromkeys(plans):
             roles = list(zip(box, spares, strict=True))
@@ -165,7 +165,7 @@ class _Fitter:
 
 
 def _new_value(run: Sequence[int]) -> int:
-    """In the widest gap or else just beyond, in the values' own steps: the model may need those."""
+    """A value in the widest gap or just beyond, in the run's steps, which the model may need."""
     if len(run) == 1:
         return run[0]
     step = math.gcd(*(high - low for low, high in itertools.pairwise(run)))
@@ -174,7 +174,7 @@ def _new_value(run: Sequence[int]) -> int:
 
 
 def _with_ones_apart(runs: list[list[tuple[int, ...]]]) -> list[list[tuple[int, ...]]]:
-    """A size of 1 can spare a copy inside a call, where the nodes do not show it."""
+    """The runs with 1 split off, since it can spare a copy that the nodes do not show."""
     return [
         [(1,), first[1:], *rest] if first[0] == 1 and len(first) > 2 else [first, *rest]
         for first, *rest in runs

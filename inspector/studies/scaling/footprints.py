@@ -14,8 +14,7 @@ import numpy
 from inspector.results.budget import BudgetCoverage
 from inspector.results.names import pattern
 from inspector.results.optimizers import OptimizerMemory
-from inspector.results.sizes import round_up
-from inspector.simulation.allocator import BlockSizes
+from inspector.simulation.allocator import BlockSizes, in_granules
 from inspector.simulation.budgeted import with_cuda_overheads
 from inspector.studies.scaling.samples import Census, Sample, matched_places
 
@@ -25,10 +24,10 @@ _LAST_ROWS = (-3, -2, -1)  # of a `Census`
 
 
 class FootprintLaw:
-    """Its methods take the values of all polynomials at one point."""
+    """A CUDA step's storages as polynomials. Its methods take their values at one point."""
 
     def __init__(self, samples: Sequence[Sample], column: Callable[[Iterable[int]], int]) -> None:
-        """`column` enters a series among those that get a polynomial, and gives its position."""
+        """Enter the samples' series. `column` has one fitted, and gives its polynomial's index."""
         censuses = [sample.census for sample in samples if sample.census]
         sizes, groups = _matched_storages(samples, censuses)
         places = matched_places(samples)
@@ -47,7 +46,7 @@ class FootprintLaw:
         self._allocator = censuses[-1].blocks.allocator
 
     def peak_bytes(self, values: numpy.ndarray) -> int:
-        return max(self._levels(values, round_up, round_up)[:-3])
+        return max(self._levels(values, in_granules, in_granules)[:-3])
 
     def needed_bytes(
         self, values: numpy.ndarray, coverage: BudgetCoverage, optimizer: OptimizerMemory
@@ -67,7 +66,7 @@ class FootprintLaw:
         cells, sizes = values[self._cells], numpy.maximum(values[self._sizes], 0)
         alive, made = numpy.hsplit(cells[:, 2:], 2)
         # A call can reach its peak before it has made its results.
-        made = made * (made @ sizes <= cells[:, 1])[:, None]
+        made = numpy.where((made @ sizes <= cells[:, 1])[:, None], made, 0)
         tensors = (alive + made) @ numpy.array(list(map(of_tensor, sizes)), dtype=object)
         rests = zip(tensors, cells[:, 0] - alive @ sizes, cells[:, 1] - made @ sizes, strict=True)
         return [size + of_rest(lasting) + of_rest(scratch) for size, lasting, scratch in rests]

@@ -91,7 +91,7 @@ class Law:
         return (levels + values[self._scratch] * self._is_rough).max() > 1.02 * levels.max()
 
     def has_whole_shapes(self, point: Point) -> bool:
-        """If not, the model rounds somewhere, as a strided convolution does."""
+        """Whether the predicted shapes are whole. If not, the model rounds, as a stride does."""
         return bool(self._polynomials.are_whole_at(point)[self._sizes].all())
 
     def formula(self, names: Sequence[str]) -> str:

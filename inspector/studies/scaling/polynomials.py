@@ -31,7 +31,7 @@ class Polynomials:
         return self.scaled_at(point) % self.denominator == 0
 
     def fall(self) -> numpy.ndarray:
-        """Which have a negative term that no other outgrows. No size does that."""
+        """Which polynomials turn negative at large sizes, as no real count of bytes does."""
         falls = numpy.zeros(self.numerators.shape[1], dtype=bool)
         for term, row in zip(self.powers, self.numerators, strict=True):
             higher = [other != term and _divides(term, other) for other in self.powers]
@@ -50,7 +50,8 @@ class Polynomials:
                 f"{factor.numerator:,}" if factor.denominator == 1 else f"{float(factor):,.6g}"
             ]
             for name, power in zip(names, powers, strict=True):
-                words += [name + str(power).translate(_SUPERSCRIPTS) * (power > 1)] * (power > 0)
+                if power:
+                    words.append(name + str(power).translate(_SUPERSCRIPTS) if power > 1 else name)
             text += f" {'-' if numerator < 0 else '+'} {'·'.join(words)}"
         return text.removeprefix(" + ").strip() or "0"
 
@@ -68,7 +69,7 @@ def monomials(powers: Sequence[Point], point: Point) -> list[int]:
 
 
 def interpolate(axes: Sequence[Sequence[int]], values: numpy.ndarray) -> Polynomials:
-    """`values` has a row for each point of `itertools.product(*axes)`."""
+    """The polynomials through `values`, which has a row for each point of the axes' grid."""
     numerators, denominator = values.astype(object).reshape(*map(len, axes), -1), 1
     for position, axis in enumerate(axes):
         basis, divisor = _lagrange_basis(axis)
@@ -79,7 +80,7 @@ def interpolate(axes: Sequence[Sequence[int]], values: numpy.ndarray) -> Polynom
 
 
 def _lagrange_basis(axis: Sequence[int]) -> tuple[numpy.ndarray, int]:
-    """By value and power, over a common denominator."""
+    """Lagrange's coefficients by value and power, and their common denominator."""
     rows, divisors = [], []
     for value in axis:
         others = [other for other in axis if other != value]
@@ -96,7 +97,7 @@ def _lagrange_basis(axis: Sequence[int]) -> tuple[numpy.ndarray, int]:
 def approximate(
     polynomials: Polynomials, columns: Sequence[int], points: Sequence[Point], values: numpy.ndarray
 ) -> None:
-    """Replace these by least squares, since a curve forced through every point swings beyond them.
+    """Refit these columns by least squares, as a curve through every point swings beyond them.
 
     They get no negative terms, and no powers higher than those of the other polynomials.
     """

@@ -25,7 +25,7 @@ _MANY_SAVED = 12  # beyond it the call loops, as a GRU does, and saves more for 
 
 
 class Site(NamedTuple):
-    """Nodes in repeated blocks and in loops share one."""
+    """A call in the source. Nodes in repeated blocks and in loops share one."""
 
     module: str
     source: str

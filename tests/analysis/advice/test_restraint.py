@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inspector
 from examples import tiny_gpt
-from inspector.simulation.expandable import ExpandableAllocator
+from inspector.simulation.allocator import ExpandableAllocator
 from tests.support import faulty_models, gpu_oracle
 from tests.support.faulty_models import WIDTH, Apply, attending, inspected, mlp, stack, tracked
 from tests.support.paths import DATA
