@@ -9,7 +9,6 @@ import typer
 
 from inspector.cli import options
 from inspector.cli.output import printing, progress
-from inspector.cli.ranks import Ranks, Shard, ShardSettings, check_shard
 from inspector.cli.report import write_page
 from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
@@ -19,16 +18,10 @@ from inspector.runtime.ranks.placement import choose_placement
 @options.with_target_options
 def fit(
     target: options.Target,
-    flags: options.TargetOptions,
+    flags: options.TrainingOptions,
     largest: Annotated[
         str | None, typer.Option(metavar="batch|seq", help="The size to vary. Default: batch.")
     ] = None,
-    optimizer: options.Optimizer = "adamw",
-    optimizer_settings: options.OptimizerSettings = None,
-    accumulate: options.Accumulate = 1,
-    ranks: Ranks = None,
-    shard: Shard = None,
-    shard_settings: ShardSettings = None,
     generate: Annotated[
         int | None,
         typer.Option(min=1, metavar="TOKENS", help="Generate so many tokens, instead of training."),
@@ -45,21 +38,11 @@ def fit(
     from inspector.jobs.runner import Runner
     from inspector.present.screen.fit import answer_parts, verdict_parts
     from inspector.results import fit as results
-    from inspector.results.optimizers import find_optimizer
     from inspector.results.run import files_of
     from inspector.studies.fit.answering import Fitting
 
-    optimizer_keywords = options.parse_settings(optimizer_settings, "--optimizer-set")
-    job = flags.job(
-        target,
-        optimizer=find_optimizer(optimizer, optimizer_keywords).name,
-        optimizer_keywords=optimizer_keywords,
-        accumulate=accumulate,
-        generate=generate,
-        ranks=ranks,
-        shard=shard and shard.strip().lower(),
-        shard_keywords=options.parse_settings(shard_settings, "--shard-set"),
-    )
+    played = choose_placement(flags.ranks, None, 1)
+    job = flags.training_job(target, played, has_launcher=False).changed(generate=generate)
     varied = largest and largest.strip().lower()
     _check(job, varied)
     options.check_outputs(out, "fit.json remedies.csv run.json", html)
@@ -94,6 +77,5 @@ def _check(job: Job, varied: str | None) -> None:
             f"fit is for cuda:0, not {job.device}. Leave --device out. For the CPU, use "
             "`inspector scale`, and for another GPU set CUDA_VISIBLE_DEVICES."
         )
-    check_shard(job.shard, dict(job.shard_keywords), choose_placement(job.ranks, None, 1))
     if job.generate and (job.accumulate > 1 or job.shard == "ddp"):
         raise InspectorError("--generate does not train. Leave --accumulate and --shard ddp out.")

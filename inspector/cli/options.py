@@ -21,6 +21,7 @@ from inspector.runtime.meters import METERS
 if TYPE_CHECKING:
     import torch
 
+    from inspector.runtime.ranks.placement import Placement
     from inspector.runtime.workloads.step import Step
 
 Target = Annotated[
@@ -57,24 +58,10 @@ BudgetOptimizer = Annotated[
     str | None,
     typer.Option("--optimizer", metavar="NAME", help="Also count an optimizer, such as adamw."),
 ]
-Optimizer = Annotated[
-    str,
-    typer.Option(
-        metavar="NAME",
-        help="A class of torch.optim, such as sgd or adafactor; adamw-fused, adamw-8bit; or none.",
-    ),
+Ranks = Annotated[
+    int | None, typer.Option(metavar="N", help="Play one rank of N, in this one process.")
 ]
-OptimizerSettings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--optimizer-set",
-        metavar="KEY=VALUE",
-        help="A keyword of the optimizer, such as foreach=true. Repeatable.",
-    ),
-]
-Accumulate = Annotated[
-    int, typer.Option(min=1, max=1024, metavar="N", help="Micro-batches in each step.")
-]
+Rank = Annotated[int | None, typer.Option(metavar="R", help="The rank to play. Default: 0.")]
 Json = Annotated[
     bool, typer.Option("--json", help="Print the result as JSON, and all else to stderr.")
 ]
@@ -165,6 +152,60 @@ class TargetOptions:
         self._function = self._function or load_factory(target)  # `scale` builds many times
         job = self.job(target, meta=meta, keywords=self.keywords if keywords is None else keywords)
         return build(job, self._function)
+
+
+@dataclasses.dataclass
+class TrainingOptions(TargetOptions):
+    """The further flags of the commands that run whole training steps."""
+
+    optimizer: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="A class of torch.optim, such as sgd or adafactor; adamw-fused, adamw-8bit; "
+            "or none.",
+        ),
+    ] = "adamw"
+    optimizer_set: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="A keyword of the optimizer, such as foreach=true. Repeatable.",
+        ),
+    ] = None
+    accumulate: Annotated[
+        int, typer.Option(min=1, max=1024, metavar="N", help="Micro-batches in each step.")
+    ] = 1
+    ranks: Ranks = None
+    shard: Annotated[
+        str | None, typer.Option(metavar="ddp|fsdp|tp", help="Wrap the model for the ranks.")
+    ] = None
+    shard_set: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="An option of the wrapping, such as param_dtype=bfloat16. Repeatable.",
+        ),
+    ] = None
+
+    def training_job(self, target: str, played: Placement | None, has_launcher: bool) -> Job:
+        from inspector.results.optimizers import find_optimizer
+
+        if self.shard_set and self.shard is None:
+            raise InspectorError("--shard-set needs --shard, as in --shard fsdp.")
+        if self.shard is not None and not (played or has_launcher):
+            raise InspectorError("--shard needs a number of ranks, as in --ranks 8.")
+        keywords = parse_settings(self.optimizer_set, "--optimizer-set")
+        return self.job(
+            target,
+            optimizer=find_optimizer(self.optimizer, keywords).name,
+            optimizer_keywords=keywords,
+            accumulate=self.accumulate,
+            ranks=played and played.ranks,
+            rank=played and played.rank,
+            shard=self.shard and self.shard.strip().lower(),
+            shard_keywords=parse_settings(self.shard_set, "--shard-set"),
+        )
 
 
 def with_target_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,39 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING
 
 from inspector.cli.output import Printer
-from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.placement import Placement, choose_placement, launched
 
 if TYPE_CHECKING:
     from inspector.results.run import Run
-
-Ranks = Annotated[
-    int | None, typer.Option(metavar="N", help="Play one rank of N, in this one process.")
-]
-Rank = Annotated[int | None, typer.Option(metavar="R", help="The rank to play. Default: 0.")]
-Shard = Annotated[
-    str | None, typer.Option(metavar="ddp|fsdp|tp", help="Wrap the model for the ranks.")
-]
-ShardSettings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shard-set",
-        metavar="KEY=VALUE",
-        help="An option of the wrapping, such as param_dtype=bfloat16. Repeatable.",
-    ),
-]
-
-
-def check_shard(shard: str | None, keywords: dict[str, Any], placement: Placement | None) -> None:
-    if keywords and shard is None:
-        raise InspectorError("--shard-set needs --shard, as in --shard fsdp.")
-    if shard is not None and placement is None:
-        raise InspectorError("--shard needs a number of ranks, as in --ranks 8.")
 
 
 def played_placement(

@@ -9,16 +9,7 @@ import typer
 
 from inspector.cli import options
 from inspector.cli.output import printing, progress
-from inspector.cli.ranks import (
-    Rank,
-    Ranks,
-    Shard,
-    ShardSettings,
-    check_shard,
-    played_placement,
-    run_to_show,
-    write_run,
-)
+from inspector.cli.ranks import played_placement, run_to_show, write_run
 from inspector.cli.report import write_page
 from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.placement import launched
@@ -32,9 +23,7 @@ if TYPE_CHECKING:
 @options.with_target_options
 def track(
     target: options.Target,
-    flags: options.TargetOptions,
-    optimizer: options.Optimizer = "adamw",
-    optimizer_settings: options.OptimizerSettings = None,
+    flags: options.TrainingOptions,
     warmup: Annotated[
         int,
         typer.Option(
@@ -44,11 +33,7 @@ def track(
             help="Steps to run first. With 0, the tracked step makes the optimizer's state.",
         ),
     ] = 1,
-    accumulate: options.Accumulate = 1,
-    ranks: Ranks = None,
-    rank: Rank = None,
-    shard: Shard = None,
-    shard_settings: ShardSettings = None,
+    rank: options.Rank = None,
     out: Annotated[
         Path | None, options.out_folder("Write at_peak.csv, timeline.csv, tensors.csv, run.json.")
     ] = None,
@@ -59,24 +44,10 @@ def track(
     from inspector.jobs.process import share_sandbox
     from inspector.jobs.runner import run_task
     from inspector.jobs.tasks import Task
-    from inspector.results.optimizers import find_optimizer
 
-    optimizer_keywords = options.parse_settings(optimizer_settings, "--optimizer-set")
-    shard_keywords = options.parse_settings(shard_settings, "--shard-set")
     options.check_report(html)
-    launcher = launched()
-    played = played_placement(ranks, rank, flags.gpu, gpu_count=1)
-    check_shard(shard, shard_keywords, played or launcher)
-    job = flags.job(
-        target,
-        optimizer=find_optimizer(optimizer, optimizer_keywords).name,
-        optimizer_keywords=optimizer_keywords,
-        accumulate=accumulate,
-        ranks=played and played.ranks,
-        rank=played and played.rank,
-        shard=shard and shard.strip().lower(),
-        shard_keywords=shard_keywords,
-    )
+    launcher, played = launched(), played_placement(flags.ranks, rank, flags.gpu, gpu_count=1)
+    job = flags.training_job(target, played, launcher is not None)
     share_sandbox(job)
     with printing(as_json) as printer:
         inspects = html is not None and not (played or launcher)

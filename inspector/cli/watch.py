@@ -12,7 +12,6 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
@@ -22,8 +21,9 @@ import typer
 from inspector.cli import options
 from inspector.cli.emulate import GpuCount
 from inspector.cli.output import Printer, printing
-from inspector.cli.ranks import Rank, Ranks, played_placement, run_to_show, write_run
+from inspector.cli.ranks import played_placement, run_to_show, write_run
 from inspector.cli.report import write_page
+from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.placement import Placement, launched, spans_nodes
 
@@ -62,8 +62,8 @@ def watch(
     gpu: options.Gpu = None,
     gpu_memory: options.GpuMemory = None,
     gpu_count: GpuCount = None,
-    ranks: Ranks = None,
-    rank: Rank = None,
+    ranks: options.Ranks = None,
+    rank: options.Rank = None,
     steps: Annotated[
         str, typer.Option(metavar="N|all", help="Stop the script after N optimizer steps.")
     ] = "3",
@@ -86,15 +86,16 @@ def watch(
     options.check_outputs(
         out, "run.json steps.csv leaks.csv at_peak.csv timeline.csv tensors.csv", html
     )
-    script = engine.Script(command[0], command[1:], is_module)
-    values: Literal["real", "made up"] = "made up" if gpu is not None or played else "real"
-    enter_sandbox = functools.partial(sandbox.enter, writable or (), values, nests=True)
-    if gpu is not None:
-        _emulate(gpu, gpu_memory, gpu_count or (played and played.per_node), enter_sandbox)
-    elif played or total is not None:
-        if not (played or writable) and spans_nodes():
-            raise InspectorError(_SEVERAL_NODES)
-        enter_sandbox()
+    job = Job(
+        command=("-m", *command) if is_module else tuple(command),
+        ranks=played and played.ranks,
+        gpu=gpu,
+        gpu_memory=gpu_memory,
+        writable=tuple(writable or ()),
+    )
+    script = engine.Script(job.command)
+    if job.makes_up_values or total is not None:
+        _prepare_trial_run(job, gpu_count or (played and played.per_node))
     may_unwind = not ((layer := sandbox.current()) and layer.kind == "unenforced")
     with contextlib.ExitStack() as stack:
         printer = stack.enter_context(printing(as_json))
@@ -120,13 +121,21 @@ def _parse_steps(text: str) -> int | None:
     )
 
 
-def _emulate(gpu: str, memory: str | None, count: int | None, enter: Callable[[], None]) -> None:
-    from inspector import emulation
+def _prepare_trial_run(job: Job, gpu_count: int | None) -> None:
+    """Enter the sandbox, and start the job's emulated GPU if it has one."""
+    from inspector import emulation, sandbox
     from inspector.emulation.pretrained import load_shapes_only
 
-    emulation.start(gpu, memory, count, enter)
-    load_shapes_only()
-    typer.echo(_EMULATED, err=True)
+    if not (job.makes_up_values or job.writable) and spans_nodes():
+        raise InspectorError(_SEVERAL_NODES)
+    values: Literal["real", "made up"] = "made up" if job.makes_up_values else "real"
+    enter_sandbox = functools.partial(sandbox.enter, job.writable, values, nests=True)
+    if job.gpu is None:
+        enter_sandbox()
+    else:
+        emulation.start(job.gpu, job.gpu_memory, gpu_count, enter_sandbox)
+        load_shapes_only()
+        typer.echo(_EMULATED, err=True)
 
 
 def _show(

@@ -25,9 +25,11 @@ class Terminated(BaseException):
 
 
 class Script:
-    def __init__(self, name: str, arguments: Sequence[str], is_module: bool) -> None:
-        self.name, self._arguments = name, list(arguments)
-        self._code = None if is_module else _compiled(name)
+    def __init__(self, command: Sequence[str]) -> None:
+        """`command` has the words that would follow `python`."""
+        is_module = command[0] == "-m" and len(command) > 1
+        self.name, *self._arguments = command[1:] if is_module else command
+        self._code = None if is_module else _compiled(self.name)
         self._globals: object = None  # Python keeps them until it exits
 
     def run(self) -> BaseException | None:
