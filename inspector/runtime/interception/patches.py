@@ -16,7 +16,7 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -44,6 +44,9 @@ from inspector.torch_compat.calls import (
 )
 from inspector.torch_compat.profiler import PROFILER_STARTS
 from inspector.torch_compat.source_lines import current_line, warnings_at_the_models_line
+
+if TYPE_CHECKING:
+    from inspector.runtime.ranks.playing import SimulatedRank
 
 COLLECTIVE_OPERATORS = ("torch.ops.c10d", "torch.ops._c10d", "torch.ops._dtensor")
 _COLLECTIVES = (
@@ -82,18 +85,8 @@ def rendezvous_replaced(handler: Handler) -> Iterator[None]:
         yield
 
 
-class OtherRanks(Protocol):
-    def on_new_group(self, original: Function, args: Args, kwargs: Kwargs) -> Any: ...
-    def on_wait(self, original: Function, args: Args, kwargs: Kwargs) -> Any: ...
-    def on_objects(self, original: Function, args: Args, kwargs: Kwargs) -> Any: ...
-    def on_new_store(self, original: Function, args: Args, kwargs: Kwargs) -> Any: ...
-    def on_store_read(self, original: Function, args: Args, kwargs: Kwargs) -> Any: ...
-    def on_spawn(self, original: Function, args: Args, kwargs: Kwargs) -> Any: ...
-    def on_sleep(self, original: Function, args: Args, kwargs: Kwargs) -> Any: ...
-
-
 @contextlib.contextmanager
-def other_ranks_replaced(others: OtherRanks) -> Iterator[None]:
+def other_ranks_replaced(others: SimulatedRank) -> Iterator[None]:
     """Each way to meet them or wait for them, apart from the collectives' own kernels."""
     with Replacements(all_threads=True) as replace, Replacements() as on_this_thread:
 
