@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from inspector.runtime.interception.arguments import Args, Function, Kwargs
+from inspector.runtime.interception.patches import CallbackMode
 from inspector.runtime.workloads.zoo.hf.configuration import quiet
 from inspector.runtime.workloads.zoo.hf.spec import ModelSpec
 
@@ -30,22 +31,19 @@ def _on_meta(value: Any) -> Any:
     return value.to("meta") if isinstance(value, Tensor) else value
 
 
-class _ShapesOnly(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _COSTLY and "out" not in kwargs:
-            result = func(*map(_on_meta, args), **{k: _on_meta(v) for k, v in kwargs.items()})
-            return torch.full_like(result, _FILL, device="cpu")
-        if name == "dropout" and args:
-            return args[0]
-        if name == "masked_scatter" and len(args) == 3:
-            # torch would leave out the features that have no placeholder, and say nothing.
-            places = int(args[1].expand_as(args[0]).sum())
-            if places != args[2].numel():
-                raise ValueError(f"{args[2].numel()} features have {places} places in the text")
-        return func(*args, **kwargs)
+def _shapes_only(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    name = getattr(func, "__name__", "")
+    if name in _COSTLY and "out" not in kwargs:
+        result = func(*map(_on_meta, args), **{k: _on_meta(v) for k, v in kwargs.items()})
+        return torch.full_like(result, _FILL, device="cpu")
+    if name == "dropout" and args:
+        return args[0]
+    if name == "masked_scatter" and len(args) == 3:
+        # torch would leave out the features that have no placeholder, and say nothing.
+        places = int(args[1].expand_as(args[0]).sum())
+        if places != args[2].numel():
+            raise ValueError(f"{args[2].numel()} features have {places} places in the text")
+    return func(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -65,5 +63,5 @@ def dry_model(spec: ModelSpec) -> Iterator[Any]:
             for name, weight in list(module.named_parameters("", False, remove_duplicate=False)):
                 filled = torch.full((), _FILL).to(weight.dtype).expand(weight.shape)
                 setattr(module, name, torch.nn.Parameter(filled, False))
-        with torch.no_grad(), _ShapesOnly():
+        with torch.no_grad(), CallbackMode(_shapes_only):
             yield model
