@@ -147,16 +147,10 @@ def _materialize(model: Module, device: torch.device) -> None:
         return twin
 
     if any(weight.is_meta for weight in model.parameters()):
-        tied = _tied_weights(model)
+        owners = {id(weight): path for path, weight in model.named_parameters()}
+        places = {path: owners[id(w)] for path, w in model.named_parameters(remove_duplicate=False)}
         convert_module(model, with_memory)
-        for first, *others in tied:  # converting from 'meta' gives each place a weight of its own
-            for module, name in others:
-                setattr(module, name, getattr(*first))
-
-
-def _tied_weights(model: Module) -> list[list[tuple[Module, str]]]:
-    places = collections.defaultdict(list)
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            places[id(weight)].append((module, name))
-    return [each for each in places.values() if len(each) > 1]
+        for path, owner in places.items():
+            if path != owner:  # converting from 'meta' gives each place of a tied weight its own
+                parent, _, name = path.rpartition(".")
+                setattr(model.get_submodule(parent), name, model.get_parameter(owner))
