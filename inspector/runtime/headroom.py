@@ -44,7 +44,9 @@ def available_bytes(device: torch.device) -> int:
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
         room = min(free + torch.cuda.memory_reserved(device), allowed)
         return max(room - torch.cuda.memory_allocated(device), 0)
-    return min([free_host_bytes(), *_room_to_grow()])
+    if _data_ceiling is None:
+        return free_host_bytes()
+    return min(free_host_bytes(), max(_data_ceiling - psutil.Process().memory_info().data, 0))
 
 
 def limit_growth(nbytes: int) -> None:
@@ -52,11 +54,6 @@ def limit_growth(nbytes: int) -> None:
     global _data_ceiling
     if sys.platform == "linux":
         _data_ceiling = psutil.Process().memory_info().data + nbytes
-
-
-def _room_to_grow() -> Iterator[int]:
-    if _data_ceiling is not None:
-        yield max(_data_ceiling - psutil.Process().memory_info().data, 0)
 
 
 @contextlib.contextmanager

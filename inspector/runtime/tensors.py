@@ -94,10 +94,6 @@ def find_tensors(root: Any) -> list[Tensor]:
     return [item for item in contents(root) if isinstance(item, Tensor)]
 
 
-def field_of(output: Any, name: str) -> Any:
-    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
-
-
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that hold a tensor's bytes: itself, unless it is sparse or a wrapper."""
     if is_wrapper(tensor):

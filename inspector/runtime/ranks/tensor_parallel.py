@@ -49,7 +49,8 @@ def split_layers(model: nn.Module, mesh: DeviceMesh) -> list[Notice]:
         )
     for name, style in plan.items():
         layer = layers[name]
-        if style != _GATHERED and (width := _width(layer, style)) % mesh.size():
+        width = layer.out_features if style == _COLUMNS else layer.in_features
+        if style != _GATHERED and width % mesh.size():
             raise InspectorError(
                 f"{mesh.size()} ranks do not divide the {width} features of {name}. Give --ranks "
                 "a divisor, or use --shard fsdp."
@@ -94,10 +95,6 @@ def tensor_parallel_ranks(model: nn.Module) -> int:
 def _count(holder: object, name: str) -> int:
     count = getattr(holder, name, None)
     return count if type(count) is int else 0
-
-
-def _width(layer: nn.Linear, style: str) -> int:
-    return layer.out_features if style == _COLUMNS else layer.in_features
 
 
 def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:

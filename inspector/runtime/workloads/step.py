@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inspector.results.errors import InspectorError
-from inspector.runtime.tensors import field_of, find_tensors
+from inspector.runtime.tensors import find_tensors
 from inspector.torch_compat.source_lines import outermost, stands_in_for_user
 
 
@@ -108,7 +108,8 @@ def step_from(built: Any, factory: str, loss: Any = None) -> Step:
 def default_loss(output: Any) -> Any:
     if isinstance(output, Tensor) and output.dim() == 0:
         return output
-    if isinstance(loss := field_of(output, "loss"), Tensor):
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, Tensor):
         return loss
     total = None
     for tensor in find_tensors(output):

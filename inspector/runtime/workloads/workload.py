@@ -118,19 +118,15 @@ def _with_blank_weights(step: Step, dtype: torch.dtype | None) -> Step:
 
 
 def parse_autocast(name: str | None) -> torch.dtype | None:
-    if name is None or _dtype_named(name) in (torch.bfloat16, torch.float16):
+    if name is None or dtype_name(name) in ("bfloat16", "float16"):
         return parse_dtype(name)
     raise InspectorError(f"Autocast cannot use {name}. Use bfloat16 or float16.")
-
-
-def _dtype_named(name: str) -> torch.dtype | None:
-    return _DTYPES.get(dtype_name(name))
 
 
 def parse_dtype(name: str | None) -> torch.dtype | None:
     if name is None:
         return None
-    if dtype := _dtype_named(name):
+    if dtype := _DTYPES.get(dtype_name(name)):
         return dtype
     raise InspectorError(
         f"Unknown dtype {name!r}.{suggestion(name, _DTYPES)} "
