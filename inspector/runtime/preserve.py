@@ -119,7 +119,7 @@ class _TensorState(NamedTuple):
     hooks: list[tuple[dict[int, Any], dict[int, Any]]]
 
 
-class Guard:
+class Guard(contextlib.AbstractContextManager["Guard"]):
     """Restores a model, its inputs and the random generators when its block ends.
 
     Inside the block, leaves have no `.grad` and no gradient hooks, so that a backward neither adds
@@ -133,9 +133,6 @@ class Guard:
         self._tensors: dict[int, _TensorState] = {}
         self._values: dict[int, tuple[weakref.ref[UntypedStorage], UntypedStorage]] = {}
         self.overwritten: list[Tensor] = []  # changed by a write that nothing announced
-
-    def __enter__(self) -> Guard:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         try:

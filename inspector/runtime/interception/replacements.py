@@ -21,7 +21,7 @@ Handler = Callable[[Function, Args, Kwargs], Any]
 _PLACEHOLDER = "handler"
 
 
-class Replacements:
+class Replacements(contextlib.AbstractContextManager["Replacements"]):
     """Handlers receive `(original, args, kwargs)`. Closing puts every original back."""
 
     def __init__(self, all_threads: bool = False) -> None:
@@ -30,9 +30,6 @@ class Replacements:
         self._changes: list[tuple[Callable[[Any], object], Any, Any]] = []
         # Weakly, because a closure that is made and dropped meanwhile must take its tensors along.
         self._codes: weakref.WeakKeyDictionary[Any, types.CodeType] = weakref.WeakKeyDictionary()
-
-    def __enter__(self) -> Replacements:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         try:
