@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from inspector.results.errors import InspectorError
@@ -53,13 +53,13 @@ def variables_of(placement: Placement) -> Iterator[None]:
         os.environ.update(before)
 
 
-def launched(variables: Mapping[str, str] = os.environ) -> Placement | None:
+def launched() -> Placement | None:
     """As torchrun or srun has started this process, if there are other ranks."""
     for names in (
         ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
         ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE"),
     ):
-        rank, ranks, per_node = (variables.get(name, "") for name in names)
+        rank, ranks, per_node = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and ranks.isdecimal() and int(ranks) > 1:
             return Placement(int(rank), int(ranks), int(per_node) if per_node.isdecimal() else 1)
     return None
@@ -87,9 +87,9 @@ def choose_placement(ranks: int | None, rank: int | None, gpus: int | None) -> P
     return Placement(rank or 0, ranks, per_node)
 
 
-def spans_nodes(variables: Mapping[str, str] = os.environ) -> bool:
+def spans_nodes() -> bool:
     """Whether a launcher has started this job's ranks on more than one machine."""
-    placement = launched(variables)
-    if placement and "LOCAL_WORLD_SIZE" in variables:
+    placement = launched()
+    if placement and "LOCAL_WORLD_SIZE" in os.environ:
         return placement.ranks > placement.per_node
-    return bool(placement) and variables.get("SLURM_STEP_NUM_NODES", "1") != "1"
+    return bool(placement) and os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"

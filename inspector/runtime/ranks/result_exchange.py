@@ -46,9 +46,8 @@ class RankResultExchange:
     def summary(self, own: schema.RunDocument) -> Any:
         """For rank 0, the worst rank's document and all rows. None for the others."""
         rank, ranks, _ = self._placement
-        self._wait_for("rows", ranks)
         keys = [f"row/{each}" for each in range(ranks)]
-        if self._store.add("rows", 0) < ranks:
+        if self._wait_for("rows", ranks) < ranks:
             keys = [key for key in keys if self._store.check([key])]
         rows = list(filter(None, map(json.loads, self._store.multi_get(keys))))
         worst = rank_tables.worst_rank(rows)
