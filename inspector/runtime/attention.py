@@ -77,7 +77,7 @@ def _of_multi_head(
     **__: Any,
 ) -> AttentionCall:
     found: list[AttentionObstacle] = ["need_weights"] if need_weights else []
-    found += _of_any_call(query, attn_mask, dropout_p * training)
+    found += _of_any_call(query, attn_mask, dropout_p if training else 0.0)
     has_whole_mask = attn_mask is not None and (attn_mask.ndim == 3 or key_padding_mask is not None)
     if not found and query.is_cuda and not has_whole_mask:
         found.append(_by_size(width // heads))

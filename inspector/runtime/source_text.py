@@ -36,8 +36,9 @@ def _text_at(source: str) -> str:
     first = start if number - start < _MAX_LINES else number
     last = min(stop, first + _MAX_LINES - 1)
     shown = textwrap.dedent("".join(lines[first - 1 : last])).splitlines()
-    cut = [line[:_LONGEST_LINE] + "..." * (len(line) > _LONGEST_LINE) for line in shown]
-    return "\n".join(["..."] * (first > start) + cut + ["..."] * (last < stop)).rstrip()
+    cut = [line[:_LONGEST_LINE] + "..." if len(line) > _LONGEST_LINE else line for line in shown]
+    before, after = ["..."] if first > start else [], ["..."] if last < stop else []
+    return "\n".join(before + cut + after).rstrip()
 
 
 @functools.lru_cache(maxsize=128)

@@ -64,7 +64,7 @@ class Arguments:
         if kind is list:
             return f"[{', '.join(map(self._spell, value))}]"
         if kind is tuple or kind is torch.Size:
-            text = f"({', '.join(map(self._spell, value))}{',' * (len(value) == 1)})"
+            text = f"({', '.join(map(self._spell, value))}{',' if len(value) == 1 else ''})"
             return text if kind is tuple else f"torch.Size({text})"
         if kind is dict and all(type(key) in _LITERALS for key in value):
             return f"{{{', '.join(f'{k!r}: {self._spell(v)}' for k, v in value.items())}}}"

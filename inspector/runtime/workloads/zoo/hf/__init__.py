@@ -77,7 +77,8 @@ def option_names(name: str, tried: Mapping[str, Any]) -> list[str]:
     if tried.keys() & {*_SIZE_OPTIONS, "text_only"} and config.architectures:
         spec = ModelSpec(_model_class(name, config), config)
         names += [option for option, input_of in _SIZE_OPTIONS.items() if input_of(spec)]
-        names += ["text_only"] * _mixes_media(spec)
+        if _mixes_media(spec):
+            names.append("text_only")
     return names
 
 

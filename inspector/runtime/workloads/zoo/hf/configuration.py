@@ -218,8 +218,9 @@ def _built(config: Any, fields: dict[str, Any], changes: Mapping[Key, Any]) -> A
 def _spell_out(config: Any, fields: dict[str, Any], key: Key) -> None:
     """Gives `fields` the sections that lead to `key`, and no second spelling of it."""
     for name in key:
+        part = _at(config, (name,))
         # CLIP's older files have a section twice, and this one wins.
-        legacy = [f"{name}_dict"] * _is_config(part := _at(config, (name,)))
+        legacy = [f"{name}_dict"] if _is_config(part) else []
         aliases = [alias for alias, stored in config.attribute_map.items() if stored == name]
         for other in (*aliases, *legacy):
             if fields.pop(other, None) is not None:

@@ -70,7 +70,7 @@ class ModelSpec:
         if getattr(model, "loss_type", "") is None:
             model.loss_type = "ForCausalLM"  # its default, without the warning that announces it
         # A tokenizer usually supplies these: to find the end of a row, and to shift the labels.
-        needed = ["pad_token_id"] * self.is_for("SequenceClassification")
+        needed = ["pad_token_id"] if self.is_for("SequenceClassification") else []
         if self.takes("decoder_input_ids"):
             needed = ["pad_token_id", "decoder_start_token_id"]
         for part in (model.config, model.config.get_text_config()):
