@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def has_open_block() -> bool:
-    """Even one that is not enabled. The cache is cleared when the outermost ends."""
+    """Whether an autocast block is open, enabled or not. The outermost's end clears the cache."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 
@@ -41,7 +41,7 @@ def switched_off() -> Iterator[None]:
 
 @contextlib.contextmanager
 def blocks_closed() -> Iterator[None]:
-    """A block that opens in here is the outermost, and so clears the cache when it ends."""
+    """Leave all autocast blocks, so that one opened in here clears the cache when it ends."""
     with contextlib.ExitStack() as stack:
         while has_open_block():
             stack.callback(torch.autocast_increment_nesting)

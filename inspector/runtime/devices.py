@@ -98,7 +98,7 @@ def _listed(devices: set[torch.device]) -> str:
 
 
 def homes_of(model: torch.nn.Module) -> list[torch.device]:
-    """Of its weights, and where offloaded ones go to be used. GPUs come first."""
+    """The devices of a model's weights, and those that offloaded ones go to. GPUs come first."""
     devices = {each.device for each in (list(model.parameters()) or model.buffers())}
     for module in model.modules():
         if distributed.is_fsdp(module):
@@ -113,13 +113,13 @@ def homes_of(model: torch.nn.Module) -> list[torch.device]:
 
 
 def accelerates_hooks(module: torch.nn.Module) -> list[Any]:
-    """A `device_map` moves weights and inputs with these."""
+    """A module's hooks from accelerate, with which a `device_map` moves weights and inputs."""
     hook = vars(module).get("_hf_hook")
     return [] if hook is None else list(getattr(hook, "hooks", [hook]))
 
 
 def is_offloaded(model: torch.nn.Module) -> bool:
-    """Its weights then show as 'meta' between calls."""
+    """Whether accelerate offloads the model's weights, which show as 'meta' between calls."""
     hooks = (hook for module in model.modules() for hook in accelerates_hooks(module))
     return any(getattr(hook, "offload", False) for hook in hooks)
 

@@ -46,7 +46,7 @@ class Trimmer:
         self._samples: collections.deque[int] = collections.deque(maxlen=_SAMPLES)
 
     def check(self) -> None:
-        """Call this between nodes. Trimmed pages are slow to use again, so a spike is let pass."""
+        """Trim between nodes if the heap stays grown. Trimming a spike would only slow the next."""
         if time.monotonic() - self._checked < _CHECK_SECONDS:
             return
         self._samples.append(self._process.memory_info().rss)

@@ -66,7 +66,7 @@ class _Handler:
                     self._retries.start()
 
     def _is_installed(self) -> bool:
-        """A tracked block may set a handler of its own."""
+        """Whether this is still the signal's handler. A tracked block may set its own."""
         return signal.getsignal(self._number) is self
 
     def _retry(self) -> None:
@@ -118,7 +118,7 @@ _holds: list[None] = []
 
 @contextlib.contextmanager
 def deferred(catchable: bool = False, number: signal.Signals = signal.SIGINT) -> Iterator[None]:
-    """Unless it is `catchable`, an interrupt that the model swallows is raised again."""
+    """Hold a signal back. Unless `catchable`, one that the model swallows is raised again."""
     original = signal.getsignal(number)
     if number in _active or not callable(original) or not _on_main_thread():
         yield
@@ -135,7 +135,7 @@ def deferred(catchable: bool = False, number: signal.Signals = signal.SIGINT) ->
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Inside `deferred`, for work that would be lost: it goes on however long it takes."""
+    """Inside `deferred`, keep a signal waiting however long the block takes, to lose no work."""
     _holds.append(None)
     try:
         yield

@@ -167,7 +167,7 @@ class Guard(contextlib.AbstractContextManager["Guard"]):
                     self.before_write(tensor)
 
     def protect_gradients(self, leaves: Iterable[Tensor]) -> None:
-        """Protect all but their values, which allocates nothing."""
+        """Protect all about these leaves but their values, which allocates nothing."""
         for leaf in leaves:
             self._protect_tensor(leaf)
 

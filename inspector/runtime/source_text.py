@@ -19,7 +19,7 @@ _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
 
 
 def texts_at(sources: Iterable[str | None]) -> dict[str, str]:
-    """By each source that `current_line` has named, if it can be read."""
+    """The statement at each source that `current_line` has named, if it can be read."""
     texts = {source: _text_at(source) for source in dict.fromkeys(sources) if source}
     return {source: text for source, text in texts.items() if text}
 
@@ -54,7 +54,7 @@ def _statements(code: str) -> dict[int, tuple[int, int]]:
 
 
 def _spans(parent: ast.AST) -> Iterator[tuple[int, int]]:
-    """Of a statement with a body, such as `if` or `with`, only its header."""
+    """The lines of each statement. Of one with a body, such as `if`, only the header's."""
     for node in ast.iter_child_nodes(parent):
         if not isinstance(node, _BLOCKS):
             continue

@@ -62,7 +62,7 @@ def contents(root: Any, object_depth: int = _OBJECT_DEPTH) -> Iterator[Any]:
 
 
 def _is_callable_data(item: Any) -> bool:
-    """A batch may be callable, as PyTorch Geometric's is. A function is not looked into."""
+    """Whether a callable holds data, as PyTorch Geometric's batch does. A function never does."""
     if dataclasses.is_dataclass(item) or hasattr(type(item), "__getitem__"):
         return True
     fields = {} if isinstance(item, _FUNCTIONS) else getattr(item, "__dict__", {})
@@ -173,7 +173,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def history_of(tensor: Tensor) -> GradFn | None:
-    """`grad_fn`, which raises for a view that was made without gradients and then written to."""
+    """A tensor's `grad_fn`, or its base's: a view made under no_grad raises once written to."""
     try:
         return tensor.grad_fn
     except RuntimeError:

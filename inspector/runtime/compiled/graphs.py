@@ -51,7 +51,7 @@ class CompiledGraph:
         }
 
     def maker(self, position: int) -> TracedCall | None:
-        """Of an output. With Inductor, the first answer takes a part of the compiling again."""
+        """The call that made an output. With Inductor, the first answer compiles a part again."""
         if self._makers is None:
             outputs = self._outputs()
             calls = CallReader(self._traced)
@@ -60,7 +60,7 @@ class CompiledGraph:
         return self._makers[position] if position < len(self._makers) else None
 
     def _outputs(self) -> list[Node | None]:
-        """Nothing, unless the graph that was found is the one that ran."""
+        """The forward graph's outputs. None of them, unless the graph found is the one that ran."""
         found = [compiler.outputs_of(self._forward)] if self._forward else self._partitions()
         return next((each for each in found if list(map(_dtype_of, each)) == self._dtypes), [])
 
@@ -91,14 +91,14 @@ def autocasting_devices() -> frozenset[str]:
 
 
 def graph_of(run: compiler.ForwardRun, autocasting: frozenset[str]) -> CompiledGraph:
-    """`autocasting` is as it was when the compiled call began."""
+    """The graph that ran. `autocasting` is as it was when the compiled call began."""
     if run.function not in _GRAPHS:
         _GRAPHS[run.function] = CompiledGraph(run, autocasting)
     return _GRAPHS[run.function]
 
 
 def _nodes_in(graph: GraphModule | None) -> Iterator[Node]:
-    """Also those of the functions that it passes to a checkpoint or the like."""
+    """A graph's nodes, with those of the functions that it passes to a checkpoint or the like."""
     for module in graph.modules() if graph else ():
         if isinstance(module, GraphModule):
             yield from module.graph.nodes
@@ -110,7 +110,7 @@ def _dtype_of(node: Any) -> torch.dtype | None:
 
 
 def _maker(node: Node | None, calls: CallReader) -> TracedCall | None:
-    """Memory belongs to the call that allocated it, and not to the one that took a view of it."""
+    """The call that allocated a node's memory, and not the one that took a view of it."""
     if node is None or _dtype_of(node) is None:
         return None
     views = [node]

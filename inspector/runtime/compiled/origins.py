@@ -99,7 +99,7 @@ def origins_reported(
 
 
 def origin_notices(unrecorded: int, unreported: int) -> list[Notice]:
-    """Given the held bytes whose origin came out as None, and those that were never reported."""
+    """Notices about held bytes whose origin came out as None, or was never reported."""
     sizes = {"origins_unrecorded": unrecorded, "origins_outside_graphs": unreported}
     return [notice(code, bytes=size) for code, size in sizes.items() if size >= NEGLIGIBLE_BYTES]
 
@@ -135,7 +135,7 @@ class _Watcher:
 
     @never_compiled
     def on_node(self, node: GradFn) -> None:
-        """For the calls that run eagerly, at a graph break or in code that Dynamo leaves out."""
+        """Note the origin of an eager call, at a graph break or in code that Dynamo skips."""
         if compiler.is_tracing() or is_compiled_node(node):
             return
         with overrides_off():
@@ -148,7 +148,7 @@ class _Watcher:
                     self.on_made(tensor, find) if is_result else self.report_eager(tensor)
 
     def _report_function(self, ctx: Any, frames: list[types.FrameType]) -> None:
-        """Of a custom `Function` that Dynamo could not trace: what it saves and was not given."""
+        """Report what a custom `Function` that Dynamo cannot trace saves and was not given."""
         if call := compiler.function_call(ctx, frames):
             outside, arguments = frames[call[0] + 1 :], call[1]
             given = find_tensors([each for each in arguments if each is not ctx])
@@ -193,13 +193,13 @@ class _Watcher:
 
 
 def _op_of(node: GradFn) -> str:
-    """`native_layer_norm` for NativeLayerNormBackward0, and a custom `Function`'s own name."""
+    """A node's op: `native_layer_norm` for NativeLayerNormBackward0, or a `Function`'s name."""
     name = re.sub(r"Backward\d*$", "", type(node).__name__)
     return name if is_custom_function_node(node) else _WORD.sub("_", name).lower()
 
 
 def _find(graph: CompiledGraph, position: int, place: _Place, function: type) -> Origin | None:
-    """Being given `function` keeps the graph's records, even if the compiler is reset."""
+    """An output's origin. Holding `function` keeps the graph's records past a compiler reset."""
     return place.origin(graph.maker(position))
 
 
@@ -216,7 +216,7 @@ def _evaluate(path: str, scope: dict[str, Any]) -> Any:
 
 @functools.lru_cache(maxsize=8192)
 def _expression(path: str) -> types.CodeType:
-    """Dynamo writes every child as an attribute, also the numbered ones."""
+    """Compile a module's path. Dynamo writes every child as an attribute, also numbered ones."""
 
     def spell(match: re.Match[str]) -> str:
         name = match[1]

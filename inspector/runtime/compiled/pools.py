@@ -10,7 +10,7 @@ _DEFAULT_POOL = (0, 0)
 
 
 def pool_notices(device: torch.device) -> list[Notice]:
-    """What the pools hold now. A replay reuses their memory without telling the allocator."""
+    """A notice of what the pools hold now. A replay reuses it without telling the allocator."""
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return []
     segments = [

@@ -60,7 +60,7 @@ _COLLECTIVES = (
 
 @contextlib.contextmanager
 def collectives_refused() -> Iterator[None]:
-    """A replayed collective has no partner. No mode sees a barrier, or one in a plain backward."""
+    """Refuse collectives, whose replay has no partner. No mode sees a barrier, or backward's."""
     with Replacements() as replace:
         if dist.is_available() and dist.is_initialized():
             for name in _COLLECTIVES:
@@ -87,7 +87,7 @@ def rendezvous_replaced(handler: Handler) -> Iterator[None]:
 
 @contextlib.contextmanager
 def other_ranks_replaced(others: SimulatedRank) -> Iterator[None]:
-    """Each way to meet them or wait for them, apart from the collectives' own kernels."""
+    """Hand `others` each way to meet or wait for a rank, apart from the collectives' kernels."""
     with Replacements(all_threads=True) as replace, Replacements() as on_this_thread:
 
         def on_new_group(original: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -111,7 +111,7 @@ def other_ranks_replaced(others: SimulatedRank) -> Iterator[None]:
 
 @contextlib.contextmanager
 def autocast_cache_off(on_request: Callable[[], None]) -> Iterator[None]:
-    """It stays off in a checkpoint's recomputation, which enters autocast as its forward had it."""
+    """Turn autocast's cache off, even for a checkpoint's recomputation, which asks for it."""
 
     def ignore(original: Function, args: Args, kwargs: Kwargs) -> None:
         if any(args):
@@ -127,7 +127,7 @@ def autocast_cache_off(on_request: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def peak_statistics_shared(on_read: Handler, on_reset: Handler) -> Iterator[None]:
-    """So that a script's peaks on a GPU and ours can be reset without touching each other."""
+    """Route reads and resets of GPU peaks, so that a script's and ours do not touch each other."""
     with Replacements(all_threads=True) as replace:
         for places, handler in (
             (STATISTICS_READERS, on_read),
@@ -175,7 +175,7 @@ def saves_announced(on_save: Callable[[Any, types.FrameType], None]) -> Iterator
 
 @contextlib.contextmanager
 def cuda_graphs_bypassed(on_bypass: Callable[[], None]) -> Iterator[None]:
-    """Inductor's code runs as it is. Another run of a graph would overwrite the last's results."""
+    """Run Inductor's code without CUDA graphs, whose next run would overwrite the results."""
 
     def decline(original: Function, args: Args, kwargs: Kwargs) -> bool:
         if original(*args, **kwargs):
@@ -216,7 +216,7 @@ class CallbackMode(TorchFunctionMode):
 
 
 def _aliases_of_apply() -> dict[int, tuple[Any, Any]]:
-    """`alias = MyFunction.apply` goes round the class where `apply` is native."""
+    """Each `alias = MyFunction.apply` with its replacement: a native alias skips the class."""
     return {
         id(item): (item, vars(FUNCTION_BASE)["apply"].__get__(None, item.__self__))
         for item in gc.get_objects()
@@ -283,7 +283,7 @@ class Interceptor:
             yield
 
     def follow_deepspeed(self, on_step: Handler, on_gather: Handler, on_reduce: Handler) -> bool:
-        """Says whether the script has imported it yet."""
+        """Replace DeepSpeed's steps, gathers and reductions. False if it is not imported yet."""
         for places, handler in (
             (zero.steps(), on_step),
             (zero.gatherers(), on_gather),
@@ -305,7 +305,7 @@ class Interceptor:
         return without_mode(self.mode)
 
     def _as_if_absent(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
-        """torch's transformer layers ask this, and leave their fused path if any mode is on."""
+        """Hide our mode from torch's transformer layers, which would leave their fused path."""
         with self.blind():
             return original(*args, **kwargs)
 
@@ -336,7 +336,7 @@ class Interceptor:
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
-        """A compiler would take up our mode and patches, and fail or compile the model again."""
+        """Lift our mode and patches. A compiler would take them up, and fail or recompile."""
         with self.blind(), self._replace.lifted():
             yield
 
@@ -353,13 +353,13 @@ class Interceptor:
         return self._listener.on_region(region, undisturbed, args, kwargs)
 
     def _first_compile(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
-        """`torch.cond` and others compile in mid-forward, perhaps for the first time."""
+        """Catch the process's first compile, which `torch.cond` may start in mid-forward."""
         importlib.import_module(COMPILER)
         self._divert_factories()
         return original(*args, **kwargs)
 
     def _divert_existing_closures(self) -> None:
-        """The model could hold these anywhere, so search the heap, if there are any to find."""
+        """Search the heap for wrappers made earlier, if any exist. They could be anywhere."""
         codes = [c for f in self._factories.values() for c in wrapper_codes(f)]
         codes += wrapper_codes(_never_called.__code__)
         *counts, without_closures = map(sys.getrefcount, codes)

@@ -22,7 +22,7 @@ _PLACEHOLDER = "handler"
 
 
 class Replacements(contextlib.AbstractContextManager["Replacements"]):
-    """Handlers receive `(original, args, kwargs)`. Closing puts every original back."""
+    """Calls `handler(original, args, kwargs)` in place of functions, until its block ends."""
 
     def __init__(self, all_threads: bool = False) -> None:
         self._thread: int | None = threading.get_ident()
@@ -82,7 +82,7 @@ class Replacements(contextlib.AbstractContextManager["Replacements"]):
 
     @contextlib.contextmanager
     def on_this_thread(self) -> Iterator[None]:
-        """For a thread that does the owner's work while the owner waits."""
+        """Handle this thread's calls instead, while it does the waiting owner's work."""
         owner, self._thread = self._thread, threading.get_ident()
         try:
             yield
@@ -142,7 +142,7 @@ class Replacements(contextlib.AbstractContextManager["Replacements"]):
 
 
 def _assign_attribute(owner: Any, name: str, value: Any) -> None:
-    """None stands for an attribute that is only inherited."""
+    """Set an attribute, or delete it for None, which stands for one that is only inherited."""
     if value is not None:
         setattr(owner, name, value)
     elif name in vars(owner):

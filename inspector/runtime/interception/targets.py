@@ -51,7 +51,7 @@ _READS_VALUES = frozenset(
 
 @functools.lru_cache(maxsize=4096)
 def target_of(func: Any) -> Target | None:
-    """None for a call that only asks a tensor about itself, or sets one of its flags."""
+    """The function behind a call. None if it only asks a tensor about itself or sets a flag."""
     if operator := operator_name(func):
         return Target(operator.split(".")[1], "function", f"torch.ops.{operator}")
     name = getattr(func, "__name__", type(func).__name__)

@@ -14,7 +14,7 @@ from inspector.torch_compat.distributed import Collective
 
 
 def fill_outputs(call: Collective) -> None:
-    """What only one other rank could know, as in a broadcast, is left as it is."""
+    """Write a collective's results. What only another rank knows, as in a broadcast, is left."""
     size, rank = call.group.size(), call.group.rank()
     is_sum = call.kind in ("all_reduce", "reduce_scatter") and call.is_sum
     for output, source in zip(call.outputs, call.inputs, strict=False):
@@ -34,7 +34,7 @@ def fill_outputs(call: Collective) -> None:
 
 
 def _repeat(source: Tensor, output: Any) -> None:
-    """As often as it fits, and then in part."""
+    """Fill `output` with `source`, as often as it fits and then in part."""
     if isinstance(output, list):
         for each in output:
             _repeat(source, each)

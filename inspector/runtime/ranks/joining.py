@@ -27,7 +27,7 @@ _REMEDY = (
 
 
 def lone_rank_refused() -> contextlib.AbstractContextManager[None]:
-    """Torch would wait for up to half an hour. Under a launcher, the others are on their way."""
+    """Without a launcher, give up early on the other ranks. Torch would wait half an hour."""
     if any(name in os.environ for name in _LAUNCHERS):
         return contextlib.nullcontext()
     return rendezvous_replaced(_impatient)
@@ -50,7 +50,7 @@ def _impatient(original: Function, args: Args, kwargs: Kwargs) -> Iterator[Any]:
 
 
 def describe_rank(device: torch.device) -> Environment:
-    """Nothing for a process that is alone."""
+    """Which rank of how many this process is. Nothing for one that is alone."""
     if played := played_rank():
         facts: Environment = {"rank": played.placement.rank, "ranks": played.placement.ranks}
         is_allowed_for = device.type == "cuda" and played.nccl_bytes

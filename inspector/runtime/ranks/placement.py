@@ -23,7 +23,7 @@ class Placement(NamedTuple):
         return self.rank % self.per_node
 
     def variables(self) -> dict[str, str]:
-        """Those that torchrun sets, and that scripts and trainers read."""
+        """The environment variables that torchrun sets, and that scripts and trainers read."""
         numbers = {
             "RANK": self.rank,
             "WORLD_SIZE": self.ranks,
@@ -54,7 +54,7 @@ def variables_of(placement: Placement) -> Iterator[None]:
 
 
 def launched() -> Placement | None:
-    """As torchrun or srun has started this process, if there are other ranks."""
+    """The placement that torchrun or srun has given this process, if there are other ranks."""
     for names in (
         ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
         ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE"),
@@ -66,7 +66,7 @@ def launched() -> Placement | None:
 
 
 def choose_placement(ranks: int | None, rank: int | None, gpus: int | None) -> Placement | None:
-    """For --ranks and --rank. A node has as many ranks as divide the job, up to `gpus` or 8."""
+    """Check --ranks and --rank. A node has as many ranks as divide the job, up to `gpus` or 8."""
     if ranks is None:
         if rank is not None:
             raise InspectorError("--rank is one of several. Say how many, as in --ranks 8.")

@@ -139,7 +139,7 @@ class SimulatedRank:
         return call.finished(scratch if is_gloo and call.kind == "reduce_scatter" else [])
 
     def on_wait(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
-        """A twin sends what this rank has sent, as in a ring. A pipeline's stages are not twins."""
+        """Receive what this rank has sent, as in a ring of twins. Pipeline stages are no twins."""
         awaited, self._awaited = self._awaited, []
         for tensor, sender in awaited:
             with unobserved():
@@ -175,7 +175,7 @@ class SimulatedRank:
         return original(*args, **kwargs)
 
     def on_sleep(self, original: Function, args: Args, kwargs: Kwargs) -> None:
-        """A loop may poll for a file or a counter. One long sleep is no such loop."""
+        """Refuse a loop that polls for too long, as for a file. One long sleep is no such loop."""
         line, (earlier_line, seconds) = current_line(), self._slept
         seconds = seconds if line == earlier_line else 0
         if seconds >= _MAX_SLEEP_SECONDS and self._has_joined:
@@ -199,12 +199,12 @@ def _bound(function: Function, args: Args, kwargs: Kwargs) -> dict[str, Any]:
 
 
 def _is_in_pipeline() -> bool:
-    """A stage would take the echo of its own message for the next stage's answer."""
+    """Whether a pipeline stage is calling. It would take its own echo for the next's answer."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith(_PIPELINES) for name in modules)
 
 
 def _echo_of(message: Tensor) -> Any:
-    """As numbers, because a copy would take memory."""
+    """A short message of integers, as numbers, because a copy would take memory."""
     is_echoed = not message.is_floating_point() and message.numel() <= _MAX_ECHOED
     return message.tolist() if is_echoed else None

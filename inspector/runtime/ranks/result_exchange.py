@@ -23,14 +23,14 @@ _PIECE_BYTES = 2**22  # the store refuses 8 MiB
 
 
 class RankResultExchange:
-    """Any of its methods raises `RuntimeError` if the store is gone."""
+    """One rank's side of the exchange. Its methods raise `RuntimeError` if the store is gone."""
 
     def __init__(self, placement: Placement, store: dist.Store) -> None:
         self._placement, self._store = placement, store
 
     @classmethod
     def join(cls, placement: Placement) -> RankResultExchange | None:
-        """None under another launcher."""
+        """Connect to torchrun's store. None under another launcher."""
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return None
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

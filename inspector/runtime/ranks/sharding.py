@@ -51,7 +51,7 @@ class Sharding:
             raise InspectorError(f"--shard {self.kind} takes no --shard-set {unknown[0]}. {remedy}")
 
     def apply(self, step: Step, device: torch.device) -> tuple[Step, list[Notice]]:
-        """Weights on 'meta' get memory once they are split, so only a rank's share has to fit."""
+        """Wrap the model. Weights on 'meta' get memory once split, so only a share has to fit."""
         model, notices = step.model, []
         if is_sharded(model) or isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise InspectorError("The target's model is wrapped already. Leave --shard out.")

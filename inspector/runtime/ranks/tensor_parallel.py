@@ -82,7 +82,7 @@ def undivided_heads(model: nn.Module, ranks: int) -> str | None:
 
 
 def tensor_parallel_ranks(model: nn.Module) -> int:
-    """Of a model that is split already. Only tensor parallelism splits a weight's columns."""
+    """How many ranks a model is split among. Only tensor parallelism splits a weight's columns."""
     for weight in model.parameters():
         if distributed.is_dtensor(weight):
             split: Any = weight
@@ -98,7 +98,7 @@ def _count(holder: object, name: str) -> int:
 
 
 def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
-    """A tied weight stays whole. So does attention's own subclass, which is never called."""
+    """The layers that may be split: not tied ones, nor attention's own, which is never called."""
     uses = collections.Counter(id(w) for _, w in model.named_parameters(remove_duplicate=False))
     return {
         name: module
@@ -121,7 +121,7 @@ def _own_plan(model: nn.Module, layers: dict[str, nn.Linear]) -> dict[str, str]:
 
 
 def _inferred_plan(model: nn.Module, layers: dict[str, nn.Linear], ranks: int) -> dict[str, str]:
-    """Any layer may split its weight if it gathers its output. An MLP can keep its middle split."""
+    """Split each layer and gather its output, except in an MLP, whose middle can stay split."""
     plan = {name: _GATHERED for name, layer in layers.items() if layer.out_features % ranks == 0}
     for *ups, down in _mlps(model, layers):
         if layers[down].in_features % ranks == 0:

@@ -26,7 +26,7 @@ def check_generates(step: Step) -> None:
 
 
 def generate(step: Step, tokens: int) -> bool:
-    """Says whether the tokens in the middle were skipped. The cache then grows by them in hops."""
+    """Generate, and say whether the middle tokens were skipped. The cache then grows in hops."""
     model: Any = step.model
     inputs = {name: value for name, value in step.kwargs.items() if name != "labels"}
     is_text = inputs.keys() <= {"input_ids", "attention_mask", "use_cache"}
@@ -51,7 +51,7 @@ def generate(step: Step, tokens: int) -> bool:
 
 
 def _grow(cache: Any, tokens: int) -> None:
-    """A recurrent layer's state has no keys, and does not grow."""
+    """Add tokens to a cache in hops. A recurrent layer's state has no keys, and does not grow."""
     for hop in range(_HOPS):
         count = tokens * (hop + 1) // _HOPS - tokens * hop // _HOPS
         for layer in getattr(cache, "layers", ()) if count else ():

@@ -97,14 +97,14 @@ def _factory_of(
 
 
 def fill_randomly(weights: Iterable[Tensor]) -> None:
-    """With zeros, a router would send every token to one expert."""
+    """Give weights random values. With zeros, a router would send every token to one expert."""
     for weight in weights:
         if weight.is_floating_point():
             weight.detach().normal_(std=0.02)
 
 
 def _with_blank_weights(step: Step, dtype: torch.dtype | None) -> Step:
-    """In place of those on 'meta'. Host memory that is never written to takes no RAM."""
+    """Replace the weights on 'meta' by host memory that is never written to, and takes no RAM."""
     blank: dict[Tensor, Tensor] = {}
     for module in step.model.modules():
         for name, weight in list(module.named_parameters("", False, remove_duplicate=False)):
@@ -135,7 +135,7 @@ def parse_dtype(name: str | None) -> torch.dtype | None:
 
 
 def load_factory(target: str) -> Callable[..., Any] | None:
-    """None for a library's model. A file may do things on import that it can do only once."""
+    """Import a user's factory, which may work only once. None for a library's model."""
     source, _, name = target.partition(":")
     return None if source in zoo.SOURCES and name else load_function(target, _PURPOSE, zoo.SOURCES)
 
@@ -186,7 +186,7 @@ def _call(
     home: torch.device | None,
     dtype: torch.dtype | None = None,
 ) -> Step:
-    """With a `home`, each weight goes there, without its values, as soon as it is made."""
+    """Build the step. With a `home`, each weight goes there, valueless, as soon as it is made."""
     meta = home == _META
     try:
         # A weight on its way there is reserved but never written, so it need not fit.
@@ -212,7 +212,7 @@ def _call(
 
 @contextlib.contextmanager
 def _weights_on(home: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
-    """Buffers and inputs stay real: their values can decide what the model does."""
+    """Move each new weight to `home`. Buffers and inputs stay real: their values may matter."""
     moved: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # a shared weight stays shared
 
     def move(module: torch.nn.Module, name: str, weight: Tensor) -> Any:
@@ -235,7 +235,7 @@ def _weights_on(home: torch.device, dtype: torch.dtype | None) -> Iterator[None]
 def _weights_fit(
     model: torch.nn.Module, dtype: torch.dtype | None, device: torch.device | None
 ) -> bool:
-    """They are built on the host as they come, and then converted and moved."""
+    """Whether the weights fit on the host as they are built, and on `device` once converted."""
     built = sum(weight.nbytes for weight in model.parameters())
     final = sum(w.numel() * dtype.itemsize for w in model.parameters()) if dtype else built
     needs = [(device or torch.device("cpu"), final)]

@@ -107,7 +107,7 @@ def _check_size(spec: ModelSpec, option: str, value: Any) -> None:
 
 
 def _like(size: Any, field: Any) -> Any:
-    """Some configurations take only a height and a width."""
+    """An image size in the form of `field`. Some configurations take only a height and a width."""
     return [size, size] if isinstance(size, int) and isinstance(field, list | tuple) else size
 
 

@@ -35,7 +35,7 @@ class Adapters:
         return bool(self.lora or self.quantize)
 
     def quantize_layers(self, model: Any, dtype: torch.dtype | None) -> None:
-        """All linear layers but the output layer. They shrink as they are moved to a device."""
+        """Quantize all linear layers but the output layer. They shrink when moved to a device."""
         if self.quantize is None:
             return
         conv1d = library("transformers.pytorch_utils", "hf: targets").Conv1D
@@ -66,7 +66,7 @@ class Adapters:
         return new
 
     def add_lora(self, model: nn.Module) -> nn.Module:
-        """To every linear layer but the output layer."""
+        """Add LoRA to every linear layer but the output layer."""
         if not self.lora:
             return model
         peft = library("peft", "--lora's adapters")

@@ -58,7 +58,7 @@ def configured(name: str, settings: Mapping[str, Any]) -> Any:
 
 
 def refuse_quantization(name: str, config: Any) -> None:
-    """Only `from_pretrained` quantizes, and it needs the weights."""
+    """Refuse a quantized configuration. Only `from_pretrained` quantizes, and it needs weights."""
     for path, part in parts(config):
         if quantization := getattr(part, "quantization_config", None):
             method = isinstance(quantization, dict) and quantization.get("quant_method")
@@ -97,7 +97,7 @@ def has_field(config: Any, key: str) -> bool:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """For configurations and models that are only tried, whose warnings would mislead."""
+    """Silence transformers for what is only tried, whose warnings would mislead."""
     logger = logging.getLogger("transformers")
     before = logger.level
     logger.setLevel(logging.CRITICAL)
@@ -161,7 +161,7 @@ def _declared(config: Any) -> set[str]:
 
 
 def _stored_as(config: Any, dotted: str) -> Key:
-    """Without aliases: GPT-2 stores `hidden_size` as `n_embd`."""
+    """A field's key without aliases: GPT-2 stores `hidden_size` as `n_embd`."""
     key: Key = ()
     for name in dotted.split("."):
         key += (_at(config, key).attribute_map.get(name, name),)
@@ -189,7 +189,7 @@ def _changed(config: Any, written: dict[str, Any], changes: dict[Key, Any]) -> A
 def _is_ignored(
     config: Any, fields: dict[str, Any], changes: dict[Key, Any], key: Key, got: Any
 ) -> bool:
-    """Some classes compute a field whatever they are given. Others only tidy what they get."""
+    """Whether the class computes a field whatever it is given, and does not merely tidy it."""
     try:
         return bool(_at(_built(config, fields, changes | {key: _at(config, key)}), key) == got)
     except Exception:
@@ -233,7 +233,7 @@ def _spell_out(config: Any, fields: dict[str, Any], key: Key) -> None:
 
 
 def _drop_derived(config: Any, fields: dict[str, Any], changed: set[Key]) -> None:
-    """A saved file lists derived fields too. They are those that it would get without them."""
+    """Remove the fields of a saved file that the class would derive without them."""
     wanted = _built(config, fields, {}).to_dict()
 
     def without(section: dict[str, Any], names: list[str]) -> None:

@@ -48,7 +48,7 @@ def _shapes_only(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 @contextlib.contextmanager
 def dry_model(spec: ModelSpec) -> Iterator[Any]:
-    """A model of its own, so that nothing it caches reaches the one that is measured."""
+    """A model for dry runs alone, so that nothing it caches reaches the one that is measured."""
 
     def to_meta(module: torch.nn.Module, name: str, weight: Tensor) -> Any:
         return None if weight.is_meta else torch.nn.Parameter(weight.to("meta"), False)

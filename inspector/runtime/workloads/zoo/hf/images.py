@@ -58,7 +58,7 @@ def image_layouts(spec: ModelSpec, asked: Any) -> Iterator[Inputs]:
 
 
 def _patches(spec: ModelSpec, name: str, channels: int, size: Size) -> Iterator[Inputs]:
-    """For models whose processor cuts an image into patches, and says how they lay."""
+    """Layouts for models whose processor cuts an image into patches, and says how they lay."""
     patch = _pair(spec.field("image", "patch_size", "spatial_patch_size", default=16))[0]
     merge = _pair(spec.field("image", *_MERGES.split(), default=2))[0]
     rows, columns = (merge * math.ceil(side / patch / merge) for side in size)
@@ -88,7 +88,7 @@ def _patches(spec: ModelSpec, name: str, channels: int, size: Size) -> Iterator[
 
 
 def _tiles(spec: ModelSpec, name: str, channels: int, size: Size) -> Iterator[Inputs]:
-    """For models whose processor cuts an image into tiles of the size that their tower takes."""
+    """Layouts for models whose processor cuts an image into tiles of their tower's size."""
     if grids := spec.field("image", "image_grid_pinpoints"):
         # The smallest grid, and a thumbnail of the whole.
         height, width = min(grids, key=math.prod)

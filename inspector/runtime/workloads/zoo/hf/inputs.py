@@ -141,7 +141,7 @@ def _first_that_runs(
 
 
 def _with_frame_labels(spec: ModelSpec, model: Any, recipe: Recipe) -> Recipe:
-    """Only the model knows how many frames it makes of a clip."""
+    """Add labels for each frame of a clip. Only the model knows how many frames it makes."""
     if (
         not (spec.is_for("FrameClassification") and spec.takes("labels"))
         or "labels" in recipe.media

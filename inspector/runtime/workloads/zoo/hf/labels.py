@@ -18,7 +18,7 @@ _SAMPLES_FOR_A_LABEL, _FRAMES_FOR_A_LABEL = 2000, 20
 
 
 def labels_for(spec: ModelSpec, inputs: Inputs, batch: int, length: int, size: Size) -> Inputs:
-    """`length` counts the tokens of text, and `size` is the image's."""
+    """The inputs that give a loss. `length` counts the text's tokens; `size` is the image's."""
     config, classes = spec.config, max(spec.config.num_labels, 1)
     if spec.takes("return_loss"):
         return {"return_loss": True}

@@ -31,7 +31,7 @@ class ModelSpec:
 
     @functools.cached_property
     def parameters(self) -> list[str]:
-        """Those that forward names."""
+        """The parameters that forward names."""
         _, *others = inspect.signature(self.cls.forward).parameters.values()
         return [p.name for p in others if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
@@ -62,7 +62,7 @@ class ModelSpec:
         return next(self.values(medium, *names), default)
 
     def lacks(self, part: str) -> bool:
-        """Some classes build a tower only if the configuration has its part."""
+        """Whether the configuration sets a part to None. Some classes then build no such tower."""
         return getattr(self.config, part, self) is None
 
     def build(self, config: Any) -> Any:

@@ -32,7 +32,7 @@ def default_length(spec: ModelSpec) -> int:
 
 
 def check_length(model: Any, length: int) -> None:
-    """A table of learned positions has an end; rotary and relative positions have none."""
+    """Refuse a text beyond a table of learned positions. Rotary and relative ones have no end."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     tables = ("wpe", "position_embeddings", "embed_positions")
     for name, module in model.named_modules():
@@ -49,12 +49,12 @@ def _vocabulary(spec: ModelSpec) -> int:
 
 
 def codebooks(spec: ModelSpec) -> int:
-    """A language model of audio codes takes a row for each codebook of each example."""
+    """The rows of one example: a language model of audio codes takes one for each codebook."""
     return getattr(spec.config, "num_codebooks", 1) if spec.is_for("ForCausalLM") else 1
 
 
 def random_tokens(spec: ModelSpec, *shape: int) -> Tensor:
-    """None is special: such a token stands for an image, ends a row or is CTC's blank."""
+    """Token ids that are not special, as an image's mark, a row's end or CTC's blank is."""
     vocabulary = _vocabulary(spec)
     ordinary = torch.ones(vocabulary, dtype=torch.bool)
     for _, part in parts(spec.config):
