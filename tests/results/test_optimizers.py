@@ -134,6 +134,22 @@ def test_the_largest_batch_fits_with_it_and_a_tenth_more_does_not(name):
     assert measured(batch) <= budget < measured(batch + batch // 10)
 
 
+def test_the_largest_width_fits_though_small_weights_have_no_8bit_state():
+    def factory(width):
+        layers = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        return MeanSquare(nn.Sequential(*layers)).bfloat16(), (torch.ones(4, width).bfloat16(),)
+
+    def measured(width):
+        model, (x,) = factory(width)
+        return device_peak("adamw-8bit", model, x)
+
+    made("adamw-8bit", factory(1)[0])
+    scaling, budget = inspector.fit_scaling(factory, width=[16, 32, 48, 80]), 40 * 2**20
+    assert (
+        0.8 * budget < measured(scaling.largest("width", budget, optimizer="adamw-8bit")) <= budget
+    )
+
+
 def test_a_plan_takes_a_trainers_spelling_and_opens_again(tmp_path):
     plan = inspector.plan(DATA / "profile-v3.json", "1GiB", optimizer="adamw_bnb_8bit")
     plan.save(tmp_path / "plan.json")

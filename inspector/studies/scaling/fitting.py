@@ -65,8 +65,9 @@ class _Fitter:
         assert main
         laws[last] = main
         self._note_paths(runs)
-        measure = self._sample if any(each.census for each in self._known.values()) else None
-        return Scaling(self._names, self._fixed, runs, laws, self._known, self._notices, measure)
+        return Scaling(
+            self._names, self._fixed, runs, laws, self._known, self._notices, self._sample
+        )
 
     def _sample(self, point: Point) -> Sample:
         try:

@@ -52,6 +52,8 @@ class Law:
         self.is_exact = not misses[self._held]
         # Sizes that are rounded up to pages can meet one check by chance, and then have fractions.
         self.needs_second_check = self.is_exact and polynomials.has_fractions(self._held)
+        # Where the weights grow, 8-bit state is no polynomial, for example.
+        self.rough_optimizers = {n for n, own in self._optimizers.items() if misses[own].any()}
         self._is_rough = misses[self._scratch]  # by place
         self._sizes = [each for each in sizes if not misses[each]]
         irregular = [site for site, each in by_site.items() if misses[each]]

@@ -40,12 +40,12 @@ class Scaling(Result):
         laws: Mapping[Box, Law],
         known: Mapping[Point, Sample],
         notices: list[str],
-        measure: Callable[[Point], Sample] | None,
+        measure: Callable[[Point], Sample],
     ) -> None:
-        """Keep the laws. With `measure`, an answer of `largest` is checked before it is given."""
         self._names, self._fixed, self._runs = names, fixed, runs
         self._laws, self._known, self._notices = laws, dict(known), notices
         self._measure = measure
+        self._is_on_cuda = any(sample.census for sample in known.values())
         self._main = tuple(own[-1] for own in runs)
 
     @property
@@ -55,7 +55,7 @@ class Scaling(Result):
         notices += filter(None, [self._inexact(law), self._peak_doubt(law), self._estimated()])
         if any(sample.has_regions for sample in self._known.values()):
             notices.append(notice("opaque_regions").text)
-        if self._measure:
+        if self._is_on_cuda:
             notices.append(notice("cuda_reductions").text)
         return notices
 
@@ -82,7 +82,8 @@ class Scaling(Result):
     ) -> int:
         """The largest value of one size at which the step's `peak_bytes` fits the budget.
 
-        On CUDA it builds and inspects the model at that value, and lowers it if need be.
+        On CUDA, or if the optimizer's memory follows no law, it builds and inspects the model at
+        that value, and lowers it if need be.
 
         Args:
             total: Count weights and inputs against the budget too.
@@ -107,7 +108,7 @@ class Scaling(Result):
 
         found = self._search(at, position, limit, coverage)
         # A size that is too large says by how much the law is low there.
-        while self._measure and self._try_to_measure(at(found)):
+        while self._try_to_measure(at(found), coverage):
             if (needed := self._needed(at(found), coverage)) <= limit:
                 break
             shortfall = needed - self._law(at(found)).needed_bytes(at(found), coverage)
@@ -145,7 +146,7 @@ class Scaling(Result):
                 # On CUDA a smaller size can fit its blocks worse.
                 whole = (value for value in lower if self._is_whole(at(value)))
                 return next((value for value in whole if needed(value) <= limit), found)
-        if self._measure and self._try_to_measure(at(least)) and needed(least) <= limit:
+        if self._try_to_measure(at(least), coverage) and needed(least) <= limit:
             return least
         raise BudgetError(
             f"Not even {point_text(self._names, at(least))} fits {format_size(limit)}: it needs "
@@ -154,14 +155,19 @@ class Scaling(Result):
             needed(least),
         )
 
-    def _try_to_measure(self, point: Point) -> bool:
-        assert self._measure
+    def _try_to_measure(self, point: Point, coverage: BudgetCoverage) -> bool:
+        """Measure a point if the law can be low there, and tell whether it is now known."""
+        if not (self._is_on_cuda or self._has_rough_optimizer(point, coverage)):
+            return False
         try:
             if point not in self._known:
                 self._known[point] = self._measure(point)
         except InspectorError as error:
             warnings.warn(f"This answer could not be checked. {error}", stacklevel=3)
         return point in self._known
+
+    def _has_rough_optimizer(self, point: Point, coverage: BudgetCoverage) -> bool:
+        return point not in self._known and coverage.optimizer in self._law(point).rough_optimizers
 
     def _as_json(self) -> dict[str, Any]:
         environment = next(iter(self._known.values())).environment
@@ -263,11 +269,14 @@ class Scaling(Result):
 
 
 def needed_bytes(scaling: Scaling, coverage: BudgetCoverage, point: Mapping[str, Any]) -> int:
-    return scaling._needed(scaling._point(point), coverage)
+    if scaling._has_rough_optimizer(at := scaling._point(point), coverage):
+        doubt = f"The memory of {coverage.optimizer} is no polynomial in these sizes."
+        warnings.warn(f"This prediction is approximate. {doubt}", stacklevel=2)
+    return scaling._needed(at, coverage)
 
 
 def covers(scaling: Scaling, coverage: BudgetCoverage) -> str:
-    return coverage.covers(any(sample.census for sample in scaling._known.values()))
+    return coverage.covers(scaling._is_on_cuda)
 
 
 def span_text(run: Sequence[int]) -> str:
