@@ -10,21 +10,12 @@ import torch
 from torch import Tensor
 
 from inspector.torch_compat.dispatcher import Parameter, parameters_of
+from inspector.torch_compat.tensors import tensors_in
 
 _OVERWRITING = frozenset(
     "copy_ fill_ zero_ uniform_ normal_ random_ bernoulli_ exponential_ geometric_ cauchy_ "
     "log_normal_".split()
 )
-
-
-def tensors_among(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) in (list, tuple):
-            found += tensors_among(value)
-    return found
 
 
 def results_of(result: Any) -> Sequence[Any]:
@@ -86,9 +77,9 @@ class KernelCall:
         self.operator = operator
         self.arguments = arguments = dict(zip(operator.names, args, strict=False), **kwargs)
         unread = operator.overwritten
-        reads = tensors_among([v for name, v in arguments.items() if name not in unread])
+        reads = tensors_in([v for name, v in arguments.items() if name not in unread])
         self.reads = list(filter(is_dense, reads))
-        self.writes = list(filter(is_dense, tensors_among(map(arguments.get, operator.written))))
+        self.writes = list(filter(is_dense, tensors_in([*map(arguments.get, operator.written)])))
         self.is_dense = len(reads) == len(self.reads)
 
     def new_outputs(self, result: Any) -> dict[int, Tensor]:

@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from inspector.torch_compat.calls import never_compiled
-from inspector.torch_compat.dispatcher import parameters_of
-from inspector.torch_compat.tensors import overrides_off
+from inspector.torch_compat.tensors import overrides_off, tensors_in
 
 _C: Any = torch._C
 
@@ -66,7 +65,8 @@ class Collective:
 
     @functools.cached_property
     def _named(self) -> dict[str, Any]:
-        return dict(zip(_argument_names(self._op), self._args, strict=False))
+        names = [each.name for each in self._op._schema.arguments]
+        return dict(zip(names, self._args, strict=False))
 
     @functools.cached_property
     def group(self) -> dist.ProcessGroup:
@@ -83,8 +83,7 @@ class Collective:
 
     @property
     def device(self) -> torch.device:
-        first = self._args[0] or [None] if isinstance(self._args[0], list) else self._args[0]
-        return next(_tensors([first, *self.inputs])).device
+        return tensors_in([self._args[0], self.inputs])[0].device
 
     @property
     def is_on_gloo(self) -> bool:
@@ -105,10 +104,10 @@ class Collective:
         )[rank]
 
     def written(self) -> list[Tensor]:
-        return list(_tensors(self.outputs))
+        return tensors_in(self.outputs)
 
     def read(self) -> list[Tensor]:
-        return list(_tensors(self.inputs))
+        return tensors_in(self.inputs)
 
     def run(self) -> Any:
         """For a handler at one of `EARLIER_KEYS`."""
@@ -139,16 +138,6 @@ class _Result(list[Tensor]):
 
 def _listed(argument: Any) -> list[Any]:
     return [argument] if isinstance(argument, Tensor) else list(argument)
-
-
-def _tensors(items: list[Any]) -> Iterator[Tensor]:
-    for item in items:
-        yield from _tensors(item) if isinstance(item, list) else [item] * (item is not None)
-
-
-@functools.cache
-def _argument_names(op: Any) -> list[str]:
-    return [each.name for each in parameters_of(op)]
 
 
 @contextlib.contextmanager

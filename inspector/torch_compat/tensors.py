@@ -12,6 +12,17 @@ from torch import Tensor
 _C: Any = torch._C
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors among a torch function's arguments or results."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from inspector.emulation.calls import KernelCall, Operator, is_dense, results_of, tensors_among
+from inspector.emulation.calls import KernelCall, Operator, is_dense, results_of
 from inspector.torch_compat.dispatcher import TorchDispatchMode, unobserved
-from inspector.torch_compat.tensors import has_storage, overrides_off
+from inspector.torch_compat.tensors import has_storage, overrides_off, tensors_in
 
 SMALL_BYTES = 2**16
 # Without it Linux refuses to map, or to fork a DataLoader's worker with, more than it has RAM for.
@@ -79,7 +79,7 @@ class Propagation(TorchDispatchMode):
             empty = func(*args, **kwargs | {"device": "meta"})
             if _stays_on_cpu(kwargs) and empty.is_floating_point():
                 return _zeros_like(empty, empty.dtype)
-        operands = tensors_among([*args, *kwargs.values()])
+        operands = tensors_in([args, kwargs])
         if not any(map(is_placeholder, operands)):
             return func(*args, **kwargs)
         with self:  # under inference_mode, `to` and `contiguous` arrive whole
