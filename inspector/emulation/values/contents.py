@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -112,20 +111,6 @@ def _storage_before(output: KernelOutput) -> Tensor:
     if view.shape.numel() >= count:
         return torch.zeros(count, dtype=view.dtype)
     return plausible((count,), view.dtype).contiguous()
-
-
-@contextlib.contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    """The program's own generator on the CPU is left as it was."""
-    if seed is None:
-        yield
-        return
-    state = torch.default_generator.get_state()
-    try:
-        torch.default_generator.manual_seed(seed)
-        yield
-    finally:
-        torch.default_generator.set_state(state)
 
 
 # By storage, with the weak reference that removes it.

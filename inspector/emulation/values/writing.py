@@ -20,7 +20,6 @@ from inspector.emulation.values.contents import (
     KernelOutput,
     StorageValues,
     TensorValues,
-    seeded,
 )
 from inspector.emulation.values.supplied import even_choices
 from inspector.torch_compat.autograd import is_computing_gradients
@@ -206,7 +205,10 @@ def _run(
     values = _mapped(on_cpu, arguments)
     if op is torch.ops.aten.histc.default:  # only CUDA counts integers
         values["self"] = values["self"].double()
-    with seeded(seed):
+    # The program's own generator on the CPU is left as it was.
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
         returned = results_of(op(**values))
     for output, position in zip(outputs[len(outputs) - len(positions) :], positions, strict=True):
         if output.numel() and returned[position].numel():  # or it was not asked for
