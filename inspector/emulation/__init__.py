@@ -129,12 +129,12 @@ def unlimited() -> Iterator[None]:
     if not (_runtime and _gpu):
         yield
         return
-    before = _runtime.usable_bytes
+    before = _runtime.gpu.usable_bytes
     try:
-        _runtime.usable_bytes = _MAX_BYTES
+        _runtime.gpu.usable_bytes = _MAX_BYTES
         yield
     finally:
-        _runtime.usable_bytes = before
+        _runtime.gpu.usable_bytes = before
 
 
 def emulated_at(device: torch.device | None) -> GpuSpec | None:

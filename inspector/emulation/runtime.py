@@ -34,6 +34,7 @@ class Runtime:
                 f"Cannot load the emulated GPU ({error}). Delete {folder}, or set XDG_CACHE_HOME "
                 "to a folder that allows programs to run."
             ) from error
+        self.gpu = _Gpu.in_dll(self._library, "inspector_gpu")
         self.unsized_calls, self.launches, self.copies_to_host = (
             ctypes.c_long.in_dll(self._library, f"inspector_{name}")
             for name in ("unsized_calls", "launches", "copies_to_host")
@@ -41,7 +42,7 @@ class Runtime:
 
     def configure(self, gpu: GpuSpec, count: int = 1) -> None:
         """Torch reads this once, so call it before torch is imported."""
-        _Gpu.in_dll(self._library, "inspector_gpu").__init__(  # type: ignore[misc]
+        self.gpu.__init__(  # type: ignore[misc]
             gpu.device_name.encode(),
             gpu.memory_bytes,
             gpu.usable_bytes,
@@ -49,14 +50,6 @@ class Runtime:
             gpu.multiprocessors,
             count,
         )
-
-    @property
-    def usable_bytes(self) -> int:
-        return _Gpu.in_dll(self._library, "inspector_gpu").usable_bytes
-
-    @usable_bytes.setter
-    def usable_bytes(self, nbytes: int) -> None:
-        _Gpu.in_dll(self._library, "inspector_gpu").usable_bytes = nbytes
 
     def set_aside(self, index: int, nbytes: int) -> None:
         self._library.inspector_set_aside(index, ctypes.c_size_t(nbytes))
