@@ -33,7 +33,7 @@ def emulate(
     spec = choose_gpu(gpu, gpu_memory)
     compiled_runtime()  # its errors come before the sandbox's
     sandbox.enter(writable or (), script="made up", nests=True)
-    variables = emulating(spec, os.environ, gpu_count or 1)
+    variables = emulating(spec, gpu_count or 1)
     try:
         os.execvpe(command[0], [command[0], *map(sandbox.in_mirror, command[1:])], variables)
     except OSError as error:

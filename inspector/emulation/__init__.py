@@ -11,7 +11,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -89,7 +89,7 @@ def start(
         when_imported("torch", _intercept_kernels)
     _runtime.configure(spec, count)
     _gpu, _count = spec, count
-    os.environ.update(emulating(spec, os.environ, count))
+    os.environ.update(emulating(spec, count))
     if sandbox.STARTUP not in sys.path:
         # Some, such as Inductor, start Python with `sys.path` as its PYTHONPATH.
         sys.path.insert(1, sandbox.STARTUP)
@@ -156,8 +156,8 @@ def choose_gpu(name: str, memory: int | str | None) -> GpuSpec:
     return dataclasses.replace(spec, memory_bytes=nbytes)
 
 
-def emulating(spec: GpuSpec, variables: Mapping[str, str], count: int = 1) -> dict[str, str]:
-    """These environment variables, changed so that Python emulates the GPU.
+def emulating(spec: GpuSpec, count: int) -> dict[str, str]:
+    """The environment variables, changed so that Python emulates the GPU.
 
     Any other program then finds our driver, and not a real one. A Python that is not in a sandbox
     enters one.
@@ -165,8 +165,8 @@ def emulating(spec: GpuSpec, variables: Mapping[str, str], count: int = 1) -> di
     folder = compiled_runtime()
     first = {"PYTHONPATH": sandbox.STARTUP, "LD_LIBRARY_PATH": str(folder)}
     return {
-        **variables,
-        **sandbox.starting_with(first, variables),
+        **os.environ,
+        **sandbox.starting_with(first),
         _INHERITED: json.dumps([spec.name, spec.memory_bytes, count]),
         "TRITON_LIBCUDA_PATH": str(folder),
         # These remember which kernels were quickest, and emulated times say nothing of that.

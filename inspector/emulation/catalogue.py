@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from inspector.results.errors import InspectorError, suggestion
 
 _MIB, _GIGA, _TERA = 2**20, 10**9, 10**12
+# By generation: the peak rate of 16 lanes one way, as gigagpu.com lists it. A slot can be slower.
+_PCIE = {3: 16 * _GIGA, 4: 32 * _GIGA, 5: 64 * _GIGA}
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,8 @@ class GpuSpec:
 
     @property
     def link_bytes_per_second(self) -> int:
-        """To or from the host."""
-        return link_bandwidth(self.capability)
-
-
-def link_bandwidth(capability: tuple[int, int]) -> int:
-    """The peak rate of 16 PCIe lanes in one direction, as gigagpu.com lists it.
-
-    It takes PCIe 3 before Ampere, 4 for Ampere and Ada, and 5 from Hopper on. A slot can be slower.
-    """
-    return (16 if capability < (8, 0) else 32 if capability < (9, 0) else 64) * _GIGA
+        """The rate to or from the host: PCIe 3 before Ampere, 4 up to Ada, and 5 from Hopper on."""
+        return _PCIE[3 if self.capability < (8, 0) else 4 if self.capability < (9, 0) else 5]
 
 
 def _spec(
@@ -122,4 +116,4 @@ def find_gpu(name: str) -> GpuSpec:
 def link_of(device_name: object) -> int:
     """The bandwidth to the host of a GPU as the driver names it. Any other is taken for PCIe 4."""
     specs = (spec for spec in _SPECS if spec.device_name == device_name)
-    return next((spec.link_bytes_per_second for spec in specs), link_bandwidth((8, 0)))
+    return next((spec.link_bytes_per_second for spec in specs), _PCIE[4])

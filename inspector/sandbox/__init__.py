@@ -161,9 +161,7 @@ def cache_folder() -> Path:
     return Path(real_path(Path(caches, "inspector")))
 
 
-def starting_with(
-    first: Mapping[str, str], variables: Mapping[str, str] = os.environ
-) -> dict[str, str]:
+def starting_with(first: Mapping[str, str]) -> dict[str, str]:
     """Variables like PATH, each with a folder put first."""
-    lists = {name: [first[name], *variables.get(name, "").split(os.pathsep)] for name in first}
+    lists = {name: [first[name], *os.environ.get(name, "").split(os.pathsep)] for name in first}
     return {name: os.pathsep.join(dict.fromkeys(filter(None, lists[name]))) for name in first}
