@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
-from transformers import core_model_loading, modeling_utils
+from transformers import modeling_utils
 
 from inspector.emulation.pretrained import placeholders
 
@@ -69,6 +69,8 @@ def _header(file: BinaryIO) -> dict[str, Any]:
 
 def from_model(on_meta: Any) -> dict[str, Tensor]:
     """What `save_pretrained` would write for a new model like this one, which is left as it is."""
+    from transformers import core_model_loading  # transformers 4 has none
+
     model = copy.deepcopy(on_meta)
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     for module in model.modules():

@@ -9,18 +9,16 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 import transformers
 
-from inspector.emulation.pretrained import placeholders
-from inspector.patching import replace, replace_on_import
+from inspector.emulation.pretrained import checkpoints, placeholders
+from inspector.patching import Function, replace, replace_on_import
 from inspector.results.errors import InspectorError
-
-Function = Callable[..., Any]
 
 _CONVERSIONS = ("to", "cuda", "type", "half", "bfloat16", "float", "double")
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -120,8 +118,6 @@ def _refuse_gguf(original: Function, /, *args: Any, **options: Any) -> Any:
 
 
 def _find_files(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
-    from inspector.emulation.pretrained import checkpoints
-
     if arguments["pretrained_model_name_or_path"] is None:
         return run()
     load.name = str(arguments["pretrained_model_name_or_path"])
@@ -155,16 +151,12 @@ def _choose_dtype(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
 
 def _quantize(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
     """The quantizer is about to change the model's layers, and their shapes."""
-    from inspector.emulation.pretrained import checkpoints
-
     if load.name and not load.files:
         load.unquantized = checkpoints.from_model(arguments["model"])
     return run()
 
 
 def _load_weights(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
-    from inspector.emulation.pretrained import checkpoints
-
     _LOAD.set(None)
     if not load.name:
         return run()
