@@ -1,10 +1,12 @@
-"""Replacing other libraries' functions for the life of the process, in every thread."""
+"""Changes for every thread: libraries' functions for good, and variables for a block."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -48,3 +50,15 @@ def rebind(replacements: Mapping[int, Any], modules: Iterable[object]) -> None:
         for variable, value in list(variables.items()):
             if id(value) in replacements:
                 variables[variable] = replacements[id(value)]
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    try:
+        os.environ.update(variables)
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -9,7 +9,6 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -17,11 +16,10 @@ import torch
 import transformers
 
 from inspector.emulation.pretrained import checkpoints, placeholders
-from inspector.patching import Function, replace, replace_on_import
+from inspector.patching import Function, replace, replace_on_import, variables_set
 from inspector.results.errors import InspectorError
 
 _CONVERSIONS = ("to", "cuda", "type", "half", "bfloat16", "float", "double")
-_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 @dataclasses.dataclass
@@ -175,22 +173,9 @@ def _load_weights(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
     else:
         tensors = load.unquantized or checkpoints.from_model(model)
     arguments.update(state_dict=tensors, checkpoint_files=None)
-    with _in_this_thread(), placeholders.Propagation():
+    # With no disk to wait for, the loader's threads would run too far ahead of it.
+    with variables_set({"HF_DEACTIVATE_ASYNC_LOAD": "1"}), placeholders.Propagation():
         return run()
-
-
-@contextlib.contextmanager
-def _in_this_thread() -> Iterator[None]:
-    """With no disk to wait for, the loader's threads would run too far ahead of it."""
-    before = os.environ.get(_ONE_THREAD)
-    os.environ[_ONE_THREAD] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_ONE_THREAD]
-        else:
-            os.environ[_ONE_THREAD] = before
 
 
 def _convert(original: Function, owner: Any, /, *args: Any, **options: Any) -> Any:
