@@ -125,7 +125,7 @@ def set_aside(device: torch.device, nbytes: int) -> None:
 
 @contextlib.contextmanager
 def unlimited() -> Iterator[None]:
-    """An emulated GPU does not run out of memory, though it reports its own size."""
+    """Keep an emulated GPU from running out of memory, though it reports its own size."""
     if not (_runtime and _gpu):
         yield
         return
@@ -138,7 +138,7 @@ def unlimited() -> Iterator[None]:
 
 
 def emulated_at(device: torch.device | None) -> GpuSpec | None:
-    """The CPU of an emulating process is still a real one."""
+    """The emulated GPU that a device is, if any. The CPU is still a real one."""
     return _gpu if device is not None and device.type == "cuda" else None
 
 
@@ -176,6 +176,6 @@ def emulating(spec: GpuSpec, count: int) -> dict[str, str]:
 
 
 def emulate_as_parent_does() -> None:
-    """A Python without torch is left alone: it may be a launcher, or a tool that a script calls."""
+    """Emulate the parent's GPU, unless this Python lacks torch, as a launcher or a tool may."""
     if (inherited := os.environ.get(_INHERITED)) and importlib.util.find_spec("torch"):
         start(*json.loads(inherited))

@@ -19,7 +19,7 @@ _OVERWRITING = frozenset(
 
 
 def results_of(result: Any) -> Sequence[Any]:
-    """A kernel returns one result bare, and several together."""
+    """A kernel's results as a sequence, even if it returned one bare."""
     return result if type(result) in (tuple, list) else (result,)
 
 
@@ -66,7 +66,7 @@ class Operator:
 
 
 class KernelCall:
-    """`arguments` has them by name, without those that have their default.
+    """A call, with its `arguments` by name, except those that have their default.
 
     Sparse and nested tensors are left out of `reads` and `writes`: their parts have the values.
     """

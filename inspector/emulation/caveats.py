@@ -33,7 +33,7 @@ class Caveats:
         if not (lines := list(self._supplied)):
             return None
         first = ", ".join(lines[:_MAX_LINES])
-        more = f" and {len(lines) - _MAX_LINES} more" * (len(lines) > _MAX_LINES)
+        more = f" and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
         return notice("supplied_values", sources=first + more)
 
     def notices(self) -> list[Notice]:
@@ -41,7 +41,7 @@ class Caveats:
 
 
 def workspace_notices(first_lines: Mapping[str, str]) -> list[Notice]:
-    """For the kinds of call whose workspace is missing, each with the line of its first."""
+    """The notices for the kinds of call whose workspace is missing, given each one's first line."""
     if not first_lines:
         return []
     calls = ", ".join(f"{name} (first at {Path(line).name})" for name, line in first_lines.items())
@@ -56,12 +56,13 @@ def _line() -> str:
 
 
 def _users_name(call: KernelCall) -> str | None:
-    """None for a backward, which its forward stands for."""
+    """The name by which users know a call. None for a backward, which its forward stands for."""
     name, arguments = call.operator.name, call.arguments
     if "backward" in name or name == "_cudnn_init_dropout_state":
         return None
     if name == "convolution":
-        return f"conv{'_transpose' * arguments['transposed']}{arguments['weight'].dim() - 2}d"
+        kind = "conv_transpose" if arguments["transposed"] else "conv"
+        return f"{kind}{arguments['weight'].dim() - 2}d"
     if name == "_cudnn_rnn":
         return _RNN_MODES[arguments["mode"]]
     if "attention" in name:
@@ -88,7 +89,7 @@ def collected() -> Iterator[Caveats]:
 
 
 def ignored() -> contextlib.AbstractContextManager[object]:
-    """For Inspector's own use of the device, which decides nothing in the user's step."""
+    """Drop the caveats of Inspector's own use of the device, which decides nothing in a step."""
     return collected()
 
 

@@ -106,7 +106,7 @@ class Kernels:
             return result
 
     def _note_unanswered_copies(self) -> None:
-        """A kernel that copies a value to the host by itself gets zeros."""
+        """Note that a kernel has copied a value to the host by itself, and so got zeros."""
         if (copies := self._runtime.copies_to_host.value) != self._answered_copies:
             self._answered_copies = copies
             caveats.current().note_supplied()
@@ -143,7 +143,7 @@ class Kernels:
 
 
 def _forget_weight(module: torch.nn.Module, name: str, weight: Tensor | None) -> None:
-    """If it came from the host as a plain tensor, this frees our copy."""
+    """Free our copy of a weight that came from the host as a plain tensor."""
     if type(weight) is torch.nn.Parameter:
         with overrides_off():
             if weight.is_cuda and is_dense(weight) and is_weight(weight):

@@ -70,7 +70,7 @@ _FLOPS: dict[str, _Flops] = {
 
 
 def flops_of(call: KernelCall, outputs: list[Tensor]) -> float:
-    """Other kernels are bound by memory, whatever they compute."""
+    """A kernel's FLOPs, or 0 for one without a formula, which is taken to be bound by memory."""
     formula = _FLOPS.get(call.operator.name)
     return formula(call.arguments, outputs[0]) if formula and outputs else 0
 
@@ -88,7 +88,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 
 class EstimatedClock:
-    """It starts when it is first read, so that a program that never asks does not pay for it."""
+    """A clock that starts when it is first read, so that a program that never asks pays nothing."""
 
     def __init__(self, gpu: GpuSpec) -> None:
         self._gpu, self._seconds = gpu, 0.0

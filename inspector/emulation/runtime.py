@@ -22,7 +22,7 @@ class _Gpu(ctypes.Structure):
 
 
 class Runtime:
-    """Libraries that are loaded later find its symbols first, and it has the driver's own name."""
+    """Our library, under the driver's name. Those that are loaded later find its symbols first."""
 
     def __init__(self, folder: Path) -> None:
         _refuse_real_driver()
@@ -41,7 +41,7 @@ class Runtime:
         )
 
     def configure(self, gpu: GpuSpec, count: int = 1) -> None:
-        """Torch reads this once, so call it before torch is imported."""
+        """Say which GPU this is. Torch reads that once, so call it before torch is imported."""
         self.gpu.__init__(  # type: ignore[misc]
             gpu.device_name.encode(),
             gpu.memory_bytes,

@@ -139,7 +139,7 @@ def _distributed_read(original: Function, reader: Any, plan: Any, planner: Any) 
 
 
 def _lightning(original: Function, plugin: Any, checkpoint: Any, path: Any, **options: Any) -> None:
-    """Lightning would first put the whole checkpoint in RAM."""
+    """Save straight to the file, where Lightning would first put the whole checkpoint in RAM."""
     if options.get("storage_options") is not None or "://" in str(path):
         return original(plugin, checkpoint, path, **options)
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -147,7 +147,7 @@ def _lightning(original: Function, plugin: Any, checkpoint: Any, path: Any, **op
 
 
 def _copy_file(original: Function, src: Any, dst: Any, **options: Any) -> Any:
-    """`shutil.copy` would fill the holes."""
+    """Copy a file and keep its holes, which `shutil.copy` would fill."""
     status = os.stat(src, **options)
     is_same = os.path.exists(dst) and os.path.samefile(src, dst)
     if is_same or status.st_size - status.st_blocks * 512 < _BLOCK_BYTES:

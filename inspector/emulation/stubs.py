@@ -24,7 +24,7 @@ _FLOAT_BY_VALUE = re.compile(r"(?:const )?(?:float|double) \w+")
 
 
 def stub_source(headers: Iterable[Path]) -> str:
-    """The definitions are weak, so that those in `csrc/` take their place."""
+    """A weak definition of each function, so that those in `csrc/` take their place."""
     text = _COMMENT.sub("", "\n".join(path.read_text("latin-1") for path in headers))
     bodies = {
         name: body
@@ -41,7 +41,7 @@ def stub_source(headers: Iterable[Path]) -> str:
 
 
 def _definition(name: str, parameters: list[str]) -> str | None:
-    """For a function whose caller would otherwise read an unset size, status or handle."""
+    """A body for a function whose caller would otherwise read an unset size, status or handle."""
     if "Create" in name and _HANDLE_RESULT.fullmatch(parameters[0]):
         return "(void **handle) { return inspector_new_handle(handle); }"
     declared, statements = [], []

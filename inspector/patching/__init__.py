@@ -17,7 +17,7 @@ Function = Callable[..., Any]
 
 
 def replace(module: ModuleType, name: str, handler: Function) -> None:
-    """`name` may be `Class.method`. What this release of a library lacks is passed over."""
+    """Route `name` or `Class.method` through a handler, unless this release lacks it."""
     owner_name, _, attribute = name.rpartition(".")
     owner = getattr(module, owner_name, None) if owner_name else module
     if not (original := getattr(owner, attribute, None)):
@@ -34,7 +34,7 @@ def replace(module: ModuleType, name: str, handler: Function) -> None:
 
 
 def replace_on_import(handlers: Mapping[str, Function]) -> None:
-    """The keys are like `package.module:Class.method`."""
+    """Replace each `package.module:Class.method` now, or when its module is imported."""
     for target, handler in handlers.items():
         module, name = target.split(":")
         original = getattr(sys.modules.get(module), name, None)

@@ -43,7 +43,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 class _Loader:
-    """Libraries look for a module without importing it, so the callbacks wait for the import."""
+    """A loader that calls back after the import, since libraries also look without importing."""
 
     def __init__(self, loader: importlib.abc.Loader) -> None:
         self._loader = loader

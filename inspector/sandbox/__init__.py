@@ -113,7 +113,7 @@ def _paths_and_hosts(writable: Writable) -> tuple[list[str], list[str]]:
 
 
 def _address(writable: list[str]) -> str:
-    """The same for the ranks of one job on one node, so that they see each other's files."""
+    """The keeper's address, which a job's ranks on one node share, to see each other's files."""
     is_rank = {os.environ.get(n, "1") for n in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")} != {"1"}
     job = [os.geteuid(), os.getcwd(), writable, *map(os.environ.get, [_INHERITED, *_JOB.split()])]
     name = hashlib.sha256(repr(job).encode() if is_rank else os.urandom(16)).hexdigest()[:16]
@@ -131,7 +131,7 @@ def _join_keeper(layer: Layer) -> Layer:
 
 
 def join_parent() -> None:
-    """The kernel's part is inherited. This adds Python's."""
+    """Add Python's part of the parent's sandbox. The kernel's part is inherited."""
     if _INHERITED not in os.environ:
         return
     outer, client.layer = client.layer, Layer(*json.loads(os.environ[_INHERITED]))
@@ -156,7 +156,7 @@ def in_mirror(word: str) -> str:
 
 
 def cache_folder() -> Path:
-    """Inspector's own, which a sandbox leaves writable."""
+    """Inspector's own cache, which a sandbox leaves writable."""
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(real_path(Path(caches, "inspector")))
 

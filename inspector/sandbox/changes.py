@@ -35,7 +35,7 @@ def changed_paths(layer: Layer, since_ns: int) -> Iterator[str]:
 
 
 def _is_changed(layer: Layer, path: str, since_ns: int) -> bool:
-    """Not if it is only the layer's copy of a real file, or its link to one."""
+    """Whether the program changed a file, which may be only a copy of a real one, or a link."""
     with contextlib.suppress(OSError):
         ours, real = os.lstat(path), layer.outside(path)
         if stat.S_ISDIR(ours.st_mode):
@@ -60,7 +60,7 @@ def release(layer: Layer, real: str) -> bool:
 
 
 def worth_naming(layer: Layer, paths: list[str]) -> list[str]:
-    """Libraries' caches are held back like the rest, but are not worth a word."""
+    """The paths to report. Libraries' caches are held back too, but are not worth a word."""
     caches = [c for c in library_caches().values() if not is_within(layer.working_folder, [c])]
     return [path for path in paths if not (_INCIDENTAL.search(path) or is_within(path, caches))]
 

@@ -40,7 +40,7 @@ def connect(address: str) -> Connection:
 
 
 def trusted(peer: socket.socket) -> Connection:
-    """Linux's addresses are open to every user, and what comes through them is unpickled."""
+    """Refuse another user: Linux's addresses are open to all, and what comes is unpickled."""
     from multiprocessing.connection import Connection
 
     if sys.platform == "linux":

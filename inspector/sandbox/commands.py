@@ -19,7 +19,7 @@ _CURL_SENDS = re.compile(
 
 
 def make_guards(folder: str, hosts: list[str]) -> None:
-    """Only for the commands that are installed, so that a search for one finds the truth."""
+    """Write a guard for each installed command, so that a search for one finds the truth."""
     os.makedirs(folder)
     for real in filter(None, map(shutil.which, _GUARDED)):
         with open(guard := f"{folder}/{os.path.basename(real)}", "w") as file:
@@ -29,7 +29,7 @@ def make_guards(folder: str, hosts: list[str]) -> None:
 
 
 def sends(name: str, arguments: list[str]) -> bool:
-    """Downloads and listings do not."""
+    """Whether a command would change something elsewhere. Downloads and listings do not."""
     operands = [word for word in arguments if not word.startswith("-")]
     if name in ("git", "curl"):
         is_push = name == "git" and "push" in operands[:3] and "stash" not in operands[:3]

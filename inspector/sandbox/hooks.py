@@ -31,7 +31,7 @@ def install(has_writable: bool) -> None:
 
 
 def _is_writable_folder(path: Any) -> bool:
-    """It is a mount or a link, so it can be emptied, but neither removed nor made again."""
+    """Whether --writable names it: a mount or a link, which can be emptied but not removed."""
     layer = client.current()
     return bool(layer and os.path.isdir(path) and client.real_path(path) in layer.writable)
 
@@ -47,7 +47,7 @@ def _rmtree(original: Function, path: Any, *args: Any, **options: Any) -> None:
 
 
 def _rename(original: Function, src: Any, dst: Any, **folders: Any) -> None:
-    """Linux refuses it between overlays, and for a folder that was there before."""
+    """Rename, by copying where Linux refuses: between overlays, and for an older folder."""
     try:
         original(src, dst, **folders)
     except OSError as error:
@@ -72,7 +72,7 @@ def _save(original: Function, /, *args: Any, **options: Any) -> Any:
 
 
 def make_way(file: Any) -> None:
-    """For compiled code that replaces a file, which in the layer may be a link or a colleague's."""
+    """Let compiled code replace a file, which in the layer may be a link or a colleague's."""
     if (layer := client.current()) and isinstance(file, str | os.PathLike):
         sys.audit("open", file, "w", os.O_WRONLY | os.O_TRUNC)
         path = os.path.realpath(file)
@@ -98,7 +98,7 @@ def _download(original: Function, *args: Any, **options: Any) -> Any:
 
 
 def files_open_for_writing() -> dict[int, str]:
-    """Such as a log that a notebook began earlier. Not stdout, which is the user's own choice."""
+    """The files open for writing, such as a notebook's log. Not stdout, which the user chose."""
     links = [link for link in Path("/proc/self/fd").glob("*") if link.is_file()]
     paths = {int(link.name): os.readlink(link) for link in links if link.lstat().st_mode & S_IWUSR}
     streams = {paths.get(1), paths.get(2)}

@@ -147,7 +147,7 @@ class _Keeper:
         raise OSError(f"cannot write in {bases[0]}; set XDG_CACHE_HOME to a folder of yours")
 
     def _new_namespaces(self) -> tuple[str, ...]:
-        """They last while this process has them open."""
+        """Make the overlay's namespaces, which last while this process has them open."""
         ours, theirs = Pipe()
         if not (pid := os.fork()):
             with contextlib.suppress(BaseException):
@@ -198,7 +198,7 @@ class _Keeper:
         return f"{changes.report(layer, self._held)}\n" if self._held else ""
 
     def _is_download(self, path: str) -> bool:
-        """As it came, and replacing nothing but the name of a branch's latest commit."""
+        """Whether a file is as it was downloaded, and replaces at most a branch's latest commit."""
         is_new = not os.path.lexists(path) or "/refs/" in path
         return (
             is_new and self._downloads.get(path) == os.lstat(self._layer.files + path).st_mtime_ns

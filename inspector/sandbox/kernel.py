@@ -47,7 +47,7 @@ def join_namespaces(paths: Iterable[str]) -> None:
 
 
 def mount_overlay(target: str, **folders: str) -> None:
-    """Folders go by their descriptors, because a comma in a path would end the option."""
+    """Mount an overlay, by its folders' descriptors: a comma in a path would end the option."""
     opened = {name: os.open(path, os.O_PATH) for name, path in folders.items()}
     options = "".join(f"{name}=/proc/self/fd/{number}," for name, number in opened.items())
     try:
@@ -58,7 +58,7 @@ def mount_overlay(target: str, **folders: str) -> None:
 
 
 def bind(source: str, target: str, read_only: bool = False) -> None:
-    """With the mounts below it. If it cannot be made read-only, it is not mounted."""
+    """Bind a path with the mounts below it. If it cannot be made read-only, it is not mounted."""
     tree = _call("syscall", _OPEN_TREE, _AT_FDCWD, source, _OPEN_TREE_CLONE | _AT_RECURSIVE)
     attributes = struct.pack("4Q", read_only, 0, 0, 0)
     _call("syscall", _MOUNT_SETATTR, tree, "", _AT_EMPTY_PATH | _AT_RECURSIVE, attributes, 32)
@@ -67,7 +67,7 @@ def bind(source: str, target: str, read_only: bool = False) -> None:
 
 
 def deny_writes_outside(paths: Iterable[str]) -> None:
-    """For good, and for child processes too. Before Linux 7.0, not for threads that exist now."""
+    """Deny writes for good, to children too. Before Linux 7.0, not to threads that exist now."""
     version = _call("syscall", _LANDLOCK_CREATE_RULESET, None, 0, 1)
     on_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
     on_folders = on_files | _MAKE_AND_REMOVE | (_REFER if version >= 2 else 0)

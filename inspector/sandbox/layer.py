@@ -66,7 +66,7 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
 
 
 def host_of(url: str) -> str:
-    """With its port, unless that is the usual one."""
+    """A URL's host, with its port unless that is the usual one."""
     return re.sub(r":(80|443)$", "", urlsplit(url).netloc.rpartition("@")[2].lower())
 
 

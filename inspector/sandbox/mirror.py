@@ -87,7 +87,7 @@ def allowed_paths(layer: Layer) -> list[str]:
 
 
 def install_hooks(layer: Layer) -> None:
-    """A path that a program resolves or goes to would otherwise lead out of the mirror."""
+    """Keep in the mirror each path that a program resolves, goes to or changes."""
     mirrored = [layer.working_folder, *map(layer.outside, library_caches().values())]
 
     def resolve(original: Function, filename: Any, **options: Any) -> Any:

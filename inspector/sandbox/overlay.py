@@ -115,7 +115,7 @@ def _claim_foreign(layer: Layer, named: list[str], mounts: list[str]) -> None:
 
 
 def _named_paths() -> list[str]:
-    """In the command line, the environment, and small files that the command line names."""
+    """The paths in the command line, the environment, and small files that the command names."""
     words = [word.rpartition("=")[2] for word in sys.argv]
     for word in filter(os.path.isfile, words[:]):
         with contextlib.suppress(OSError), open(word, errors="replace") as file:
@@ -135,7 +135,7 @@ def _claim(layer: Layer, folder: str) -> str:
 
 
 def _copy_if_small(layer: Layer, path: str) -> bool:
-    """A link, or a small file that the user may change."""
+    """Copy a link, or a small file that the user may change. Says whether it is one."""
     is_small = os.path.isfile(path) and os.path.getsize(path) <= _MAX_COPY_BYTES
     is_copied = os.path.islink(path) or (is_small and os.access(path, os.R_OK | os.W_OK))
     if is_copied and not os.path.lexists(layer.files + path):

@@ -20,7 +20,7 @@ Edge = tuple[GradFn, int]  # where a gradient goes: a node, and which of its inp
 
 
 def next_sequence_number() -> int:
-    """Autograd numbers its nodes as it makes them, and runs the highest first."""
+    """The number that autograd will give its next node. It runs the highest first."""
     return _C._autograd._get_sequence_nr()
 
 
@@ -51,7 +51,7 @@ def saved_by(grad_fn: GradFn) -> Iterator[Any]:
 
 
 def unpack_hooks_of(grad_fn: GradFn) -> Iterator[Any]:
-    """A checkpoint's inputs are in the closure of one."""
+    """A node's unpack hooks. A checkpoint's inputs are in the closure of one."""
     return (hook for item in _saved_items(grad_fn) if (hook := item.unpack_hook) is not None)
 
 
@@ -74,7 +74,7 @@ def _saved_items(grad_fn: GradFn) -> Iterator[Any]:
 
 
 def wrap_boxed_backward(grad_fn: GradFn, before: Callable[[list[Any]], None]) -> None:
-    """Newer torch gives compiled code its gradients in a list, so that it may free each of them."""
+    """Show `before` the list in which newer torch lets compiled code free each gradient."""
     if original := getattr(type(grad_fn), "apply_boxed", None):
         node = weakref.ref(grad_fn)
 
@@ -116,7 +116,7 @@ running_node = _C._current_autograd_node
 
 
 def is_extension_node(grad_fn: GradFn) -> bool:
-    """Written in C++, and not by torch."""
+    """Whether a node is written in C++, and not by torch."""
     grad_fn = getattr(grad_fn, "_wrapped_node", grad_fn)
     is_torchs = getattr(_C._functions, type(grad_fn).__name__, None) is type(grad_fn)
     return not (is_torchs or is_custom_function_node(grad_fn))
@@ -178,5 +178,5 @@ def run_on_engine_thread(
 
 
 def is_computing_gradients() -> bool:
-    """In backward, but not in a checkpoint's recomputation."""
+    """Whether backward is running, and not a checkpoint's recomputation inside it."""
     return _C._current_graph_task_id() != -1 and not torch.is_grad_enabled()

@@ -29,7 +29,7 @@ COMPILER = "torch._dynamo.eval_frame"  # a module that takes seconds to import
 
 
 def never_compiled(callback: _Callback) -> _Callback:
-    """Where compiled code falls back to Python, the compiler would take up our callbacks too."""
+    """Hide a callback from the compiler, which takes it up where it falls back to Python."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(callback.__code__, frames._FrameExecStrategy(skip, skip))
@@ -44,7 +44,7 @@ def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_inside_function_forward() -> bool:
-    """A custom `Function` turns forward-mode AD off around its forward, and little else does."""
+    """Whether forward-mode AD is off, as in a custom `Function`'s forward and little else."""
     return not (
         _C._is_fwd_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled()
     )
@@ -74,13 +74,13 @@ def _replace_modes(modes: Sequence[TorchFunctionMode]) -> None:
 
 
 def remove_mode(mode: TorchFunctionMode) -> None:
-    """Wherever it is on the stack."""
+    """Remove a mode, wherever it is on the stack."""
     stack = torch.overrides._get_current_function_mode_stack()
     _replace_modes([other for other in stack if other is not mode])
 
 
 def insert_mode(mode: TorchFunctionMode) -> None:
-    """Beneath those whose blocks are open. Only a default device must be lower still."""
+    """Put a mode beneath those whose blocks are open. Only a default device is lower still."""
     stack = torch.overrides._get_current_function_mode_stack()
     stack.insert(sum(isinstance(each, torch.utils._device.DeviceContext) for each in stack), mode)
     _replace_modes(stack)
@@ -135,7 +135,7 @@ def compiling_announced(
 
 
 def announces_its_steps(optimizer: torch.optim.Optimizer) -> bool:
-    """A wrapper, such as Accelerate's, does not. The optimizer inside it does."""
+    """Whether `step` calls hooks. A wrapper's, such as Accelerate's, leaves that to the inner."""
     return getattr(type(optimizer).step, "hooked", False) and "param_groups" in vars(optimizer)
 
 

@@ -29,9 +29,8 @@ FUNCTION_CONTEXT = torch.autograd.function.FunctionCtx  # compiled code calls it
 INDUCTOR = "torch._inductor.compile_fx"  # a module that `torch.compile` imports at once
 WRAPPED_MODULE = "_orig_mod"  # the child of what `torch.compile(module)` returns
 
-ModulePath = tuple[
-    str, type[torch.nn.Module]
-]  # in a frame's variables, as in L['self'].mlp; and its class
+# Where a module is in a frame's variables, as in L['self'].mlp, and its class.
+ModulePath = tuple[str, type[torch.nn.Module]]
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _ALIASING = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
@@ -44,14 +43,14 @@ _MAX_WRAPPERS = 12
 
 
 def frames_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    """Outwards, as far as the call of the compiled function."""
+    """A frame and its callers, as far as the call of the compiled function."""
     while frame is not None:
         yield frame
         frame = None if is_compiled_call(frame.f_code) else frame.f_back
 
 
 def locals_of(frame: types.FrameType) -> dict[str, Any]:
-    """Before Python 3.13 a frame keeps a copy of what was read, and with it tensors."""
+    """A frame's variables, without the copy that keeps their tensors alive before Python 3.13."""
     found = dict(copy := frame.f_locals)
     if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         copy.clear()
@@ -87,7 +86,7 @@ class ForwardRun(NamedTuple):
 
 
 def forward_run(ctx: Any, caller: types.FrameType) -> ForwardRun | None:
-    """Given the context and the caller of `save_for_backward`. None for any other `Function`."""
+    """The run that is calling `save_for_backward`, or None for any other `Function`."""
     function = getattr(type(ctx), "_forward_cls", None)
     if not hasattr(function, "_lazy_backward_info"):
         return None
@@ -156,7 +155,7 @@ def saved_items(grad_fn: GradFn) -> Iterator[tuple[Any, bool]]:
 
 
 def running_node(frame: types.FrameType) -> Node | None:
-    """If the frame is that of a graph's generated code, as under `backend="eager"`."""
+    """The node that a graph's generated code is at, as under `backend="eager"`."""
     graph = locals_of(frame).get("self") if is_generated(frame) else None
     lines = getattr(graph, "_lineno_map", None) or {}
     position = lines.get(frame.f_lineno - frame.f_code.co_firstlineno)
@@ -243,8 +242,8 @@ class Provenance(NamedTuple):
 
 
 def provenance(node: Node) -> Provenance:
-    """The partition may move a node of backward into forward. That has its forward call's."""
-    prefix = "fwd_" * ("fwd_source_fn_stack" in node.meta)
+    """Where a node comes from. One that was moved from backward has its forward call's."""
+    prefix = "fwd_" if "fwd_source_fn_stack" in node.meta else ""
     name, target = (node.meta.get(f"{prefix}source_fn_stack") or [(None, None)])[-1]
     modules = node.meta.get(f"{prefix}nn_module_stack") or {}
     return Provenance(name, target, tuple(modules.values()), node.stack_trace or "")
@@ -303,7 +302,7 @@ def cuda_graph_switch() -> tuple[Any, str]:
 
 
 def region_op(compiled: Callable[..., Any]) -> str:
-    """Given what `torch.compile` returned. Flex attention compiles itself if nobody else has."""
+    """The op of what `torch.compile` returned. Flex attention compiles itself if nobody has."""
     function = inspect.unwrap(compiled)
     is_flex = getattr(function, "__module__", None) == "torch.nn.attention.flex_attention"
     return "flex_attention" if is_flex and "flex_attention" in function.__name__ else "compiled"

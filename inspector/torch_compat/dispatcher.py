@@ -102,7 +102,7 @@ def cuda_operators(others: Sequence[str]) -> list[Any]:
 
 
 class Parameter(NamedTuple):
-    """Of an operator."""
+    """A parameter in an operator's schema."""
 
     name: str
     is_tensor: bool  # one, and not a list of them

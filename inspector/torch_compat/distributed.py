@@ -87,7 +87,7 @@ class Collective:
 
     @property
     def is_on_gloo(self) -> bool:
-        """On the CPU, and really."""
+        """Whether it is on the CPU and goes through a real Gloo backend."""
         if self.device.type != "cpu":
             return False
         with contextlib.suppress(RuntimeError):  # the group has no backend for it
@@ -110,7 +110,7 @@ class Collective:
         return tensors_in(self.inputs)
 
     def run(self) -> Any:
-        """For a handler at one of `EARLIER_KEYS`."""
+        """Pass the call on to its backend, from a handler at one of `EARLIER_KEYS`."""
         below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
         return self._op.redispatch(self._keys & below, *self._args)
 
@@ -128,7 +128,7 @@ class Collective:
 
 
 def work_in(result: Any) -> dist.Work:
-    """From what a collective's operator has returned."""
+    """The work in what a collective's operator has returned."""
     return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 
@@ -144,7 +144,7 @@ def _listed(argument: Any) -> list[Any]:
 def collectives_handled(
     handler: Callable[[Collective], Any], keys: tuple[str, ...]
 ) -> Iterator[None]:
-    """On all threads. The handler's result is the operator's."""
+    """Send every thread's collectives to the handler, whose result is the operator's."""
 
     @never_compiled
     def kernel(op: Any, keyset: Any, *args: Any) -> Any:
@@ -168,7 +168,7 @@ def collectives_handled(
 
 
 def group_maker() -> Callable[..., Any]:
-    """Every group is made by this: (size, rank, members, backend, store, name, ...)."""
+    """The function that makes every group: (size, rank, members, backend, store, name, ...)."""
     return dist.distributed_c10d._new_process_group_helper
 
 
@@ -208,7 +208,7 @@ WRAPPED_MODULES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_
 
 
 def is_instance(item: object, module: str, name: str) -> bool:
-    """Without the import, which can take seconds. A class that was never imported has none."""
+    """`isinstance` without the import, which can take seconds. An unimported class has none."""
     return isinstance(item, getattr(sys.modules.get(module), name, ()))
 
 
@@ -217,7 +217,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local_part(dtensor: Any) -> Tensor:
-    """Unlike `to_local`, it adds nothing to autograd's graph."""
+    """This rank's part of a DTensor. Unlike `to_local`, it adds nothing to autograd's graph."""
     return dtensor._local_tensor
 
 
@@ -228,7 +228,7 @@ def is_fsdp(module: Module) -> bool:
 
 
 class ManagedWeight(NamedTuple):
-    """Its module shows either the shard or the gathered weight, as FSDP swaps them."""
+    """A weight whose module shows either the shard or the gathered one, as FSDP swaps them."""
 
     module: Module
     name: str
@@ -238,7 +238,7 @@ class ManagedWeight(NamedTuple):
 
 
 def managed_weights(unit: Any) -> Iterator[ManagedWeight]:
-    """Those of a module that FSDP or FSDP2 has wrapped. Several can share one flat shard."""
+    """The weights of a module that FSDP or FSDP2 has wrapped. Several can share a flat shard."""
     if hasattr(unit, "_get_fsdp_state"):
         state = unit._get_fsdp_state()
         groups = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])

@@ -49,7 +49,7 @@ def stands_in_for_user(function: _Function) -> _Function:
 
 @functools.cache
 def _rank(filename: str) -> int:
-    """Lower is a better place to send the user to."""
+    """How good a place a file is to send the user to. Lower is better."""
     if filename.startswith(_OURS) or filename in (contextlib.__file__, warnings.__file__):
         return 3
     if filename.startswith(_TORCH_PLUMBING) or filename.endswith(_HOOKS) or _is_standard(filename):
@@ -62,7 +62,7 @@ def _is_standard(filename: str) -> bool:
 
 
 def is_installed(filename: str) -> bool:
-    """As a library's file is, and a script's is not."""
+    """Whether a file is a library's, and not a script's."""
     return _rank(filename) > 0 or "-packages" + os.sep in filename or filename == "<built-in>"
 
 
@@ -93,7 +93,7 @@ def file_of(name: str) -> str:
 
 
 def _best_line(innermost_first: Iterable[tuple[FrameType, int | None]]) -> str:
-    """None stands for the line that a frame is at, which takes long to work out."""
+    """The line to blame. A line of None is the frame's own, which takes long to work out."""
     best, best_rank = None, 4
     for place in innermost_first:
         code = place[0].f_code
@@ -126,7 +126,7 @@ def current_line() -> str:
 
 @contextlib.contextmanager
 def warnings_at_the_models_line() -> Iterator[None]:
-    """Torch blames its warnings on its caller, which during a recording is us."""
+    """Show at the model's line the warnings that torch blames on its caller, which is us."""
     show = warnings.showwarning
 
     def show_elsewhere(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:

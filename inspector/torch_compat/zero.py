@@ -32,7 +32,7 @@ def _places(module: str, cls: str | None, *names: str) -> list[Place]:
 
 
 def steps() -> list[Place]:
-    """One call updates each group of weights with a step of torch's optimizer."""
+    """The engine's `step`, which updates each group of weights with a step of torch's own."""
     return _places("engine", "DeepSpeedEngine", "step")
 
 
@@ -42,19 +42,19 @@ def gatherers() -> list[Place]:
 
 
 def reducers() -> list[Place]:
-    """Methods of ZeRO's optimizers. Some are given the weight whose gradient is ready."""
+    """ZeRO's methods that reduce gradients. Some are given the weight whose gradient is ready."""
     return [
         place for module, cls in _STAGES for place in _places(f"zero.{module}", cls, *_REDUCERS)
     ]
 
 
 def agreement_checks() -> list[Place]:
-    """Each takes a list, and compares it with rank 0's or gives that."""
+    """The functions that take a list, and compare it with rank 0's or give that."""
     return _places("zero.utils", None, "assert_lst_len_same_as_other_ranks", "get_lst_from_rank0")
 
 
 def shard_of(weight: Tensor) -> Tensor | None:
-    """In stage 3 the weight itself is empty, except while it is gathered."""
+    """A weight's shard in stage 3, where the weight is empty except while it is gathered."""
     return getattr(weight, "ds_tensor", None)
 
 

@@ -17,7 +17,7 @@ from inspector.emulation.pretrained import placeholders
 
 
 def is_readable(path: str) -> bool:
-    """Not so a missing shard, one that is cut off, or Git LFS's pointer to one."""
+    """Whether a shard is whole: not missing, cut off, or only Git LFS's pointer."""
     try:
         with open(path, "rb") as file:
             if not path.endswith(".safetensors"):
@@ -29,7 +29,7 @@ def is_readable(path: str) -> bool:
 
 
 def from_files(paths: Iterable[str], buffers: Container[str]) -> dict[str, Tensor]:
-    """Small tensors have their values, and so do those whose names end in one of `buffers`."""
+    """The files' tensors. Only small ones have values, and those named as one of `buffers`."""
 
     def has_values(name: str, nbytes: int) -> bool:
         return nbytes <= placeholders.SMALL_BYTES or name.rpartition(".")[2] in buffers
@@ -58,7 +58,7 @@ def from_files(paths: Iterable[str], buffers: Container[str]) -> dict[str, Tenso
 
 
 def _header(file: BinaryIO) -> dict[str, Any]:
-    """The library would map the whole file, which Linux refuses for one larger than the RAM."""
+    """Read a safetensors header. The library would map the file, which may exceed the RAM."""
     length = int.from_bytes(file.read(8), "little")
     if length > os.fstat(file.fileno()).st_size:
         raise ValueError("not a safetensors file")

@@ -100,7 +100,7 @@ def _from_pretrained(original: Function, /, *args: Any, **options: Any) -> Any:
 
 
 def _would_fetch_kernels(options: dict[str, Any]) -> bool:
-    """Recent releases do so unasked, and a training step then fails without a network."""
+    """Whether transformers would fetch kernels unasked, so that a step fails without a network."""
     is_chosen = options.get("use_kernels") is not None or options.get("kernel_config") is not None
     is_default = callable(getattr(transformers.modeling_utils, "_kernels_enabled", None))
     return is_default and not is_chosen and "USE_HUB_KERNELS" not in os.environ
@@ -148,7 +148,7 @@ def _choose_dtype(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
 
 
 def _quantize(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
-    """The quantizer is about to change the model's layers, and their shapes."""
+    """Take the unquantized shapes, before the quantizer changes the model's layers."""
     if load.name and not load.files:
         load.unquantized = checkpoints.from_model(arguments["model"])
     return run()

@@ -41,14 +41,14 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With the strides that `empty_like` would give."""
+    """A placeholder with the strides that `empty_like` would give."""
     layout = torch.empty_like(tensor, device="meta")
     with unobserved():
         return zeros(layout.shape, dtype).as_strided_(layout.shape, layout.stride())
 
 
 def is_placeholder(tensor: Tensor) -> bool:
-    """Views of one count too."""
+    """Whether a tensor is a placeholder, or a view of one."""
     with overrides_off():
         return (
             type(tensor) in (Tensor, Parameter)
@@ -98,7 +98,7 @@ _COMPOSITES = {
 
 
 def _without_values(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
-    """NotImplemented if the call has to run as it is."""
+    """The result of a call on placeholders, or NotImplemented if it has to run as it is."""
     if func.is_view or torch.Tag.inplace_view in func.tags:
         return NotImplemented
     if not _stays_on_cpu(kwargs):

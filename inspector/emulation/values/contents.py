@@ -45,7 +45,7 @@ class TensorValues(NamedTuple):
 
     @property
     def is_supplied(self) -> bool:
-        """It can become so when it is computed."""
+        """Whether the values are made up. Computing them can make it so."""
         return self.contents is None or self.contents.is_supplied
 
     def values(self) -> Tensor:
@@ -54,7 +54,7 @@ class TensorValues(NamedTuple):
         return self.over(self.contents.data())
 
     def over(self, data: Tensor) -> Tensor:
-        """`set_` grows the storage if it has to, as `resize_` may have done on the device."""
+        """This view over `data`, which grows if it has to, as `resize_` may have on the device."""
         empty = torch.empty(0, dtype=self.dtype)
         return empty.set_(data.untyped_storage(), self.offset, self.shape, self.stride)
 
@@ -118,7 +118,7 @@ _KNOWN: dict[int, tuple[StorageValues, Any]] = {}
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """A small, frozen parameter is a constant, such as a number of repeats."""
+    """Whether it is of a parameter, but not a small frozen one, such as a number of repeats."""
     base = base_or_self(tensor)
     return isinstance(base, torch.nn.Parameter) and (base.requires_grad or base.numel() > _FEW)
 
@@ -143,7 +143,7 @@ def forget(tensor: Tensor) -> None:
 
 
 def forget_owner(alias: Tensor) -> None:
-    """Unpickling fills a storage through a second one, at the same address."""
+    """Forget each storage at this address: unpickling fills one through a second."""
     for key, (_, reference) in list(_KNOWN.items()):
         if (storage := reference()) is not None and storage.data_ptr() == alias.data_ptr():
             forget_storage(key)

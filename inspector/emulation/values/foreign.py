@@ -18,7 +18,7 @@ _RECENT_KERNELS = 8
 
 
 class ForeignLaunches:
-    """After one, the tensors that were just filled with zeros count as unknown.
+    """After a foreign launch, the tensors that were just filled with zeros count as unknown.
 
     Zeros are also what is supplied for unknown integers, so a wrong guess costs only a notice.
     """

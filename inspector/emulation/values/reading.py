@@ -23,7 +23,7 @@ COUNTING = frozenset(
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """On the CPU. The caller must not write to it."""
+    """A device tensor's values, on the CPU. The caller must not write to them."""
     view = TensorValues.of(tensor, contents_of(tensor))
     with unobserved():
         values = view.values()
@@ -41,7 +41,7 @@ def are_equal(first: Tensor, second: Tensor) -> bool:
 
 
 def copy_to_host(destination: Tensor, source: Tensor) -> None:
-    """After the kernel, which has left zeros."""
+    """Put the values in a copy on the host, where the kernel has left zeros."""
     if contents_of(source) or source.nbytes <= _MAX_SUPPLIED_BYTES:
         with unobserved():
             destination.copy_(values_of(source))
@@ -56,7 +56,7 @@ def distinct_indices(sparse: Tensor) -> int:
 
 
 def run_counting(call: KernelCall, run: Callable[[int], Any]) -> Any:
-    """For a kernel that counts on the device how large its result is. `run` takes that count."""
+    """Run a kernel that counts on the device how large its result is. `run` takes that count."""
     arguments = {name: value for name, value in call.arguments.items() if name != "out"}
     source = arguments["self"]
     with unobserved():

@@ -47,7 +47,7 @@ _UNFOLLOWED: list[None] = []
 
 @contextlib.contextmanager
 def uploads_unfollowed() -> Iterator[None]:
-    """Large tensors from the host are not copied, since they are weights or come of them."""
+    """Keep no copy of large tensors from the host, since they are weights or come of them."""
     _UNFOLLOWED.append(None)
     try:
         yield
@@ -56,7 +56,7 @@ def uploads_unfollowed() -> Iterator[None]:
 
 
 class OutputValueTracker:
-    """Make it before the kernel runs: some kernels write to their operands through others."""
+    """Records a kernel's outputs. Make it first: some kernels write to operands through others."""
 
     def __init__(self, call: KernelCall) -> None:
         self._call = call
@@ -229,7 +229,7 @@ def _for_the_cpu(value: Any) -> Any:
 
 
 def _seed(call: KernelCall) -> int | None:
-    """From the device's generator, so that restoring its state gives the same draws again."""
+    """A seed from the device's generator, so that restoring its state gives the same draws."""
     own = torch.cuda.default_generators[torch.cuda.current_device()]
     generator = call.arguments.get("generator") or own
     if torch.cuda.is_current_stream_capturing():
@@ -245,7 +245,7 @@ def _can_copy(tensor: Tensor) -> bool:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """In memory that is not torch's, so that it is not in the figures of the CPU."""
+    """Copy a tensor to memory that is not torch's, so that it is not in the figures of the CPU."""
     with unobserved():
         if not tensor.nbytes:
             return tensor.clone()
