@@ -100,7 +100,7 @@ class Checkpoint:
         self.spoiled_labels: set[str] = set()
         for index, kernels in self._kernels.items():
             for record in kernels["products"]:
-                self._add_product(index, record, written)
+                self._add_matmul(index, record, written)
 
     def _ms(self, index: int) -> float:
         return self._step.rows[index]["time_fwd_ms"] or 0.0
@@ -125,7 +125,7 @@ class Checkpoint:
         is_plain = call["is_torch_function"] and not call["written"]
         return is_plain and operands.issuperset(self._step.droppable[index])
 
-    def _add_product(self, index: int, record: ProductRecord, written: dict[int, int]) -> None:
+    def _add_matmul(self, index: int, record: ProductRecord, written: dict[int, int]) -> None:
         step, position = self._step, record["output"]
         numbers = () if position is None else step.nodes[index]["outputs"][position][0]
         if len(numbers) != 1 or numbers[0] in written or numbers[0] not in step.born:

@@ -57,7 +57,7 @@ _CERTAIN = _OBSTACLES.keys() - {"dimensions", "grouped_heads", "head_size", "oth
 
 class WrittenOut(NamedTuple):
     softmax: LinkedCall
-    calls: list[LinkedCall]  # from the product of queries and keys to that with the values
+    calls: list[LinkedCall]  # from the matmul of queries and keys to that with the values
     scores: list[int]  # storages
 
 

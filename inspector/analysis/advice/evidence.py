@@ -151,7 +151,8 @@ class Evidence:
             is_gradient = graph.storages[number]["category"] == "activation_gradient"
             if call and not (is_linked or (is_gradient and self.trace.links)):
                 name = (call.name or "").lstrip("_").lower()
-                totals[call.source] += graph.size(number) * name.startswith(words)
+                if name.startswith(words):
+                    totals[call.source] += graph.size(number)
         if not self.matters(totals.total(), 2 * MIN_SHARE):
             return []
         return [

@@ -36,8 +36,8 @@ def plan(
         budget: For the step's `peak_bytes`: bytes, a size such as "8GiB", or a percentage of
             what the step needs without a plan, such as "50%".
         total: Count weights and inputs against the budget too.
-        optimizer: Also count the state and scratch space of "adamw", "adam", "sgd" or
-            "sgd-momentum". This implies `total`.
+        optimizer: Also count the state and scratch space of this optimizer, such as "adamw",
+            "adamw-8bit" or "sgd-momentum". This implies `total`.
         allow: "chunk" lets it compute the output layer and the loss in slices of tokens, and
             "offload" lets it keep checkpoints' inputs in host memory.
         uniform: Treat all blocks of a kind alike, so that `code` has at most 12 lines.

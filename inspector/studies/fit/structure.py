@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,7 +17,6 @@ from inspector import remedies
 from inspector.engines.inspect.capture.repeatable import Repeatability
 from inspector.remedies.edits import applied
 from inspector.remedies.kinds.checkpointing import Checkpointing
-from inspector.remedies.live.handle import Replacement, installed
 from inspector.remedies.remedy import ModelStructure
 from inspector.runtime.kv_cache import cache_owners
 from inspector.runtime.ranks.sharding import repeated_blocks
@@ -31,6 +32,7 @@ _SWITCHES = (
     ("is_gradient_checkpointing", "gradient_checkpointing_disable"),
     ("is_gradient_checkpointing", "disable_gradient_checkpointing"),
 )
+_ARGUMENTS = ("activation_checkpointing", "gradient_checkpointing")  # of TrainingArguments
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
@@ -49,14 +51,8 @@ def structure_of(step: Step, device: torch.device) -> ModelStructure:
         for path in found.tokenwise
         if path.startswith(inside) and _has_intermediates(model.get_submodule(path))
     ]
-    argument = next(
-        (
-            name
-            for name in ("activation_checkpointing", "gradient_checkpointing")
-            if hasattr(model, f"{name}_enable")
-        ),
-        None,
-    )
+    is_transformers = hasattr(model, "save_pretrained") and hasattr(model, "dummy_inputs")
+    arguments = (name for name in _ARGUMENTS if hasattr(model, f"{name}_enable"))
     owners = list(cache_owners(model))
     with applied(model, [Checkpointing.without_caches(owners)]):
         unrepeatable = _unrepeatable(step, blocks, lambda: forward(device))
@@ -72,9 +68,7 @@ def structure_of(step: Step, device: torch.device) -> ModelStructure:
         is_float32=max(model.parameters(), key=_float_bytes).dtype is torch.float32,
         mixes_examples=any(isinstance(m, _BATCH_NORMS) and m.training for m in model.modules()),
         checkpointing_switch=_checkpointing_switch(model),
-        checkpointing_argument=argument
-        if hasattr(model, "save_pretrained") and hasattr(model, "dummy_inputs")
-        else None,
+        checkpointing_argument=next(arguments, None) if is_transformers else None,
     )
     if device.type != "cuda":
         return structure
@@ -83,15 +77,6 @@ def structure_of(step: Step, device: torch.device) -> ModelStructure:
         has_bfloat16=torch.cuda.get_device_capability(device)[0] >= 8,
         has_expandable_segments=cuda_allocator_settings()["expandable_segments"],
     )
-
-
-class _Observed(Replacement):
-    def __init__(self, module: nn.Module, observe: Callable[..., Any]) -> None:
-        super().__init__(module)
-        self._observe = observe
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        return self._observe(self, args, kwargs)
 
 
 class _SideEffects(TorchFunctionMode):
@@ -116,26 +101,26 @@ class _SideEffects(TorchFunctionMode):
 
 def _unrepeatable(step: Step, blocks: list[str], forward: Callable[[], Any]) -> dict[str, str]:
     """The blocks that could differ when they are run again, each with a phrase that says why."""
-    paths = {step.model.get_submodule(path): path for path in blocks}
     obstacles: dict[str, str] = {}
 
-    def observe(block: Replacement, args: Any, kwargs: Any) -> Any:
-        path, given = paths[block.module], (*args, *kwargs.values())
-        copied = list(small_buffers(block.module).values())
-        shared = {*find_tensors(given), *block.module.parameters(), *block.module.buffers()}
+    def observe(path: str, block_forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        block, given = step.model.get_submodule(path), (*args, *kwargs.values())
+        copied = list(small_buffers(block).values())
+        shared = {*find_tensors(given), *block.parameters(), *block.buffers()}
         entry = judge.enter(path, given, under_users_hooks=False)
         with _SideEffects(shared.difference(copied)) as effects:
-            result = block.forward(*args, **kwargs)
+            result = block_forward(*args, **kwargs)
         if obstacle := judge.leave(path, entry, given, copied) or effects.obstacle:
             obstacles[path] = obstacle
         return result
 
     with contextlib.ExitStack() as stack, torch.no_grad():
-        for module, path in paths.items():
-            if getattr(module.forward, "__func__", None) is nn.Module.forward:
+        for path in blocks:
+            block = step.model.get_submodule(path)
+            if getattr(block.forward, "__func__", None) is nn.Module.forward:
                 obstacles[path] = "has no forward"
-            else:
-                stack.enter_context(installed(_Observed(module, observe)))
+            observed = functools.partial(observe, path, block.forward)
+            stack.enter_context(mock.patch.object(block, "forward", observed))
         judge = Repeatability(step.model)
         judge.note_inputs((step.args, step.kwargs))
         forward()
