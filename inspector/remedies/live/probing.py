@@ -6,7 +6,7 @@ are compared, which an emulated GPU would not have.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from inspector.torch_compat.dispatcher import operator_may_write, watching_kernels
-from inspector.torch_compat.tensors import version_of
+from inspector.torch_compat.tensors import tensors_in, version_of
 
 _COUNTS = (11, 13)  # with two, a module that computes with its number of tokens shows it
 _RESHAPING = "view _unsafe_view reshape unsqueeze squeeze expand"
@@ -89,12 +89,12 @@ class _Trace:
         return position
 
     def _watch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, operands = op.__name__.partition(".")[0], list(_tensors([args, [*kwargs.values()]]))
+        name, operands = op.__name__.partition(".")[0], list(tensors_in([args, kwargs]))
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         self._is_random |= is_random
         has_tokens = any(map(self._has_tokens, operands))
         if operator_may_write(op):
-            written = _tensors([kwargs["out"]]) if "out" in kwargs else operands[:1]
+            written = tensors_in(kwargs["out"]) if "out" in kwargs else operands[:1]
             if any(each.untyped_storage() not in self._made for each in written):
                 raise _MixesTokensError  # it keeps state
         if has_tokens:
@@ -105,7 +105,7 @@ class _Trace:
             self.numbers.append((name, [arg for arg in args if isinstance(arg, int | float)]))
         result = op(*args, **kwargs)
         old = {id(each.untyped_storage()) for each in operands}
-        for output in _tensors([result]):
+        for output in tensors_in(result):
             if has_tokens and output.numel():
                 self._position(output)
             if has_tokens or id(output.untyped_storage()) not in old:
@@ -132,11 +132,3 @@ class _Trace:
         self.numbers.append((name, [each.shape for each in others]))  # a table of positions grows
         if not is_apart:
             raise _MixesTokensError
-
-
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _tensors(value)
-        elif isinstance(value, Tensor):
-            yield value
