@@ -36,43 +36,39 @@ from inspector.simulation.heap import Allocation, Heap, Requests
 class Ledger:
     """The state at the end of forward, and the actions of the whole step."""
 
-    held: dict[int, Allocation]
-    sizes: dict[int, int]  # of everything that forward allocated, held or not
-    # For each storage that backward keeps: the nodes, and whether checkpointing would drop it.
-    keepers: dict[int, dict[int, bool]]
-    held_by_python: set[int]
-    doubts: dict[int, str]  # by node
-    # By node: the storage behind each of its cost's locals, and behind those that it still keeps.
-    storages: list[dict[int, int]]
-    kept: list[dict[int, int]]
     heap: Heap
     forward: list[list[list[Action]]]  # by node: its stages
+    held: dict[int, Allocation] = field(default_factory=dict)
+    sizes: dict[int, int] = field(default_factory=dict)  # of all that forward allocated
+    # For each storage that backward keeps: the nodes, and whether checkpointing would drop it.
+    keepers: dict[int, dict[int, bool]] = field(default_factory=dict)
+    held_by_python: set[int] = field(default_factory=set)
+    doubts: dict[int, str] = field(default_factory=dict)  # by node
+    # By node: the storage behind each of its cost's locals, and behind those that it still keeps.
+    storages: list[dict[int, int]] = field(default_factory=list)
+    kept: list[dict[int, int]] = field(default_factory=list)
     backward: dict[int, list[list[Action]]] = field(default_factory=dict)  # in the order they run
     sums: list[tuple[int, Sum]] = field(default_factory=list)
     surroundings: dict[int, BackwardContext] = field(default_factory=dict)  # of those same nodes
 
 
 def add_up(graph: Graph, costs: list[Cost], device: str, is_noisy: bool) -> Ledger:
-    heap = Heap(len(graph.storages))
-    forward = _Forward(graph, heap)
+    ledger = Ledger(Heap(len(graph.storages)), [[] for _ in graph.nodes])
+    forward = _Forward(graph, ledger)
     for index, cost in enumerate(costs):
         forward.run(index, cost)
-    ledger = forward.finish()
-    backward = Backward(graph, heap, device, is_noisy)
-    backward.run(costs, forward.storages, forward.kept)
+    forward.finish()
+    backward = Backward(graph, ledger.heap, device, is_noisy)
+    backward.run(costs, ledger.storages, ledger.kept)
     ledger.backward, ledger.sums = backward.stages, backward.sums
     ledger.surroundings = backward.surroundings
     return ledger
 
 
 class _Forward:
-    def __init__(self, graph: Graph, heap: Heap) -> None:
-        self._graph, self._heap = graph, heap
-        self._sizes: dict[int, int] = {}
-        self._doubts: dict[int, str] = {}
-        self._stages: list[list[list[Action]]] = [[] for _ in graph.nodes]
-        self._requests = Requests(heap, 0)  # of the running node
-        self._held_by_python: set[int] = set()
+    def __init__(self, graph: Graph, ledger: Ledger) -> None:
+        self._graph, self._ledger, self._heap = graph, ledger, ledger.heap
+        self._requests = Requests(ledger.heap, 0)  # of the running node
         self._python_releases: dict[int, list[int]] = collections.defaultdict(list)
         self._autograd_releases: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
         self._users: dict[int, list[int]] = collections.defaultdict(list)
@@ -80,12 +76,10 @@ class _Forward:
             for number in {*(s for value in node.operands for s in value.storages), *node.saved}:
                 self._users[number].append(index)
         self._open_checkpoints: set[int] = set()  # those that will run their function again
-        self.storages: list[dict[int, int]] = []  # by node: the storage behind each of its locals
-        self.kept: list[dict[int, int]] = []  # the same, for the locals that it still keeps
 
     def run(self, index: int, cost: Cost) -> None:
         node, heap = self._graph.nodes[index], self._heap
-        heap.begin_stage(self._stages[index])
+        heap.begin_stage(self._ledger.forward[index])
         self._requests = requests = Requests(heap, index)
         for number in node.adopted:
             self._allocate_recorded(number, index)
@@ -93,7 +87,7 @@ class _Forward:
             requests.play(change)
         for position in cost.surroundings.own_casts if cost.surroundings else ():
             if cast := heap.alive.get(number := node.operands[position].storages[0]):
-                requests.take_over(number, self._stages[cast.node][0])
+                requests.take_over(number, self._ledger.forward[cast.node][0])
 
         unmatched = [n for n in node.internal if self._graph.storages[n].kind == "activation"]
         own: list[int] = []  # allocations that nothing but this node's keeps refers to
@@ -108,7 +102,7 @@ class _Forward:
         unnamed = cost.unnamed
         for number in unmatched:
             storage = self._graph.storages[number]
-            if number not in self._sizes and (
+            if number not in self._ledger.sizes and (
                 storage.released_at is None or storage.released_at > index
             ):
                 # It outlived the call without being returned: a cache, or an attribute.
@@ -120,8 +114,8 @@ class _Forward:
             keeps.append(Keep(UNNAMED, checkpointable=False))
         requests.close(are_freed=True)
 
-        self.storages.append(storages)
-        self.kept.append({keep.local: storages[keep.local] for keep in keeps})
+        self._ledger.storages.append(storages)
+        self._ledger.kept.append({keep.local: storages[keep.local] for keep in keeps})
         for keep in keeps:
             heap.keep(index, keep.local, storages[keep.local], keep.checkpointable)
             self._schedule_release(index, node, keep)
@@ -161,7 +155,7 @@ class _Forward:
         if (
             number is not None
             and self._graph.storages[number].maker == index
-            and number not in self._sizes
+            and number not in self._ledger.sizes
         ):
             self._allocate_for_python(number, allocation)
         return number
@@ -186,8 +180,8 @@ class _Forward:
 
     def _allocate_for_python(self, number: int, allocation: Allocation) -> None:
         self._requests.claim(allocation, number)
-        self._sizes[number] = allocation.nbytes
-        self._held_by_python.add(number)
+        self._ledger.sizes[number] = allocation.nbytes
+        self._ledger.held_by_python.add(number)
         released_at = self._graph.storages[number].released_at
         if released_at is not None:
             last_use = max([allocation.node, *self._users[number][-1:]])
@@ -203,10 +197,10 @@ class _Forward:
 
     def _release_due(self, time: int) -> None:
         numbers = self._python_releases.pop(time, [])
-        self._held_by_python.difference_update(numbers)
+        self._ledger.held_by_python.difference_update(numbers)
         self._heap.drop(numbers)
         for index, local in self._autograd_releases.pop(time, ()):
-            del self.kept[index][local]
+            del self._ledger.kept[index][local]
             self._heap.end_keep(index, local)
 
     def _as_recorded(
@@ -236,40 +230,32 @@ class _Forward:
         if operands.issuperset([*missed, *(storages[keep.local] for keep in surplus)]):
             graph.note("kept_otherwise", op=graph.op_of(index), source=node.source)
         else:  # its own columns are wrong too
-            self._doubts[index] = "run alone, it kept other tensors than it kept in the model"
+            self._ledger.doubts[index] = (
+                "run alone, it kept other tensors than it kept in the model"
+            )
         keeps = [keep for keep in keeps if keep not in surplus]
         for number in missed:
-            if number not in self._sizes and graph.storages[number].maker == index:
+            if number not in self._ledger.sizes and graph.storages[number].maker == index:
                 self._allocate_recorded(number, index)
             storages[local_for(number)] = number
             keeps.append(Keep(local_for(number)))
         return keeps
 
-    def finish(self) -> Ledger:
+    def finish(self) -> None:
         graph = self._graph
         keepers: dict[int, dict[int, bool]] = collections.defaultdict(dict)
-        for index, kept in enumerate(self.kept):
+        for index, kept in enumerate(self._ledger.kept):
             for local, number in kept.items():
                 keepers[number][index] = self._heap.keep_of(index, local)[2]
         leaves = {number for slot in graph.slots for number in slot.leaf_storages}
-        for number in sorted(self._held_by_python):
+        for number in sorted(self._ledger.held_by_python):
             if graph.storages[number].owned_by_graph:
                 self._hand_to_graph(number, keepers[number], number in leaves)
-        return Ledger(
-            dict(self._heap.alive),
-            self._sizes,
-            dict(keepers),
-            self._held_by_python,
-            self._doubts,
-            self.storages,
-            self.kept,
-            self._heap,
-            self._stages,
-        )
+        self._ledger.held, self._ledger.keepers = dict(self._heap.alive), dict(keepers)
 
     def _hand_to_graph(self, number: int, keepers: dict[int, bool], is_leaf: bool) -> None:
         """Account for a storage that the recording could only see the graph as a whole holding."""
-        self._held_by_python.remove(number)
+        self._ledger.held_by_python.remove(number)
         users = self._users[number]
         # A checkpoint holds its closure until its backward. Anything else stays to the end.
         is_cast = self._graph.op_of(self._heap.alive[number].node) == "autocast"
@@ -281,7 +267,7 @@ class _Forward:
         for index in () if is_cast else closures:
             if index not in keepers and number not in self._graph.nodes[index].internal:
                 keepers[index] = False
-                self.kept[index][local_for(number)] = number
+                self._ledger.kept[index][local_for(number)] = number
                 self._heap.keep(index, local_for(number), number, False)
         if not keepers:
             keepers.update(dict.fromkeys(users or [self._heap.alive[number].node], False))
