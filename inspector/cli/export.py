@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import inspector.export as exports
 from inspector.cli import options
 from inspector.cli.output import printing
-from inspector.export import FORMATS
 from inspector.results.errors import InspectorError, listed, suggestion
 from inspector.results.files import json_text, write_files
 from inspector.results.ownership import check_replaceable
@@ -22,6 +20,8 @@ if TYPE_CHECKING:
     from inspector.present.screen.text import Parts
     from inspector.results.profile import Profile
 
+_FORMATS_HELP = "rotor, rotor-text, graph, twremat, knapsack, snapshot."
+
 
 def export(
     source: Annotated[
@@ -30,7 +30,7 @@ def export(
             metavar="PROFILE", help="A profile's JSON file or folder; for a snapshot, a run's."
         ),
     ],
-    form: Annotated[str, typer.Option("--format", metavar="NAME", help=f"{', '.join(FORMATS)}.")],
+    form: Annotated[str, typer.Option("--format", metavar="NAME", help=_FORMATS_HELP)],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, and not to stdout.")
     ] = None,
@@ -40,6 +40,9 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write the input of another planner, or of torch's viewer."""
+    from inspector.export import FORMATS
+    from inspector.loading import files_in, load_profile
+
     if form not in FORMATS:
         raise InspectorError(
             f"There is no format {form!r}.{suggestion(form, FORMATS)} Choose one of "
@@ -52,14 +55,12 @@ def export(
             f"The {form} format has no place for a budget; only {others} has. Leave --budget out, "
             "and give the budget to the solver."
         )
-    from inspector.loading import files_in, load_profile
-
     inputs = filter(Path.exists, [source, *files_in(source)])
     if out is not None and out.exists() and any(map(out.samefile, inputs)):
         what = "run" if chosen.is_of_run else "profile"
         raise InspectorError(f"--out {out} would overwrite the {what}. Choose another path.")
     check_replaceable([out])
-    function = getattr(exports, chosen.function)
+    function = chosen.function
     if chosen.is_of_run:
         _write_pickle(function(source), out, as_json)
         return

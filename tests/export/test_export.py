@@ -413,3 +413,8 @@ def test_missing_figures_are_never_exported(path, change, message):
     for name in set(export.__all__) - {"snapshot"}:  # which takes a run
         with pytest.raises(inspector.InspectorError, match=message):
             getattr(export, name)(path)
+
+
+def test_the_help_names_every_format(run):
+    shown = run("--help", command="export")[1]
+    assert all(name in shown for name in export.FORMATS)
