@@ -27,10 +27,10 @@ def operator_may_write(func: Any) -> bool:
 FUNCTION_NAMESPACES = {"torch._C._nn": _C._nn, "torch._VF": _C._VariableFunctions}
 
 
-def intercepting_kernels(
-    on_kernel: Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any],
+def watching_kernels(
+    on_kernel: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
 ) -> contextlib.AbstractContextManager[Any]:
-    """`on_kernel` gets each aten operator, its arguments, and a function that runs it."""
+    """`on_kernel` gets each operator with its arguments and keywords, and runs it."""
     return _KernelMode(on_kernel)
 
 
@@ -44,7 +44,7 @@ class _KernelMode(TorchDispatchMode):
         return False  # or the first operator would import the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._on_kernel(func, args, lambda: func(*args, **(kwargs or {})))
+        return self._on_kernel(func, args, kwargs or {})
 
 
 def attention_choice(*args: Any, **kwargs: Any) -> str:
@@ -67,18 +67,6 @@ def kernel_switches() -> tuple[Any, ...]:
         torch.get_default_dtype(),
         torch.autograd.forward_ad._current_level,
     )
-
-
-def watching_kernels(
-    on_kernel: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
-) -> contextlib.AbstractContextManager[Any]:
-    """`on_kernel` gets each operator with its arguments and keywords, and runs it."""
-    return _WatchingMode(on_kernel)
-
-
-class _WatchingMode(_KernelMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._on_kernel(func, args, kwargs or {})
 
 
 def is_extension_operator(native_function: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from inspector.runtime.interception.arguments import tensors_in
 from inspector.runtime.meters.base import Meter
 from inspector.runtime.recompute import label
 from inspector.runtime.tensors import storages_of
-from inspector.torch_compat.dispatcher import intercepting_kernels, operator_may_write
+from inspector.torch_compat.dispatcher import operator_may_write, watching_kernels
 from inspector.torch_compat.tensors import storage_key
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
@@ -30,7 +29,7 @@ def probe_kernels(
     spoiled: set[int] = set()
     results = []  # a storage that has gone may have left its key to another
 
-    def on_kernel(op: Any, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+    def on_kernel(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal count
         count += 1
         if operator_may_write(op):
@@ -38,10 +37,10 @@ def probe_kernels(
         name = label(op, args)
         is_attention = name.startswith("_scaled_dot_product")
         if not (is_attention or name.split()[0] in _PRODUCTS):
-            return run()
+            return op(*args, **kwargs)
         state = _random_state(meter.device) if is_attention else None
         start = meter.clock()
-        result = run()
+        result = op(*args, **kwargs)
         milliseconds = 1000 * (meter.clock() - start)
         first, *others = tensors_in(result)
         if state and state != _random_state(meter.device):
@@ -56,7 +55,7 @@ def probe_kernels(
 
     with meter.session() as readings, Trial(job, operands).opened() as trial:
         meter.mark()
-        with intercepting_kernels(on_kernel):
+        with watching_kernels(on_kernel):
             trial.run()
         meter.mark()
         trial.find_outputs()
