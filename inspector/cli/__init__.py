@@ -31,7 +31,7 @@ from inspector.results.errors import InspectorError
 
 @contextlib.contextmanager
 def _around_users_code() -> Iterator[None]:
-    """A command never calls `sys.exit` itself, so that would be the model, a loss or a hook."""
+    """Turn `sys.exit` into an error. No command calls it, so it is the user's code."""
     try:
         with no_arguments(sys.argv[0]):
             yield

@@ -139,7 +139,7 @@ class TargetOptions:
         ).changed(**fields)
 
     def start_emulation(self) -> None:
-        """For a command that measures in its own process. Call it before torch is imported."""
+        """Give this process the GPU of --gpu. Call it before torch is imported."""
         from inspector.jobs.process import prepare_process
 
         prepare_process(self.job())
@@ -209,7 +209,7 @@ class TrainingOptions(TargetOptions):
 
 
 def with_target_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer then sees the fields of the parameter `flags`, a `TargetOptions`, in its place."""
+    """Show Typer the fields of the parameter `flags`, a `TargetOptions`, in its place."""
     own = inspect.signature(command, eval_str=True).parameters
     group = own["flags"].annotation
     fields = {
@@ -268,7 +268,7 @@ def check_report(path: Path | None) -> None:
 
 
 def check_outputs(out: Path | None, names: str, html: Path | None) -> None:
-    """Before work that takes long. `names` are those of the files in `out`."""
+    """Refuse outputs that cannot be written, before long work. `names` are the files in `out`."""
     check_report(html)
     check_replaceable(out and out / name for name in names.split())
     for folder in filter(None, [out, html and html.parent]):

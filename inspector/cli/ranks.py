@@ -1,4 +1,4 @@
-"""What `watch` and `track` share for a job of several ranks: the flags, and showing the run."""
+"""What `watch` and `track` share for several ranks: the rank to play, and showing the run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def played_placement(
     ranks: int | None, rank: int | None, gpu: str | None, gpu_count: int | None = None
 ) -> Placement | None:
-    """NCCL does not run on an emulated GPU, so under a launcher each process plays its rank."""
+    """The rank to play, if any. NCCL cannot be emulated, so a launcher's ranks are then played."""
     from inspector.emulation import emulated_count
 
     if gpu is None:
@@ -39,7 +39,7 @@ def write_run(run: Run, out: Path, printer: Printer, launcher: Placement | None)
 
 
 def run_to_show(run: Run | None, launcher: Placement | None, has_failed: bool) -> Run | None:
-    """Under torchrun, rank 0 shows the worst rank, and the others show nothing.
+    """The run that this process shows: under torchrun, the worst rank's on rank 0, else none.
 
     A rank that has failed shows its own at once, because the others may be waiting for it.
     """

@@ -21,9 +21,10 @@ _PASS_CALLS_ALONG = ("torch", "inspector", "importlib", "_sitebuiltins", *_PARSE
 
 
 def load_function(target: str, purpose: str, libraries: Collection[str] = ()) -> Callable[..., Any]:
-    """`purpose` is the sentence that says what kind of function to name.
+    """Import the function that `target` names.
 
-    `libraries` are the prefixes that the caller takes as well, for the error messages.
+    For error messages, `purpose` says what kind of function to name, and `libraries` has the
+    prefixes that the caller takes as well.
     """
     place, _, name = target.rpartition(":")  # a Windows path has a colon of its own
     if not place or not name.isidentifier():
@@ -49,7 +50,7 @@ def load_function(target: str, purpose: str, libraries: Collection[str] = ()) ->
 
 @contextlib.contextmanager
 def no_arguments(program: str) -> Iterator[None]:
-    """A user's code that parses the command line must not find ours."""
+    """Hide our command line from a user's code that parses it."""
     ours, sys.argv = sys.argv, [program]
     try:
         yield
@@ -58,7 +59,7 @@ def no_arguments(program: str) -> Iterator[None]:
 
 
 def exit_error(subject: str, error: SystemExit) -> InspectorError:
-    """Left alone, an exit with status 0 would look like success."""
+    """The error for a user's `sys.exit`, whose status of 0 would look like success."""
     frames = traceback.walk_tb(error.__traceback__)
     remedy = "Remove that exit, or put it under `if __name__ == '__main__':`."
     if any(frame.f_globals.get("__name__") in _PARSERS for frame, _ in frames):

@@ -29,7 +29,7 @@ _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 def isolated(
     function: Callable[[], Outcome], limits: Limits, caller: Connection, terminal: list[int]
 ) -> Outcome:
-    """Call it in a fork of this process, which has to lead its session.
+    """Call a function in a fork of this process, which has to lead its session.
 
     `terminal` has the descriptors for its stdin, stdout and stderr, or is empty to keep its output.
     Raises EOFError if the caller hangs up.

@@ -18,7 +18,7 @@ def dtype_name(typed: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Plain data, so that it can be varied, compared and sent to another process."""
+    """A job as plain data, which can be varied, compared and sent to another process."""
 
     # What runs: a target with its sizes and settings, or a user's own command.
     target: str = ""

@@ -66,7 +66,7 @@ class Runner:
             pool.shutdown(cancel_futures=True)
 
     def threads(self, count: int) -> ThreadPoolExecutor:
-        """For functions that call `run` side by side. They end with the runner."""
+        """Threads for functions that call `run` side by side. They end with the runner."""
         self._pools.append(pool := ThreadPoolExecutor(count))
         return pool
 
@@ -98,7 +98,7 @@ class Runner:
 
 
 def run_task(task: Task, unwanted: Unwanted = lambda: False) -> Outcome:
-    """Run it at once, in a new process. Whatever happens to it is in the outcome."""
+    """Run a task at once, in a new process. Whatever happens to it is in the outcome."""
     if unwanted():
         raise UnwantedError
     if not CAN_FORK:
@@ -110,7 +110,7 @@ def run_task(task: Task, unwanted: Unwanted = lambda: False) -> Outcome:
 
 
 def _spawned(task: Task) -> Outcome:
-    """Where there is no fork, the imports are repeated, and the task has no limits."""
+    """Run a task where there is no fork. The imports are repeated, and it has no limits."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             return pool.submit(perform, task, os.getcwd()).result()

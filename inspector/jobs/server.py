@@ -28,7 +28,7 @@ _MAX_DESCRIPTORS = 4  # a task's connection, and the caller's stdin, stdout and 
 
 
 def serve(requests: socket.socket) -> None:
-    """Until the caller hangs up. A task is answered with its supervisor's pid, then its outcome."""
+    """Answer each task with its supervisor's pid and then its outcome, until the caller goes."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a supervisor
     is_prepared = False
     while descriptors := socket.recv_fds(requests, 1, _MAX_DESCRIPTORS)[1]:

@@ -69,7 +69,7 @@ def is_rewritten(frame: types.FrameType) -> bool:
     return any(name.startswith("__compiled_fn") for name in frame.f_code.co_names)
 
 
-def coverage_of(frame: types.FrameType) -> dict[str, Any]:
+def scope_of(frame: types.FrameType) -> dict[str, Any]:
     """The names in which Dynamo spells where it found a frame's modules."""
     helpers = sys.modules["torch._dynamo.guards"]._get_closure_vars()
     return {**helpers, "L": locals_of(frame), "G": frame.f_globals}

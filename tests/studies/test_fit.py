@@ -9,6 +9,8 @@ import torch
 import inspector
 from inspector import emulation
 from inspector.emulation.catalogue import CATALOGUE
+from inspector.jobs.job import Job
+from inspector.studies.fit.in_process import survey
 from tests.support.plain_job import PlainJob
 
 MIB = 2**20
@@ -113,6 +115,14 @@ def test_what_people_train_with(run, llama, flags, weights, state):
     assert [at_peak["parameter"], at_peak["optimizer_state"]] == pytest.approx(
         [weights, state], rel=0.01
     )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("quantize", ["int8", "nf4"])
+def test_quantized_blocks_can_be_checkpointed(llama, quantize):
+    keywords = {"batch": 2, "seq": 64, "quantize": quantize, "lora": 8}
+    structure = survey(Job(llama, keywords, "bfloat16", device="cuda"))
+    assert len(structure.blocks) == 2 and not structure.unrepeatable
 
 
 @pytest.mark.cuda

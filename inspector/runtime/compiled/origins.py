@@ -182,7 +182,7 @@ class _Watcher:
         own = next(filter(compiler.is_rewritten, frames), None)
         if own is None:
             return _Place(self._running(frames), None, self.line, {})
-        scope = compiler.coverage_of(own)
+        scope = compiler.scope_of(own)
         found = ((path, _evaluate(path[0], scope)) for path in paths)
         return _Place(
             self._running(frames),

@@ -20,7 +20,7 @@ from inspector.studies.fit.trials import Trials
 
 
 class Fitting:
-    """Each method adds to `document`."""
+    """One `fit`. Making it gives the verdict, and each method adds to `document`."""
 
     def __init__(self, runner: Runner, job: Job, varied: str | None) -> None:
         self._trials = trials = Trials(runner, job, varied)
@@ -138,7 +138,7 @@ class Fitting:
         )
 
     def _extra_time(self, job: Job, trial: JobOutcome) -> float | None:
-        """For as many examples. A real GPU has no time for the job that does not fit it."""
+        """How much longer as many examples take, in percent. None if a job has no time."""
         if not (trial.seconds and self._trial.seconds):
             return None
         turns = (
@@ -148,6 +148,6 @@ class Fitting:
 
 
 def _cost(remedy: Combination, row: fit_schema.RemedyRow) -> tuple[object, ...]:
-    """More or larger GPUs cost money, and so come after what only costs time."""
+    """The order of the rows. More or larger GPUs cost money, so they follow what costs time."""
     time = row["extra_time_percent"]
     return row["changes_results"], remedy.needs_other_hardware, time or 0, len(row["settings"])

@@ -26,7 +26,7 @@ class Conditions(NamedTuple):
 
 
 class JobOutcome(NamedTuple):
-    """Sizes that the run did not get far enough to show are None."""
+    """What a trial showed. Sizes that it did not get far enough to show are None."""
 
     fits: bool
     outside_bytes: int  # the context, NCCL, and on a real GPU other processes

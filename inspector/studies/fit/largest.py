@@ -31,7 +31,7 @@ def find_largest(
     capacity_bytes: int,
     share: float,
 ) -> Largest:
-    """`trial` is of `size`. The result fits, and a size at most `share` times as large does not.
+    """Find a size that fits while one at most `share` times as large does not, given one trial.
 
     Below the usual `share`, its `next_size` is run too, and does not fit either. The allocator can
     fail at one size and fit a larger.

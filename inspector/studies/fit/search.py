@@ -35,7 +35,7 @@ def _with_all(job: Job, remedies: Iterable[Remedy]) -> Job:
 
 
 class RemedySearch:
-    """`fitting` gets the remedies to offer, and `short` those that were not enough."""
+    """Runs remedies. `fitting` gets those to offer, and `short` those that were not enough."""
 
     def __init__(self, trials: Trials) -> None:
         job = self._job = trials.job

@@ -41,12 +41,12 @@ class SteadyRun:
             self.notices[notice("skipped_tokens")] = None
 
     def _keep(self, loss: torch.Tensor) -> torch.Tensor:
-        """Until the next forward ends, as in a script. Its graph can hold an input's `.grad`."""
+        """Keep the loss through the next forward, as a script does. It can hold a `.grad`."""
         self._loss = loss
         return loss
 
     def until_steady(self, most_steps: int, hopeless_bytes: float) -> None:
-        """Above `hopeless_bytes`, the second step is close enough."""
+        """Run steps until the blocks repeat. Above `hopeless_bytes`, two are close enough."""
         layouts: list[int] = []
         ends = []
         with self._noting_updates():
@@ -101,7 +101,7 @@ class SteadyRun:
         return estimated_seconds() if emulated_gpu() else time.perf_counter()
 
     def _layout(self) -> int:
-        """From equal blocks, the next step does exactly what the last one did."""
+        """A hash of the allocator's blocks. After equal ones, a step does what the last did."""
         return hash(
             tuple(
                 (block["address"], block["size"], block["state"])

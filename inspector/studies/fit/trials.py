@@ -24,7 +24,7 @@ _SURVEYED = {"batch": 2, "seq": 64}  # at most; batch norm needs two examples
 
 
 class Trials:
-    """Any thread may ask, and gets the answer that a single thread would.
+    """The trials of one `fit`. Any thread may ask, and gets the answer that a single one would.
 
     A job that names no GPU runs where the user's does. An emulated GPU can go on past its capacity,
     and so tells how much a job would need.
@@ -47,7 +47,7 @@ class Trials:
             self._spare.submit(search, *arguments)
 
     def measure(self, job: Job, is_tracked: bool = False) -> JobOutcome:
-        """Whether it fits, and what it needs."""
+        """Whether a job fits, and what it needs."""
         return self._once(("measure", job.key), lambda: self._measure(job, is_tracked))
 
     def _measure(self, job: Job, is_tracked: bool) -> JobOutcome:
@@ -62,7 +62,7 @@ class Trials:
         return trial
 
     def attempt(self, job: Job, steps: int = MAX_STEPS) -> JobOutcome:
-        """Only whether it fits. A job that does not ends early."""
+        """Whether a job fits, without what it needs. One that does not fit ends early."""
         return self._trial(job, Conditions(False, steps))
 
     def largest(self, job: Job, is_rough: bool = True) -> Largest:

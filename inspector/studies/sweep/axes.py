@@ -157,7 +157,7 @@ def _apply(model: torch.nn.Module, key: str, value: Any) -> None:
 
 
 def _transformers_in(module: torch.nn.Module) -> list[Any]:
-    """The outermost ones, which pass a setting on to those inside them."""
+    """The outermost transformers models, which pass a setting on to those inside them."""
     if hasattr(module, "set_attn_implementation"):
         return [module]
     return [found for child in module.children() for found in _transformers_in(child)]

@@ -36,7 +36,7 @@ _ALL_LOST = (
 
 @contextlib.contextmanager
 def connected(address: str, say: Callable[[str], None]) -> Iterator[Any]:
-    """Gives a function like `run_here`."""
+    """Connect to a scheduler, and give a function like `run_here`."""
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except Exception as error:
@@ -88,12 +88,12 @@ def _run_on(
 
 
 def _inspector_point(point: PointTask) -> PointOutcome:
-    """Runs on a worker, whose dashboard shows this name."""
+    """Run a point on a worker, whose dashboard shows this name."""
     worker = distributed.get_worker()
     state = worker.state.tasks[worker.get_current_task()]
 
     def unwanted() -> bool:
-        """Dask cannot stop a running task. It marks one whose client has gone."""
+        """Whether the client has gone. Dask cannot stop a running task, and only marks it."""
         return state.state == "cancelled" or worker.status.name in ("closing", "closed")
 
     def run(task: Task) -> Outcome:

@@ -93,7 +93,7 @@ def _check(
 
 
 def _points(grid: Grid, checks: Mapping[str, PointOutcome], say: Say) -> list[Point]:
-    """A target that could not be asked gets every key, and its points will show what is wrong."""
+    """The grid's points. A target that could not be checked gets every key, and fails later."""
     answers = {target: check.value for target, check in checks.items() if check.value}
     taken = {t: answers[t].taken if t in answers else list(grid.axes) for t in grid.targets}
     known = {name for keys in answers.values() for name in keys.known}

@@ -60,7 +60,7 @@ def run_here(
 
 
 def perform(point: PointTask, run: Callable[[Task], Outcome], unwanted: Unwanted) -> PointOutcome:
-    """Whatever happens to the point is in the outcome. Several threads may call this."""
+    """Run a point on a free GPU. Whatever happens is in the outcome. Any thread may call this."""
     job = point.options.job
     machine = _described(job, run)
     if point.is_tracked:  # a played rank needs the sandbox
@@ -105,7 +105,7 @@ def _described(job: Job, run: Callable[[Task], Outcome]) -> Machine:
 
 
 def usable(gpus: list[HostGpu], device: str | None, host: str) -> list[HostGpu]:
-    """Without a device, any point may move its model to a GPU, so each needs one."""
+    """The GPUs for points on `device`. Without one, any point may move its model to a GPU."""
     chosen = [gpu for gpu in gpus if device in (None, "cuda", gpu.device)]
     if not chosen and device not in (None, "cpu"):
         found = ", ".join(gpu.device for gpu in gpus) or "no GPU"
@@ -119,7 +119,7 @@ def usable(gpus: list[HostGpu], device: str | None, host: str) -> list[HostGpu]:
 
 @contextlib.contextmanager
 def _claimed(gpus: list[HostGpu], unwanted: Unwanted) -> Iterator[HostGpu | None]:
-    """Waits for a free one. Locks are files, so they hold between Dask workers and sweeps too."""
+    """Wait for a free GPU. Locks are files, so they hold between Dask workers and sweeps too."""
     while gpus:
         for gpu in gpus:
             path = Path(tempfile.gettempdir(), f"inspector-{os.getuid()}-gpu-{gpu.uuid}.lock")

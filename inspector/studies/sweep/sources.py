@@ -40,7 +40,7 @@ class TargetSource:
 
 
 def find_source(target: str, home: Path) -> TargetSource:
-    """`home` is the sweep file's folder. A target that is not there fails when it is built."""
+    """Find a target's files, from the sweep file's folder. A missing one fails when built."""
     prefix, _, name = target.partition(":")
     if prefix in _LIBRARY_OF:
         libraries, path = frozenset({_LIBRARY_OF[prefix]}), _path(home, name)
@@ -63,7 +63,7 @@ def _path(home: Path, name: str) -> Path:
 
 
 def _with_imports(folder: Path, paths: list[Path]) -> tuple[str, frozenset[str], dict[str, bytes]]:
-    """Read from the code, because running it would not show an import inside a function."""
+    """The files that these import, read from the code: running it would miss a function's."""
     files: dict[str, bytes] = {}
     imported: set[str] = set()
     while paths:

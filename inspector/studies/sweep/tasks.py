@@ -19,7 +19,7 @@ class PointOptions:
     limits: Limits = field(default_factory=Limits)
 
     def summary(self) -> str:
-        """Those that change a row's figures. A GPU's number does not."""
+        """The options that change a row's figures, as text. A GPU's number does not."""
         job = self.job
         device = (job.device or "model").partition(":")[0]
         text = f"device={device} meter={self.meter} timing={self.timing} meta={job.meta}".lower()
@@ -58,7 +58,7 @@ class PointMeasurement:
 
 @dataclass
 class PointOutcome(Outcome):
-    """Its value is a `KeyCheck` or a `PointMeasurement`."""
+    """An outcome and where it ran. Its value is a `KeyCheck` or a `PointMeasurement`."""
 
     host: str | None = None
     environment: dict[str, Any] = field(default_factory=dict)

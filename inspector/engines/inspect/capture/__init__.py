@@ -24,7 +24,7 @@ from inspector.torch_compat.autograd import current_pack_hook
 from inspector.torch_compat.source_lines import line_of
 from inspector.torch_compat.tensors import is_missing_values_error
 
-__all__ = ["Recording", "Setting", "record", "revisit"]
+__all__ = ["CaptureConfig", "Recording", "record", "revisit"]
 
 _EVERY_MODULE_HAS = frozenset(vars(torch.nn.Module()))
 

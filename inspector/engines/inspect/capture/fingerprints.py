@@ -21,6 +21,8 @@ from inspector.torch_compat.tensors import attributes_but_buffers, has_storage
 _OBJECT_DEPTH = 2
 _BY_VALUE = (bool, int, str, bytes, type(None))
 _PLAIN_DATA = (*_BY_VALUE, float, list, dict, set, collections.deque, torch.Tensor)
+# bitsandbytes notes there the outliers of its last input, which the next call does not read.
+_INT8_SCRATCH = "MatmulLtState"
 
 
 def module_state(module: torch.nn.Module) -> list[Any]:
@@ -54,8 +56,13 @@ def global_generators() -> list[Any]:
 
 def fingerprint(root: Any, depth: int = _OBJECT_DEPTH) -> list[Any]:
     marks: list[Any] = []
+    ignored = []
     for item in contents(root, depth):
-        if isinstance(item, dict):
+        if type(item).__name__ == _INT8_SCRATCH:
+            ignored.append(vars(item))
+        elif any(item is each for each in ignored):
+            continue
+        elif isinstance(item, dict):
             marks.append(list(map(_mark, dict.values(item))))
         elif isinstance(item, list | tuple | set | collections.deque):
             marks.append(list(map(_mark, item)))
