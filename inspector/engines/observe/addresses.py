@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from inspector.engines.observe.allocations import Block, BlockEvent, StepLog, TrackedOp
-from inspector.engines.observe.annotations import StorageRef, TensorRef
+from inspector.engines.observe.annotations import StorageRef
 from inspector.results.notices import notice
 from inspector.results.schema import UNKNOWN
 from inspector.runtime.meters.base import Meter
@@ -76,8 +76,8 @@ class AddressSpace:
             block.shape, block.dtype = storage_ref.shape, storage_ref.dtype
         return block
 
-    def of_tensors(self, tensor_refs: list[TensorRef]) -> list[Block]:
-        """The blocks that are known already. A `TensorRef` has no storage size for a new one."""
+    def of_tensors(self, tensor_refs: list[StorageRef]) -> list[Block]:
+        """The blocks that are known already. `tensor_refs` have no storage size for a new one."""
         blocks = []
         for tensor in tensor_refs:
             if block := self.alive.get(tensor.address):

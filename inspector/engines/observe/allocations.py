@@ -13,6 +13,8 @@ from inspector.results.notices import Notice
 from inspector.results.schema import Phase
 from inspector.runtime.compiled.origins import FindOrigin
 
+COMPILED, COMPILING = "compiled", "compiling"  # the names of ops
+
 
 @dataclass(slots=True, eq=False)
 class TrackedOp:

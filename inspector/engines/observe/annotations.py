@@ -20,29 +20,16 @@ from inspector.torch_compat.profiler import begin_range, end_range, end_users_ra
 _PREFIX = "inspector#"  # short, so that C++ keeps the names in place and not on the heap
 
 
-class TensorRef(NamedTuple):
-    """A tensor of the autograd engine's, whose storage may not be touched."""
-
-    address: int
-    shape: tuple[int, ...]
-    dtype: str
-    nbytes: int  # of its elements, as if they were laid out densely
-    device: torch.device
-
-    def as_storage(self) -> StorageRef:
-        return StorageRef(self.address, self.nbytes, self.shape, self.dtype, "", False, self.device)
-
-
 class StorageRef(NamedTuple):
     """A storage, seen through one of its tensors. The address is its own only at that moment."""
 
     address: int
-    nbytes: int
+    nbytes: int  # from `tensor_refs`, only of that tensor's elements
     shape: tuple[int, ...]
     dtype: str
-    role: str  # "parameter", "leaf" if another that wants a gradient, "computed", or ""
-    borrowed: bool  # NumPy's memory, a mapped file, or another process's
     device: torch.device
+    role: str = ""  # or "parameter", "leaf" if another that wants a gradient, or "computed"
+    borrowed: bool = False  # NumPy's memory, a mapped file, or another process's
     is_pinned: bool = False  # no event tells of its allocation or its freeing
 
 
@@ -83,21 +70,21 @@ class ModuleScope(NamedTuple):
 
 
 class BackwardPass(NamedTuple):
-    saved: list[TensorRef]
+    saved: list[StorageRef]
     offloaded: list[StorageRef]  # those of them that are on the CPU, in a step on a GPU
 
 
 class IncomingGradients(NamedTuple):
     """A backward node is about to run on these gradients."""
 
-    gradients: list[TensorRef]
+    gradients: list[StorageRef]
 
 
 class Contribution(NamedTuple):
     """The node that has just run gives a leaf one of its several gradients."""
 
     label: Label
-    gradient: list[TensorRef]
+    gradient: list[StorageRef]
 
 
 class Labels(NamedTuple):
@@ -108,16 +95,16 @@ class Accumulated(NamedTuple):
     """The running `AccumulateGrad` has updated a leaf's `.grad`."""
 
     label: Label
-    leaf: list[TensorRef]
-    gradient: list[TensorRef]
+    leaf: list[StorageRef]
+    gradient: list[StorageRef]
 
 
 class Exchange(NamedTuple):
     """A collective, or a message between two ranks."""
 
     gathers: bool
-    written: list[TensorRef]
-    read: list[TensorRef]
+    written: list[StorageRef]
+    read: list[StorageRef]
 
 
 class Transfer(NamedTuple):
@@ -129,7 +116,7 @@ class Transfer(NamedTuple):
 class CompiledOutput(NamedTuple):
     """A tensor that the running compiled code saves or returns."""
 
-    tensor: list[TensorRef]
+    tensor: list[StorageRef]
     find_origin: FindOrigin
 
 

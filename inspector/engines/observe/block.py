@@ -71,7 +71,7 @@ def _tracked(
                 problems.append(problem)
         observer.take_calls()
 
-    observer = Observer(owners, recording.watcher, recording.annotations, end_piece)
+    observer = Observer(recording, end_piece)
     with (
         gpu_failures_noted(recording.gpu_failures),
         recording.one_window(),
@@ -135,7 +135,7 @@ def _document(
     if log.thinned_from is not None:
         last = trace.step_at(log.thinned_from)
         document["steps"] = [row for row in trace.step_rows() if row["step"] < last]
-    elif failure := document.get("out_of_memory"):
+    elif failure := document["out_of_memory"]:
         time = failure["event"]
         is_after_update = trace.event_rows[time]["phase"] == "optimizer"
         is_next = time and is_after_update and not log.failed_in_update

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable
 
 from inspector.engines.observe.addresses import CountersOnlyInterval
@@ -39,15 +38,11 @@ class CountedDevice:
 
     def take(self, events: Piece, step: int) -> Usage:
         """The figures of the stretch that has these events."""
-        counted, log, space = self.counters.counting(events), self.replay.log, self.replay.space
-        if self.interval:
-            collections.deque(counted, maxlen=0)
-        else:
-            self.replay.feed(counted)
-        usage = self.counters.take()
+        usage, log, space = self.counters.take(events), self.replay.log, self.replay.space
         log.allocated_bytes = max(log.allocated_bytes, usage.peak_bytes)
         log.reserved_bytes = max(log.reserved_bytes, usage.reserved_bytes)
         if not self.interval:
+            self.replay.feed(events)
             if self.replay.device.type == "cuda":  # another thread may have allocated unseen
                 if usage.peak_bytes > max(space.highest, usage.end_bytes):
                     space.agree_with(usage.peak_bytes)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from inspector.engines.observe.profiler import Piece
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import peak_statistics_shared
 from inspector.runtime.meters.cuda import CudaAllocatorMeter
@@ -18,7 +19,7 @@ from inspector.torch_compat.allocator import (
     reset_peaks,
     when_cuda_starts,
 )
-from inspector.torch_compat.profiler import FAILED_ALLOCATION, Entered, Memory
+from inspector.torch_compat.profiler import FAILED_ALLOCATION, Memory
 
 Statistics = dict[str, Any]
 
@@ -46,11 +47,11 @@ class CpuCounters:
 
     def __init__(self) -> None:
         self._blocks: dict[int, int] = {}
-        self._level = self._peak = 0
+        self._level = 0
         self.failure: FailedAllocation | None = None
 
-    def counting(self, events: Iterable[Entered | Memory | None]) -> Iterator[Any]:
-        """Count the events, and pass them on."""
+    def take(self, events: Piece) -> Usage:
+        peak = self._level
         for event in events:
             if event is FAILED_ALLOCATION:
                 self.failure = FailedAllocation(self.blocks())
@@ -59,11 +60,7 @@ class CpuCounters:
                 if event.nbytes > 0:
                     self._blocks[event.address] = event.nbytes
                     self._level += event.nbytes
-                    self._peak = max(self._peak, self._level)
-            yield event
-
-    def take(self) -> Usage:
-        peak, self._peak = self._peak, self._level
+                    peak = max(peak, self._level)
         return Usage(peak, self._level, len(self._blocks))
 
     def blocks(self) -> dict[int, int]:
@@ -115,10 +112,7 @@ class CudaCounters:
         self.device, self._peaks = device, peaks
         self.failure: FailedAllocation | None = None
 
-    def counting(self, events: Iterable[Entered | Memory | None]) -> Iterable[Any]:
-        return events
-
-    def take(self) -> Usage:
+    def take(self, events: Piece) -> Usage:
         statistics = self._peaks.take(self.device.index)
         allocated, reserved = (statistics[f"{n}_bytes"]["all"] for n in ("allocated", "reserved"))
         count = statistics["allocation"]["all"]["current"]

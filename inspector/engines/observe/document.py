@@ -9,10 +9,9 @@ import torch
 from inspector.engines.observe.allocations import StepLog
 from inspector.engines.observe.counters import FailedAllocation
 from inspector.engines.observe.gap import SystemReading, gap_between, read_system
-from inspector.engines.observe.origins import apply_origins, notices_on_origins
 from inspector.engines.observe.recording import Recording
 from inspector.engines.observe.script import Terminated, causes_of
-from inspector.engines.observe.tracing import observed_trace
+from inspector.engines.observe.tracing import apply_origins, notices_on_origins, observed_trace
 from inspector.results import schema
 from inspector.results.notices import Notice, add_notices, notice
 from inspector.results.provenance import cpu_notices

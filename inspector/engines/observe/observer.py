@@ -19,19 +19,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from inspector.engines.observe import gloo
+from inspector.engines.observe.allocations import COMPILED
 from inspector.engines.observe.annotations import (
     CompiledOutput,
     Compiling,
     Exchange,
     ModuleScope,
-    RangeAnnotations,
     TorchCall,
     Transfer,
 )
 from inspector.engines.observe.hooks import GraphHooks
-from inspector.engines.observe.origins import COMPILED
-from inspector.engines.observe.owners import Owners
-from inspector.engines.observe.storage_watcher import StorageWatcher
+from inspector.engines.observe.recording import Recording
 from inspector.runtime import interrupts
 from inspector.runtime.compiled.origins import FindOrigin, origins_reported, region_line
 from inspector.runtime.interception import targets
@@ -69,7 +67,7 @@ class Supervisor(Protocol):
 
 
 class Observer:
-    """Annotates calls while `annotations` is open, and costs next to nothing while it is not.
+    """Annotates calls inside a recording's windows, and costs next to nothing between them.
 
     `end_piece` is called after many calls, at a moment when the profiler may be stopped.
     A tracked block is one window from start to end, and so has no `supervisor`.
@@ -77,13 +75,12 @@ class Observer:
 
     def __init__(
         self,
-        owners: Owners,
-        watcher: StorageWatcher,
-        annotations: RangeAnnotations,
+        recording: Recording,
         end_piece: Callable[[], None],
         supervisor: Supervisor | None = None,
     ) -> None:
-        self._owners, self._watcher, self._annotations = owners, watcher, annotations
+        self._owners, self._watcher = recording.owners, recording.watcher
+        self._annotations = recording.annotations
         self._end_piece, self._supervisor = end_piece, supervisor
         self._interceptor = Interceptor(self)
         self.settings = SettingsLog()
@@ -97,7 +94,7 @@ class Observer:
         self._backwards_running: list[int] = []  # how many modules were running as each began
         self._modules_running: list[str] = []  # and checkpointed functions
         self._called: list[torch.nn.Module] = []
-        self._hooks = GraphHooks(self._owners, self._watcher, annotations)
+        self._hooks = GraphHooks(self._owners, self._watcher, self._annotations)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

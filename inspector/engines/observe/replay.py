@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from inspector.engines.observe import annotations as notes
 from inspector.engines.observe.addresses import AddressSpace, CountersOnlyInterval
-from inspector.engines.observe.allocations import Block, StepLog, TrackedOp
+from inspector.engines.observe.allocations import COMPILED, COMPILING, Block, StepLog, TrackedOp
 from inspector.engines.observe.caches import CacheFinder
 from inspector.engines.observe.categories import (
     apply_label,
@@ -33,7 +33,6 @@ from inspector.engines.observe.categories import (
 )
 from inspector.engines.observe.exchanges import note_exchange, transfer, transfer_in
 from inspector.engines.observe.order import NodeMakers, Phases
-from inspector.engines.observe.origins import COMPILED, COMPILING
 from inspector.engines.observe.tasks import EngineTask
 from inspector.results.notices import notice
 from inspector.results.schema import Phase
@@ -340,11 +339,8 @@ class Replay:
 
     def _exchange(self, exchange: notes.Exchange, context: Context) -> None:
         """Mark a collective's blocks. Nothing else shows DDP's buckets from before the trace."""
-
-        def blocks(tensors: list[notes.TensorRef]) -> list[Block]:
-            return self._of_storages([each.as_storage() for each in tensors], context)
-
-        note_exchange(exchange.gathers, blocks(exchange.written), blocks(exchange.read))
+        written = self._of_storages(exchange.written, context)
+        note_exchange(exchange.gathers, written, self._of_storages(exchange.read, context))
         if context.phase == "backward":
             self._hidden_bucket_bytes = 0
 

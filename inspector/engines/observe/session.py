@@ -13,12 +13,12 @@ import torch
 from torch.optim import Optimizer
 
 from inspector.emulation import caveats, emulated_gpu
+from inspector.engines.observe.allocations import COMPILING
 from inspector.engines.observe.counters import Usage, gpu_failures_noted
 from inspector.engines.observe.cycles import collections_noted
 from inspector.engines.observe.document import DeviceResult, assemble, ending_of
 from inspector.engines.observe.leaks import LeakFinder, LiveByMaker, unexplained_growth
 from inspector.engines.observe.observer import Observer
-from inspector.engines.observe.origins import COMPILING
 from inspector.engines.observe.recording import Recording
 from inspector.engines.observe.script import Stopped, Terminated
 from inspector.engines.observe.steps import Schedule, Steps
@@ -60,14 +60,8 @@ class Session:
         self._script, self._total, self._abort = script, total, abort
         self._may_unwind = may_unwind
         self._placement = played
-        self._recording = recording = Recording()
-        self._observer = Observer(
-            recording.owners,
-            recording.watcher,
-            recording.annotations,
-            self._end_piece,
-            self,
-        )
+        self._recording = Recording()
+        self._observer = Observer(self._recording, self._end_piece, self)
         self._steps, self._schedule, self._leaks = Steps(), Schedule(total), LeakFinder()
         self._stack = contextlib.ExitStack()
         self._process: int | None = os.getpid()
@@ -279,7 +273,7 @@ class Session:
         document["script"] = schema.ScriptRecord(name=self._script, ending=ending)
         document["steps"], document["leaks"] = steps.table(), leaks
         sources = [span.source for span in main.trace.spans] + [leak["source"] for leak in leaks]
-        if failure := document.get("out_of_memory"):
+        if failure := document["out_of_memory"]:
             failure["step"] = last_step
             sources.append(failure["source"])
         document["lines"] = texts_at(sources)

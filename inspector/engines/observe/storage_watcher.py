@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from inspector.engines.observe.annotations import RangeAnnotations, Released, StorageRef, TensorRef
+from inspector.engines.observe.annotations import RangeAnnotations, Released, StorageRef
 from inspector.runtime.tensors import dtype_name, history_of, parts_of, shape_of
 from inspector.torch_compat import distributed
 from inspector.torch_compat.allocator import profiler_is_running
@@ -50,24 +50,24 @@ class StorageWatcher:
                             nbytes,
                             shape_of(part),
                             dtype_name(part.dtype),
+                            device,
                             _role(tensor),
                             not storage.resizable(),
-                            device,
                             self.gpu is not None and part.is_cpu and part.is_pinned(),
                         )
                     )
         return storage_refs
 
-    def tensor_refs(self, tensors: Iterable[Tensor | None]) -> list[TensorRef]:
+    def tensor_refs(self, tensors: Iterable[Tensor | None]) -> list[StorageRef]:
         """Describe tensors without touching their storages. A Python object for a gradient's
         would count as one more user, and the engine would stop adding to it in place."""
         with overrides_off():
             return [
-                TensorRef(
+                StorageRef(
                     address - int(part.storage_offset()) * part.element_size(),
+                    part.numel() * part.element_size(),
                     shape_of(part),
                     dtype_name(part.dtype),
-                    part.numel() * part.element_size(),
                     part.device,
                 )
                 for tensor in tensors

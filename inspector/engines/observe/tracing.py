@@ -1,12 +1,16 @@
-"""A replayed step as a trace."""
+"""A replayed step as a trace, in which what compiled code keeps has its call in the model."""
 
 from __future__ import annotations
 
-from inspector.engines.observe.allocations import Block, StepLog, TrackedOp
+import dataclasses
+
+from inspector.engines.observe.allocations import COMPILED, Block, StepLog, TrackedOp
 from inspector.engines.observe.annotations import Label
 from inspector.engines.observe.categories import category_of
+from inspector.results.notices import Notice
 from inspector.results.schema import Category, EventRow, TraceRecord, TraceStorage
-from inspector.results.trace import TraceBuilder
+from inspector.results.trace import Trace, TraceBuilder
+from inspector.runtime.compiled.origins import origin_notices
 from inspector.torch_compat.autograd import ACCUMULATE_GRAD
 
 
@@ -49,3 +53,31 @@ def _storage(block: Block, category: Category, device: str) -> TraceStorage:
         recomputed=category == "activation" and maker is not None and maker.recomputed,
         call=None,
     )
+
+
+def apply_origins(log: StepLog) -> None:
+    """Give compiled code's blocks their calls. It may compile again, so observing must be over."""
+    for index, event in enumerate(log.events):
+        block = event.block
+        if block.find_origin and not event.is_free and (origin := block.find_origin()):
+            block.maker = dataclasses.replace(
+                event.op, name=origin.op, module=origin.module, source=origin.source
+            )
+            log.events[index] = event._replace(op=block.maker)
+
+
+def notices_on_origins(log: StepLog, trace: Trace) -> list[Notice]:
+    """Notices on tensors without an origin, for the forward that keeps the most of them."""
+
+    def lacking(held: list[int]) -> tuple[int, int]:
+        blocks = [block for block in map(log.blocks.__getitem__, held) if _lacks_origin(block)]
+        reported = sum(block.nbytes for block in blocks if block.find_origin)
+        return reported, sum(block.nbytes for block in blocks) - reported
+
+    if not any(map(_lacks_origin, log.blocks)):
+        return []
+    return origin_notices(*max(map(lacking, trace.held_by_forwards()), key=sum, default=(0, 0)))
+
+
+def _lacks_origin(block: Block) -> bool:
+    return block.is_saved and block.maker is not None and block.maker.name == COMPILED
