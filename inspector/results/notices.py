@@ -243,4 +243,4 @@ def add_notices(document: Any, notices: Iterable[Notice]) -> None:
     for code, fields, text in notices:
         document["notices"] = [*document["notices"], text]
         record = {"code": code, "fields": dict(fields), "text": text}
-        document["notice_codes"] = [*document.get("notice_codes", ()), record]
+        document["notice_codes"] = [*document["notice_codes"], record]

@@ -9,8 +9,6 @@ from inspector.results import schema
 from inspector.results.errors import InspectorError, listed
 from inspector.results.notices import add_notices, notice
 
-_OF_THE_FIRST_DEVICE = ("steps", "leaks", "script", "out_of_memory", "ranks", "notice_codes")
-
 
 def total_bytes(figures: Mapping[str, Any]) -> int:
     """The most that was alive, with what was there before."""
@@ -18,26 +16,27 @@ def total_bytes(figures: Mapping[str, Any]) -> int:
 
 
 def device_rows(document: schema.RunDocument) -> list[schema.DeviceRow]:
-    first: Any = {**document, "device": document["environment"]["device"]}
+    first = {**document, "device": document["environment"]["device"]}
+    devices: list[Any] = [first, *document["other_devices"]]
     return [
         schema.DeviceRow(
             device=each["device"],
             peak_bytes=total_bytes(each),
-            reserved_bytes=each.get("reserved_bytes"),
+            reserved_bytes=each["reserved_bytes"],
             pinned_bytes=each.get("pinned_bytes"),
             at_peak=dict(each["at_peak"]),
         )
-        for each in (first, *document.get("other_devices", ()))
+        for each in devices
     ]
 
 
 def on_device(document: schema.RunDocument, device: str) -> schema.RunDocument:
     if device == document["environment"]["device"]:
         return document
-    shared = {
-        k: v for k, v in document.items() if k not in (*_OF_THE_FIRST_DEVICE, "other_devices")
-    }
-    for record in document.get("other_devices", ()):
+    # These are known of the first device only.
+    shared = {k: v for k, v in document.items() if k not in ("steps", "script")}
+    shared |= {"leaks": [], "out_of_memory": None, "ranks": [], "other_devices": []}
+    for record in document["other_devices"]:
         if record["device"] == device:
             facts = document["environment"].items()
             if device == "cpu":
@@ -51,13 +50,13 @@ def on_device(document: schema.RunDocument, device: str) -> schema.RunDocument:
 
 
 def rank_row(document: schema.RunDocument) -> schema.RankRow:
-    codes = {each["code"] for each in document.get("notice_codes", ())}
+    codes = {each["code"] for each in document["notice_codes"]}
     ending: schema.Ending = "raised" if "block_raised" in codes else "finished"
     ending = "out_of_memory" if "out_of_memory" in codes else ending
     return schema.RankRow(
         rank=int(document["environment"].get("rank") or 0),
         peak_bytes=total_bytes(document),
-        reserved_bytes=document.get("reserved_bytes"),
+        reserved_bytes=document["reserved_bytes"],
         ending=document["script"]["ending"] if "script" in document else ending,
         at_peak=dict(document["at_peak"]),
     )

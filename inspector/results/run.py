@@ -50,17 +50,17 @@ class Run(Advised, MeasuredResult[schema.RunDocument]):
     @property
     def allocated_bytes(self) -> int | None:
         """On CUDA, what `max_memory_allocated` gives for the block without tracking."""
-        return self._document.get("allocated_bytes")
+        return self._document["allocated_bytes"]
 
     @property
     def reserved_bytes(self) -> int | None:
         """On CUDA, what `max_memory_reserved` gives for the block without tracking."""
-        return self._document.get("reserved_bytes")
+        return self._document["reserved_bytes"]
 
     @property
     def out_of_memory(self) -> schema.OutOfMemory | None:
         """The `requested_bytes`, `source` and `step` of a request that failed, if one is known."""
-        failure = self._document.get("out_of_memory")
+        failure = self._document["out_of_memory"]
         return failure.copy() if failure else None
 
     @property
@@ -98,7 +98,7 @@ class Run(Advised, MeasuredResult[schema.RunDocument]):
     @functools.cached_property
     def leaks(self) -> pd.DataFrame:
         """A row per line whose tensors pile up from step to step. Only `watch` looks for them."""
-        return frame_of(self._document.get("leaks", []), schema.LeakRow)
+        return frame_of(self._document["leaks"], schema.LeakRow)
 
     @functools.cached_property
     def devices(self) -> pd.DataFrame:
@@ -112,7 +112,7 @@ class Run(Advised, MeasuredResult[schema.RunDocument]):
     @functools.cached_property
     def ranks(self) -> pd.DataFrame:
         """A row per rank that was measured, with its peak of everything alive."""
-        rows = self._document.get("ranks") or [rank_tables.rank_row(self._document)]
+        rows = self._document["ranks"] or [rank_tables.rank_row(self._document)]
         return _with_categories(rows, schema.RankRow)
 
     @property
@@ -153,6 +153,6 @@ def files_of(run: Run, rank: int | None = None) -> dict[str, str]:
     tables = {"at_peak": at_peak, "timeline": run.timeline, "tensors": run.tensors}
     if "script" in run._document:
         tables |= {"steps": run.steps, "leaks": run.leaks}
-    if run._document.get("other_devices"):
+    if run._document["other_devices"]:
         tables["devices"] = run.devices
     return {**csv_files(tables), "run.json": json_text(run._document)}

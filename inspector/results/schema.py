@@ -38,7 +38,7 @@ class NoticeRecord(TypedDict):
 
 class WithNotices(TypedDict):
     notices: list[str]
-    notice_codes: NotRequired[ListOrEmpty[NoticeRecord]]
+    notice_codes: ListOrEmpty[NoticeRecord]
 
 
 AttentionObstacle = Literal[
@@ -422,8 +422,8 @@ class RunTotals(TypedDict):
 class DeviceFigures(RunTotals):
     gap: Gap
     # The CUDA allocator's own peaks.
-    allocated_bytes: NotRequired[OrNone[NonNegativeInt]]
-    reserved_bytes: NotRequired[OrNone[NonNegativeInt]]
+    allocated_bytes: OrNone[NonNegativeInt]
+    reserved_bytes: OrNone[NonNegativeInt]
     trace: TraceRecord
 
 
@@ -453,16 +453,15 @@ class RunDocument(DeviceFigures, WithNotices):
     version: Literal[2]
     model: str
     environment: Environment
-    out_of_memory: NotRequired[OrNone[OutOfMemory]]
-    # Of a watched script.
-    script: NotRequired[ScriptRecord]
-    steps: NotRequired[list[StepRow]]
-    leaks: NotRequired[ListOrEmpty[LeakRow]]
-    lines: NotRequired[Lines]
+    out_of_memory: OrNone[OutOfMemory]
+    script: NotRequired[ScriptRecord]  # if it was watched
+    steps: NotRequired[list[StepRow]]  # unless they all follow from the trace
+    leaks: ListOrEmpty[LeakRow]
+    lines: Lines
     module_types: dict[str, str]  # empty if it was tracked under version 1
-    other_devices: NotRequired[ListOrEmpty[OtherDevice]]
-    ranks: NotRequired[ListOrEmpty[RankRow]]
-    settings: NotRequired[DictOrEmpty[AdviceFacts]]
+    other_devices: ListOrEmpty[OtherDevice]
+    ranks: ListOrEmpty[RankRow]
+    settings: DictOrEmpty[AdviceFacts]
 
 
 FindingKind = Literal["unused", "oversized_view", "duplicate", "wide_mask", "dead_branch"]

@@ -33,7 +33,7 @@ def doubts_about(before: Side, after: Side) -> list[str]:
         doubts.append(notice("environments_differ", differences="; ".join(differences)))
     random_paths: list[Notice] = []
     for name, side, other in (("earlier", before, after), ("later", after, before)):
-        records = side.document.get("notice_codes", ())
+        records = side.document["notice_codes"]
         doubts += (notice(r["code"], **r["fields"]) for r in records if r["code"] in _OF_COMPILING)
         if side.document["format"] == "inspector-profile":
             reasons = side.document["unmeasured"][:1]

@@ -27,7 +27,7 @@ class MarkedMoment(NamedTuple):
 
 
 def marked_moment(run: RunDocument | None, trace: Trace) -> MarkedMoment:
-    if failure := run.get("out_of_memory") if run else None:
+    if failure := run["out_of_memory"] if run else None:
         return MarkedMoment(failure["event"], "when memory ran out", True)
     if run and "script" in run and (time := shown_moment(run, trace)[0]) != trace.peak:
         return MarkedMoment(time, "at the highest moment that was recorded in detail", False)

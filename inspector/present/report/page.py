@@ -83,8 +83,8 @@ def _run_parts(contents: Contents) -> dict[str, Any]:
     assert run
     return {
         "is_snapshot": is_from_snapshot(run["environment"]),
-        "failure": run.get("out_of_memory"),
-        "leaks": run.get("leaks", []),
+        "failure": run["out_of_memory"],
+        "leaks": run["leaks"],
         "on_leaks": leaks_text(run) if "script" in run else "",
         "spread": spread_tables(run),
         # A script has no block, and a verdict's step may have run on a GPU without a limit.

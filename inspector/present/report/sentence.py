@@ -15,7 +15,7 @@ from inspector.results.sizes import format_size
 def sentence_of(contents: Contents) -> str:
     if contents.fit:
         return _fit_sentence(contents.fit)
-    if failure := contents.run and contents.run.get("out_of_memory"):
+    if failure := contents.run and contents.run["out_of_memory"]:
         return _failure_sentence(failure)
     if contents.profile:
         return profile_sentence(contents.profile)

@@ -74,7 +74,7 @@ def capacity_of(contents: Contents) -> int | None:
 
 def reserved_of(contents: Contents) -> int | None:
     step = contents.fit or contents.run
-    return step.get("reserved_bytes") if step else None
+    return step["reserved_bytes"] if step else None
 
 
 def gpu_use(contents: Contents) -> GpuUse | None:

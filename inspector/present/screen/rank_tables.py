@@ -17,11 +17,11 @@ _ENDINGS = {"out_of_memory": "OUT OF MEMORY", "raised": "failed", "interrupted":
 
 def spread_tables(document: RunDocument) -> text.Tables:
     tables = {}
-    if rows := document.get("ranks"):
+    if rows := document["ranks"]:
         worst, shown = worst_rank(rows), document["environment"].get("rank")
         where = "is shown here" if worst == shown else "has a file of its own"
         tables[f"Ranks: the worst is {worst}, which {where}"] = _rank_cells(rows)
-    if document.get("other_devices"):
+    if document["other_devices"]:
         tables["Devices, each at its own peak"] = [
             {
                 "device": row["device"],

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 from inspector.present.screen import text
 from inspector.present.screen.peak import peak_tables, place_text
 from inspector.present.screen.rank_tables import spread_tables
@@ -64,13 +62,13 @@ def run_totals(document: RunDocument, trace: Trace) -> text.Figures:
             "the most that the block itself had allocated at one time",
         ),
     ]
-    for name, meaning in (
-        (Figure.ALLOCATED, "max_memory_allocated: with cuBLAS's workspaces and any other tensors"),
-        (Figure.RESERVED, "max_memory_reserved: with the blocks that the allocator has cached"),
-    ):
-        if (size := document.get(f"{name}_bytes")) is not None:
-            rows.append((name, format_size(cast(int, size)), meaning))
-    codes = {each["code"] for each in document.get("notice_codes", ())}
+    if (allocated := document["allocated_bytes"]) is not None:
+        meaning = "max_memory_allocated: with cuBLAS's workspaces and any other tensors"
+        rows.append((Figure.ALLOCATED, format_size(allocated), meaning))
+    if (reserved := document["reserved_bytes"]) is not None:
+        meaning = "max_memory_reserved: with the blocks that the allocator has cached"
+        rows.append((Figure.RESERVED, format_size(reserved), meaning))
+    codes = {each["code"] for each in document["notice_codes"]}
     ending = next((words for code, words in _ENDINGS.items() if code in codes), "")
     return text.Figures(f"{document['model']} on {device}{ending}: {tensors:,} storages", rows)
 

@@ -28,7 +28,7 @@ _STEPS_AT_EACH_END = 3
 
 def script_parts(document: RunDocument, trace: Trace) -> text.Parts:
     time, when = shown_moment(document, trace)
-    steps, leaks = document.get("steps", []), document.get("leaks", [])
+    steps, leaks = document.get("steps", []), document["leaks"]
     return [
         script_totals(document, trace),
         spread_tables(document),
@@ -72,7 +72,7 @@ def script_totals(document: RunDocument, trace: Trace) -> text.Figures:
 def failure_rows(document: RunDocument, trace: Trace) -> list[tuple[str, str, str]]:
     """The request that ran out of memory, if one did."""
     rows = []
-    if failure := document.get("out_of_memory"):
+    if failure := document["out_of_memory"]:
         line = line_text(failure["source"]) or "an unknown line"
         step = f" in step {failure['step']}" if failure["step"] else ""
         rows.append(("asked for", size_text(failure["requested_bytes"]), f"by {line}{step}"))
@@ -85,7 +85,7 @@ def failure_rows(document: RunDocument, trace: Trace) -> list[tuple[str, str, st
 
 def shown_moment(document: RunDocument, trace: Trace) -> tuple[int, str]:
     """The time whose tensors the summary lists, and the words for it."""
-    if failure := document.get("out_of_memory"):
+    if failure := document["out_of_memory"]:
         return failure["event"], "when memory ran out"
     if trace.peak_event["phase"] == UNKNOWN:
         known = trace.total - trace.by_category.get(UNKNOWN, 0)
@@ -150,10 +150,10 @@ def _leak_cells(leaks: list[LeakRow]) -> list[Cells]:
 
 def leaks_text(document: RunDocument) -> str:
     count = len(document.get("steps", []))
-    codes = {each["code"] for each in document.get("notice_codes", ())}
-    if document.get("leaks") and document["script"]["ending"] == "stopped":
+    codes = {each["code"] for each in document["notice_codes"]}
+    if document["leaks"] and document["script"]["ending"] == "stopped":
         return "A cache that is still filling looks the same. --steps all tells them apart."
-    if document.get("leaks") or not count:
+    if document["leaks"] or not count:
         return ""
     if count < _STEPS_FOR_LEAKS:
         return f"Finding leaks takes {_STEPS_FOR_LEAKS} optimizer steps."

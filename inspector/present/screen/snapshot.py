@@ -16,7 +16,7 @@ def snapshot_totals(document: RunDocument, trace: Trace) -> text.Figures:
     heading = f"{document['model']} on {device}: {len(trace.storages):,} blocks"
     peak = format_size(sum(document["at_peak"].values()))
     if not trace.events:
-        return text.Figures(heading, [("total", peak, "alive when the snapshot was taken")])
+        return text.Figures(heading, [("in use", peak, "alive when the snapshot was taken")])
     place = place_text(trace.event_rows[trace.peak])
     resident, rise = format_size(document["resident_bytes"]), format_size(document["peak_bytes"])
     rows: list[text.Row] = [
@@ -24,7 +24,7 @@ def snapshot_totals(document: RunDocument, trace: Trace) -> text.Figures:
         (Figure.RESIDENT, resident, "alive where the history begins"),
         (Figure.RISE, rise, "the most bytes allocated since that were alive at once"),
     ]
-    if (reserved := document.get("reserved_bytes")) is not None:
+    if (reserved := document["reserved_bytes"]) is not None:
         rows.append((Figure.RESERVED, format_size(reserved), "at most, with the cached blocks"))
     return text.Figures(heading, rows)
 

@@ -22,15 +22,6 @@ random.setstate(_state)
 ROWS = 8
 _MAX_MESSAGES = 3
 _NARROW = 100  # below this width the columns that say least are left out
-_OPTIONAL_COLUMNS = ("share", "tensor", "type")
-_SIZE_COLUMNS = (
-    *"total held size share estimate measured error uncovered points lowest highest covers".split(),
-    *("frees", "largest", "time", "predicted", "modules", "of a step", "before", "after", "change"),
-    *("memory", "context", "SMs", "GB/s", "step", "peak", "at its end", "each step"),
-    *("reserved", "needs", "saves"),
-    "checkpointing frees",
-    "mean error",
-)
 
 Cells = dict[str, str]  # by header. The first row's headers are the table's columns.
 Tables = Mapping[str, list[Cells]]  # by title
@@ -115,19 +106,15 @@ def _blocks(part: str | Figures | Code | Tables, width: int) -> Sequence[Text | 
 
 def _table(title: str, rows: list[Cells], width: int) -> Group:
     table = Table(box=None, pad_edge=False, padding=(0, 1))
-    headers = [name for name in rows[0] if width >= _NARROW or not _is_minor(name)]
+    headers = [name for name in rows[0] if width >= _NARROW or not isinstance(name, Minor)]
     for name in headers:
-        is_size = isinstance(name, Numeric) or name in _SIZE_COLUMNS
+        is_size = isinstance(name, Numeric)
         table.add_column(
             name, justify="right" if is_size else "left", no_wrap=is_size, overflow="fold"
         )
     for row in rows:
         table.add_row(*(Text(row.get(name, "")) for name in headers))
     return Group(Text(title), table) if title else Group(table)
-
-
-def _is_minor(name: str) -> bool:
-    return isinstance(name, Minor) or name in _OPTIONAL_COLUMNS
 
 
 def messages(label: str, texts: list[str], where: str) -> str:
