@@ -32,14 +32,14 @@ class CallRunner:
         """What forward does with the values of each operand, by position."""
         self._generators.restore()
         operands, positions = self.operands("valid"), range(len(self.job.call.operands))
-        rehearsal = TaintPass({index: [operand_of(operands, index)] for index in positions})
+        taint_pass = TaintPass({index: [operand_of(operands, index)] for index in positions})
         with (
             neutral(self.job, self.device),
             Trial(self.job, operands).opened() as trial,
-            rehearsal.watching(),
+            taint_pass.watching(),
         ):
             trial.run()
-        return rehearsal.flow
+        return taint_pass.flow
 
     def operands(self, kind: samples.Distribution, reseeded: int | None = None) -> Namespace:
         """Operands with values of this kind. Live ones, indices and masks keep their own."""

@@ -38,7 +38,7 @@ class DependenceTest:
 
     One saved tensor's values can hide the dependence on another's, as a weight of zeros does. So
     there are two backgrounds: what forward saved, and random values in place of all of that.
-    A rehearsal comes first, and says which tensors can be changed without harm.
+    A taint pass comes first, and says which tensors can be changed without harm.
     """
 
     def __init__(self, runner: CallRunner) -> None:
@@ -68,7 +68,7 @@ class DependenceTest:
         if self._flow is None and self._obstacle is None:
             try:
                 with _failure_explained():
-                    self._flow = self._rehearse()
+                    self._flow = self._run_taint_pass()
             except UntestableError as error:
                 self._obstacle = str(error)
         if self._flow is None:
@@ -138,21 +138,21 @@ class DependenceTest:
                 _randomize(list(trial.seed(self._incoming).values()))
             yield trial, inventory
 
-    def _rehearse(self) -> Flow:
+    def _run_taint_pass(self) -> Flow:
         with self._seeded() as (trial, inventory):
             with overrides_off():
                 self._alike = _saved_alike(inventory)  # all runs save the same
                 self.positions = inventory.save_positions()
                 kept = inventory.kept_tensors()
-                rehearsal = TaintPass(kept)
+                taint_pass = TaintPass(kept)
                 for local, tensors in kept.items():
                     if not all(map(is_plain, tensors)):
-                        rehearsal.flow.unknown[local] = _NOT_DENSE
+                        taint_pass.flow.unknown[local] = _NOT_DENSE
                     if any(map(samples.is_real_or_complex, tensors)):
                         self._floats.add(local)
-            with rehearsal.watching(walk_graph(trial.seeded_roots, trial.first_grad_fn)[0]):
+            with taint_pass.watching(walk_graph(trial.seeded_roots, trial.first_grad_fn)[0]):
                 _backward(trial)
-        return rehearsal.flow
+        return taint_pass.flow
 
     def _gradients(self, scrambled: bool, change: _Change | None) -> list[Tensor]:
         fixed = self.flow().fixed

@@ -41,7 +41,7 @@ def changed(
 ) -> Tensor | None:
     """A new tensor of the same layout and other values, or None if none are known to be valid.
 
-    Only for a tensor that a rehearsal has shown to be no index.
+    Only for a tensor that a taint pass has shown to be no index.
     """
     old = flat_view(tensor)
     if is_real_or_complex(old):

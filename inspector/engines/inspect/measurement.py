@@ -130,7 +130,7 @@ def _record_and_measure(
             if listener:
                 listener.on_live_call(recording.jobs[number], cost)
 
-        setting = CaptureConfig(
+        config = CaptureConfig(
             step.model,
             meter.device,
             on_meta,
@@ -141,9 +141,9 @@ def _record_and_measure(
             listener.begin_recording if listener else None,
             for_planning=timing,
         )
-        recording = record(step, setting)
+        recording = record(step, config)
         total = len(recording.graph.nodes)
-        revisits = Revisits(step, setting, recording, scheduler)
+        revisits = Revisits(step, config, recording, scheduler)
         while True:
             costs = scheduler.measure_all(recording, lambda n: progress(_MEASURING, n, total))
             if scheduler.failed_on_made_up_operands and not live_targets:

@@ -29,29 +29,29 @@ __all__ = ["CaptureConfig", "Recording", "record", "revisit"]
 _EVERY_MODULE_HAS = frozenset(vars(torch.nn.Module()))
 
 
-def record(step: Step, setting: CaptureConfig) -> Recording:
+def record(step: Step, config: CaptureConfig) -> Recording:
     # Under the caller's own saved-tensor hooks, ours would hide them.
     attempt = Attempt(drops_saved=current_pack_hook() is None)
     while True:
         with contextlib.suppress(StartOverError):
-            return _record_once(step, setting, attempt)
+            return _record_once(step, config, attempt)
         assert attempt.next
         attempt = attempt.next
         if attempt.is_warm:
             gc.collect()  # the compiler leaves cycles that hold the tensors it was given
 
 
-def revisit(step: Step, setting: CaptureConfig, recording: Recording) -> None:
-    """Run the recorded forward again, as far as the live calls at `setting.turns`."""
+def revisit(step: Step, config: CaptureConfig, recording: Recording) -> None:
+    """Run the recorded forward again, as far as the live calls at `config.turns`."""
     assert recording.attempt
     with contextlib.suppress(StartOverError):
-        _record_once(step, setting, dataclasses.replace(recording.attempt))
+        _record_once(step, config, dataclasses.replace(recording.attempt))
 
 
-def _record_once(step: Step, setting: CaptureConfig, attempt: Attempt) -> Recording:
-    recorder = Recorder(setting, attempt)
+def _record_once(step: Step, config: CaptureConfig, attempt: Attempt) -> Recording:
+    recorder = Recorder(config, attempt)
     graph, registry = recorder.recording.graph, recorder.registry
-    graph.on_meta = setting.on_meta
+    graph.on_meta = config.on_meta
     graph.module_types = {name: type(m).__name__ for name, m in step.model.named_modules()}
     try:
         recorder.register_module(step.model, "")
@@ -62,7 +62,7 @@ def _record_once(step: Step, setting: CaptureConfig, attempt: Attempt) -> Record
         attributes = _register_attributes(recorder, step.model)
 
         with _supplied_values_noted(graph):
-            loss = _run_forward(step, setting, recorder)
+            loss = _run_forward(step, config, recorder)
         graph.loss, graph.loss_layout = recorder.builder.value_of(loss), layout_of(loss)
         for slot, reference in recorder.retaining:
             graph.slots[slot].retained = reference() is not None
@@ -77,7 +77,7 @@ def _record_once(step: Step, setting: CaptureConfig, attempt: Attempt) -> Record
             graph.storages[index].owned_by_graph = True
     finally:
         registry.end_forward()
-        setting.guard.rewind()
+        config.guard.rewind()
         torch.clear_autocast_cache()
         survivors = registry.alive()
         registry.close()
@@ -126,12 +126,12 @@ def _register_attributes(recorder: Recorder, model: torch.nn.Module) -> range:
     return range(first, len(recorder.recording.graph.storages))
 
 
-def _run_forward(step: Step, setting: CaptureConfig, recorder: Recorder) -> torch.Tensor:
+def _run_forward(step: Step, config: CaptureConfig, recorder: Recorder) -> torch.Tensor:
     attempt = recorder.attempt
     torch.clear_autocast_cache()
     try:
         with recorder.saves.installed(), recorder.interceptor.installed(attempt.finds_aliases):
-            loss = step.forward(setting.device)
+            loss = step.forward(config.device)
     except SystemExit as error:
         raise exit_error("The forward", error) from error
     except Exception as error:
@@ -141,7 +141,7 @@ def _run_forward(step: Step, setting: CaptureConfig, recorder: Recorder) -> torc
             attempt.need_saved_tensors()  # torch.func refuses to run under any such hooks
         if isinstance(error, InspectorError):
             raise
-        raise recorder.failure or _explain(error, step, setting) from error
+        raise recorder.failure or _explain(error, step, config) from error
     if attempt.next:
         raise StartOverError
     if recorder.failure:
@@ -151,7 +151,7 @@ def _run_forward(step: Step, setting: CaptureConfig, recorder: Recorder) -> torc
     return loss
 
 
-def _explain(error: Exception, step: Step, setting: CaptureConfig) -> InspectorError:
+def _explain(error: Exception, step: Step, config: CaptureConfig) -> InspectorError:
     line = line_of(error)
     if isinstance(error, MissingValuesError) or is_missing_values_error(error):
         return InspectorError(
@@ -159,10 +159,10 @@ def _explain(error: Exception, step: Step, setting: CaptureConfig) -> InspectorE
             "none. Inspect it with real weights and inputs, using fewer layers if it does not fit."
         )
     message = f"The forward raised {describe(error)}, at {line}."
-    if elsewhere := input_devices(step) - {setting.device, torch.device("meta")}:
-        return InspectorError(f"{message} {misplaced_inputs(elsewhere, setting.device)}")
+    if elsewhere := input_devices(step) - {config.device, torch.device("meta")}:
+        return InspectorError(f"{message} {misplaced_inputs(elsewhere, config.device)}")
     remedy = "Check that the model and its loss run on these inputs in a plain training step"
-    return InspectorError(f"{message} {remedy}{', with real weights' if setting.on_meta else ''}.")
+    return InspectorError(f"{message} {remedy}{', with real weights' if config.on_meta else ''}.")
 
 
 def _settle_origins(

@@ -99,28 +99,28 @@ def _sharing(draft: Draft) -> tuple[int, ...]:
 
 
 class Recorder:
-    def __init__(self, setting: CaptureConfig, attempt: Attempt) -> None:
-        self._setting = setting
-        self._device, self._guard = setting.device, setting.guard
+    def __init__(self, config: CaptureConfig, attempt: Attempt) -> None:
+        self._config = config
+        self._device, self._guard = config.device, config.guard
         self.attempt = attempt
         self.recording = Recording(attempt=attempt)
         self._graph = self.recording.graph
-        self.registry = Registry(self._graph, setting.device)
-        self.saves = Saves(self.registry, attempt, setting.examiner() if setting.examiner else None)
+        self.registry = Registry(self._graph, config.device)
+        self.saves = Saves(self.registry, attempt, config.examiner() if config.examiner else None)
         self.builder = Builder(self.recording, self.registry, self.saves)
-        self._casts = CachedCasts(self._graph, self.registry, self.builder, setting.device)
-        self.meta_weights = MetaWeights(setting.device, self.registry) if setting.on_meta else None
+        self._casts = CachedCasts(self._graph, self.registry, self.builder, config.device)
+        self.meta_weights = MetaWeights(config.device, self.registry) if config.on_meta else None
         self.interceptor = Interceptor(self)
         self.failure: InspectorError | None = None  # in case the model swallows it
         self.certain: set[int] = set()  # storages that a call was seen to allocate
         self.retaining: list[tuple[int, weakref.ref[Tensor]]] = []
         self.modules = Modules(
-            setting.model,
+            config.model,
             self._graph,
             self.registry,
             self.saves,
             self.builder,
-            setting.for_planning,
+            config.for_planning,
         )
         self._switches = kernel_switches()
         self._watch: RegionLog | None = None
@@ -270,7 +270,7 @@ class Recorder:
         live = (
             target.form == "object"
             or bool(draft.arguments.objects)
-            or target in self._setting.live_targets
+            or target in self._config.live_targets
             or targets.needs_real_operands(target, self._device)
             or any(operand.layout.kind != "dense" for operand in draft.operands)
             or any(layout_of(tensor).kind != "dense" for tensor in draft.outputs)
@@ -431,11 +431,11 @@ class Recorder:
             if draft.target.form == "object":
                 draft.traits.append(identity(func))
                 draft.arguments.objects[draft.target.path] = func
-        turn, revisited = next(self._turns) if live else -1, self._setting.turns
+        turn, revisited = next(self._turns) if live else -1, self._config.turns
         if turn in revisited:
             draft.traits.append(object())  # so that it gets a job of its own
         job = self.builder.commit(draft)
-        self._setting.report(len(self._graph.nodes))
+        self._config.report(len(self._graph.nodes))
         if job is None or not live or (revisited and turn not in revisited):
             return
         job.turn = turn
@@ -479,10 +479,10 @@ class Recorder:
                 c for o in job.live.objects.values() for c in getattr(o, "__closure__", None) or ()
             ]
             state.add([gc.get_referents(*cells), *contextvars.copy_context().values()], 0)
-            state.add_modules(self._setting.model.modules())
+            state.add_modules(self._config.model.modules())
         job.live.restore = state.restore
         try:
-            self._setting.measure_now(self.recording, len(self.recording.jobs) - 1)
+            self._config.measure_now(self.recording, len(self.recording.jobs) - 1)
         finally:
             state.restore()
             self._guard.clear_gradients()
@@ -501,7 +501,7 @@ class Recorder:
         caching = torch.is_autocast_cache_enabled()
         try:
             # Autocast has cached the fake weights' casts, and would keep the stand-ins' as well.
-            torch.set_autocast_cache_enabled(caching and bool(self._setting.turns))
+            torch.set_autocast_cache_enabled(caching and bool(self._config.turns))
             with self.interceptor.mode:
                 yield
         finally:

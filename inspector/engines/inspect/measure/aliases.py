@@ -18,7 +18,7 @@ def sole_owner(tensor: Tensor) -> Tensor:
 
 
 class AliasWatcher:
-    """Tells when the last twin that it gave out is gone. The memory lasts as long as the loan."""
+    """Tells when the last twin that it gave out is gone. It keeps the memory alive itself."""
 
     def __init__(self, storage: torch.UntypedStorage, on_return: Callable[[], None]) -> None:
         self._storage, self._on_return = storage, on_return

@@ -17,7 +17,7 @@ from inspector.runtime.tensors import storages_of
 from inspector.torch_compat.dispatcher import operator_may_write, watching_kernels
 from inspector.torch_compat.tensors import storage_key
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
 
 def probe_kernels(
@@ -36,7 +36,7 @@ def probe_kernels(
             spoiled.update(_keys(args[:1]))
         name = label(op, args)
         is_attention = name.startswith("_scaled_dot_product")
-        if not (is_attention or name.split()[0] in _PRODUCTS):
+        if not (is_attention or name.split()[0] in _MATMULS):
             return op(*args, **kwargs)
         state = _random_state(meter.device) if is_attention else None
         start = meter.clock()

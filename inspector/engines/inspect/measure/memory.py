@@ -91,7 +91,7 @@ class _Probe:
         self._open = _Interval()
         self._ranks: dict[int, int] = {}  # by sequence number
         self._recomputing: set[GradFn] = set()  # nodes that still need a checkpoint's function
-        self._loans: dict[int, AliasWatcher] | None = None  # by local, while compiled code runs
+        self._watchers: dict[int, AliasWatcher] | None = None  # by local, while compiled code runs
         # Gradients from one graph of a region to another, each with the interval that let go.
         self._passed: dict[int, _Interval | None] = {}
         self._diverted: list[Tensor] = []
@@ -123,7 +123,7 @@ class _Probe:
         self._inventory.close()
         self._recomputing.clear()
         self._diverted.clear()
-        self._loans = None
+        self._watchers = None
 
     def _number_incoming(self, position: int, gradient: Tensor) -> Tensor:
         numbers = self._locals.of(gradient, "incoming", position)
@@ -158,12 +158,12 @@ class _Probe:
         self._settle_passed()
         self._close_interval()
         self._open.rank = self._ranks[sequence_number(node)]
-        self._loans = {} if is_compiled_node(node) else None
+        self._watchers = {} if is_compiled_node(node) else None
 
     def _after_node(self, node: GradFn, leaving: Leaving) -> None:
         gradients = self._describe(leaving)
         self._close_interval()
-        self._loans = None
+        self._watchers = None
         # The engine frees the node's saved tensors first, and passes its gradients on after.
         self._open.gradients = gradients
         saved = self._inventory.saved_by[node]
@@ -192,13 +192,13 @@ class _Probe:
 
     def _lend(self, tensor: Tensor) -> Tensor:
         """A watched twin of a tensor that compiled code may drop while the step shares it."""
-        number = self._locals.find(tensor) if self._loans is not None else None
-        if self._loans is None or number is None or not self._may_be_shared(number):
+        number = self._locals.find(tensor) if self._watchers is not None else None
+        if self._watchers is None or number is None or not self._may_be_shared(number):
             return tensor
-        if number not in self._loans:
+        if number not in self._watchers:
             on_return = functools.partial(self._on_return, number)
-            self._loans[number] = AliasWatcher(tensor.untyped_storage(), on_return)
-        twin = self._loans[number].twin_of(tensor)
+            self._watchers[number] = AliasWatcher(tensor.untyped_storage(), on_return)
+        twin = self._watchers[number].twin_of(tensor)
         weakref.finalize(twin.untyped_storage(), self._locals.add_twin(twin, number))
         return twin
 
@@ -208,7 +208,7 @@ class _Probe:
         return local.role != "internal" and is_last_use and local.nbytes > 0
 
     def _on_return(self, number: int) -> None:
-        if self._loans is not None and number not in self._inventory.still_saved():
+        if self._watchers is not None and number not in self._inventory.still_saved():
             self._open.returned.append(number)
             if number in self._passed:
                 self._passed[number] = self._open

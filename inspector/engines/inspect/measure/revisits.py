@@ -21,13 +21,12 @@ _MAX_ROUNDS = 4
 
 class Revisits:
     def __init__(
-        self, step: Step, setting: CaptureConfig, recording: Recording, scheduler: Scheduler
+        self, step: Step, config: CaptureConfig, recording: Recording, scheduler: Scheduler
     ) -> None:
-        self._step, self._setting = step, setting
+        self._step, self._config = step, config
         self._recording, self._scheduler = recording, scheduler
-        self._tried: dict[
-            tuple[int, BackwardContext], Cost | None
-        ] = {}  # by call; None if it failed
+        # By call and context. None if it failed.
+        self._tried: dict[tuple[int, BackwardContext], Cost | None] = {}
         self._rounds = 0
 
     def improve(self, costs: list[Cost], ledger: Ledger) -> bool:
@@ -77,8 +76,8 @@ class Revisits:
 
         if not wanted:
             return
-        setting = dataclasses.replace(
-            self._setting,
+        config = dataclasses.replace(
+            self._config,
             measure_now=measure_now,
             report=lambda _: None,
             examiner=None,
@@ -86,7 +85,7 @@ class Revisits:
             turns=frozenset(by_turn),
         )
         try:
-            revisit(self._step, setting, self._recording)
+            revisit(self._step, config, self._recording)
         except OutOfRoomError:
             raise
         except InspectorError:  # the model's forward works only once

@@ -56,7 +56,7 @@ def measure_time(
 
 
 def add_time_of_sums(costs: list[Cost], sums: list[tuple[int, Sum]], meter: Meter) -> None:
-    """Adding a node's gradient to an earlier one is part of that node's backward in a step."""
+    """Add to each node's backward the time of summing its gradient with an earlier one."""
     times = {each: _time_sum(each, meter) for each in {each for _, each in sums}}
     for index, each in sums:
         if (own := costs[index].time_bwd_ms) is not None:
