@@ -229,3 +229,6 @@ class RangeAnnotations:
     def find(self, range_name: str) -> Note | None:
         number = range_name.removeprefix(_PREFIX)
         return None if number == range_name else self._notes[int(number, 16)]
+
+    def clear(self) -> None:
+        self._notes.clear()

@@ -16,7 +16,7 @@ from inspector.engines.observe.document import DeviceResult, assemble, ending_of
 from inspector.engines.observe.gap import SystemReading, read_system
 from inspector.engines.observe.names import module_types
 from inspector.engines.observe.observer import Observer
-from inspector.engines.observe.recording import Recording
+from inspector.engines.observe.recording import MemoryRecording
 from inspector.engines.observe.script import causes_of
 from inspector.results import schema
 from inspector.results.errors import InspectorError, describe
@@ -57,7 +57,7 @@ def _tracked(
 ) -> Iterator[Run]:
     homes, optimizers = devices_of(model), _check_optimizers(optimizer)
     _check_meters(homes)
-    run, recording = Run(), Recording(model, homes)
+    run, recording = Run(), MemoryRecording(model, homes)
     owners = recording.owners
     failure: BaseException | None = None
     problems: list[InspectorError] = []
@@ -96,6 +96,7 @@ def _tracked(
         for each in optimizers:  # its step may have run out of memory
             observer.settings.note_optimizer(each)
         run._finished = _document(recording, readings, observer, failure, emulation.notices())
+        recording.clear()
 
     try:
         run._why_empty = "An interrupt or an error came before they were worked out."
@@ -112,7 +113,7 @@ def _tracked(
 
 
 def _document(
-    recording: Recording,
+    recording: MemoryRecording,
     readings: dict[torch.device, SystemReading],
     observer: Observer,
     error: BaseException | None,

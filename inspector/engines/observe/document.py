@@ -9,7 +9,7 @@ import torch
 from inspector.engines.observe.allocations import StepLog
 from inspector.engines.observe.counters import FailedAllocation
 from inspector.engines.observe.gap import SystemReading, gap_between, read_system
-from inspector.engines.observe.recording import Recording
+from inspector.engines.observe.recording import MemoryRecording
 from inspector.engines.observe.script import Terminated, causes_of
 from inspector.engines.observe.tracing import apply_origins, notices_on_origins, observed_trace
 from inspector.results import schema
@@ -55,7 +55,7 @@ class DeviceResult:
 
 
 def assemble(
-    recording: Recording,
+    recording: MemoryRecording,
     results: dict[torch.device, DeviceResult],
     settings: SettingsLog,
     error: BaseException | None,

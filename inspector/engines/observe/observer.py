@@ -29,7 +29,7 @@ from inspector.engines.observe.annotations import (
     Transfer,
 )
 from inspector.engines.observe.hooks import GraphHooks
-from inspector.engines.observe.recording import Recording
+from inspector.engines.observe.recording import MemoryRecording
 from inspector.runtime import interrupts
 from inspector.runtime.compiled.origins import FindOrigin, origins_reported, region_line
 from inspector.runtime.interception import targets
@@ -75,7 +75,7 @@ class Observer:
 
     def __init__(
         self,
-        recording: Recording,
+        recording: MemoryRecording,
         end_piece: Callable[[], None],
         supervisor: Supervisor | None = None,
     ) -> None:

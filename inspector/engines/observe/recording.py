@@ -28,7 +28,7 @@ from inspector.torch_compat.autograd import next_sequence_number
 _CPU = torch.device("cpu")
 
 
-class Recording:
+class MemoryRecording:
     """Runs the profiler, and replays each piece of its trace for each device.
 
     A tracked block has a `model`, and begins with a baseline on that model's `homes`. It is one
@@ -102,6 +102,11 @@ class Recording:
             for device in replay.log.other_devices - self._tracked.keys():
                 self._tracked[device] = self._replay_of(device, Baseline(self._first_node, {}))
                 replays.append(self._tracked[device])
+
+    def clear(self) -> None:
+        """Let go of a block's replays and notes, which would wait for the cycle collector."""
+        self._tracked.clear()
+        self.annotations.clear()
 
     def resume(self, in_detail: bool = True, step: int = 1) -> None:
         if in_detail and self.may_profile:

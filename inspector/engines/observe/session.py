@@ -19,7 +19,7 @@ from inspector.engines.observe.cycles import collections_noted
 from inspector.engines.observe.document import DeviceResult, assemble, ending_of
 from inspector.engines.observe.leaks import LeakFinder, LiveByMaker, unexplained_growth
 from inspector.engines.observe.observer import Observer
-from inspector.engines.observe.recording import Recording
+from inspector.engines.observe.recording import MemoryRecording
 from inspector.engines.observe.script import Stopped, Terminated
 from inspector.engines.observe.steps import Schedule, Steps
 from inspector.results import schema
@@ -60,7 +60,7 @@ class Session:
         self._script, self._total, self._abort = script, total, abort
         self._may_unwind = may_unwind
         self._placement = played
-        self._recording = Recording()
+        self._recording = MemoryRecording()
         self._observer = Observer(self._recording, self._end_piece, self)
         self._steps, self._schedule, self._leaks = Steps(), Schedule(total), LeakFinder()
         self._stack = contextlib.ExitStack()

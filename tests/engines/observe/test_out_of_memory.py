@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.watching import command, watch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("a_gpu_only_if_marked")]
 
 HUGE = 2**46
 on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -9,7 +9,7 @@ import inspector
 from tests.support import script_oracle
 from tests.support.paths import EXAMPLES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("a_gpu_only_if_marked")]
 
 TRAINERS = ["plain_loop", "hf_trainer", "sft_trainer", "lightning_trainer", "accelerate_loop"]
 STEPS = 5

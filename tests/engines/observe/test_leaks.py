@@ -10,7 +10,7 @@ import pytest
 import inspector
 from tests.support.watching import PRELUDE, command, watch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("a_gpu_only_if_marked")]
 
 OUTPUT, BATCH, HIDDEN = (32 * width * 4 for width in (8, 64, 256))
 HELPERS = """

@@ -9,7 +9,7 @@ import inspector
 from tests.support import script_oracle
 from tests.support.watching import watch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("a_gpu_only_if_marked")]
 
 MIB = 2**20
 WEIGHTS = 4 * (65 * 256 + 257 * 8)

@@ -10,7 +10,7 @@ import pytest
 from tests.support import script_oracle
 from tests.support.watching import PRELUDE, command, watch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("a_gpu_only_if_marked")]
 
 LOOP = "for step in range(6):\n    train()\n    print('done', step)\nprint('the end')\n"
 FACTS = """
