@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import errno
 import functools
-import gc
-import io
 import os
 import signal
 import sys
@@ -24,6 +21,7 @@ from inspector.cli.output import Printer, printing
 from inspector.cli.ranks import played_placement, run_to_show, write_run
 from inspector.cli.report import write_page
 from inspector.jobs.job import Job
+from inspector.jobs.process import exit_at_once
 from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.placement import Placement, launched, spans_nodes
 
@@ -103,7 +101,7 @@ def watch(
         def abort(outcome: WatchOutcome) -> NoReturn:
             _show(outcome, printer, out, html, launcher)
             stack.close()
-            _exit_at_once(runs_handlers=may_unwind)
+            exit_at_once(runs_handlers=may_unwind)
 
         outcome = engine.watch(script, total, played, abort, may_unwind)
         _show(outcome, printer, out, html, launcher)
@@ -188,9 +186,9 @@ def _exit_as_the_script(outcome: WatchOutcome, script: str) -> None:
 
     run, error = outcome.run, outcome.error
     if outcome.was_stopped and any(not each.daemon for each in threading.enumerate()[1:]):
-        _exit_at_once()  # they may be waiting for a step that never comes
+        exit_at_once()  # they may be waiting for a step that never comes
     if isinstance(error, KeyboardInterrupt | Terminated):
-        _exit_at_once(signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
+        exit_at_once(signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
     if run and run.out_of_memory:
         raise typer.Exit(1)
     if isinstance(error, SystemExit) and error.code:
@@ -199,22 +197,3 @@ def _exit_as_the_script(outcome: WatchOutcome, script: str) -> None:
         raise typer.Exit(1)
     if run is None:
         raise InspectorError(_NO_TENSOR.format(script=script))
-
-
-def _exit_at_once(by_signal: int | None = None, runs_handlers: bool = True) -> NoReturn:
-    """Exit without waiting for threads, but flush files and end children as Python would."""
-    import multiprocessing
-
-    if runs_handlers:
-        atexit._run_exitfuncs()
-    else:
-        for child in multiprocessing.active_children():
-            child.kill()
-    for item in gc.get_objects():
-        if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError):
-                item.flush()
-    if by_signal:
-        signal.signal(by_signal, signal.SIG_DFL)
-        signal.raise_signal(by_signal)
-    os._exit(0)

@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import psutil
 
+from inspector.jobs.process import exit_at_once
 from inspector.jobs.tasks import Limits, Outcome
 from inspector.results.sizes import format_size
 
@@ -45,7 +46,8 @@ def isolated(
         open(writing, "wb"),
     ):
         process = multiprocessing.get_context("fork").Process(
-            target=_child, args=(function, answer, terminal or [0, writing, writing], caller)
+            target=_child,
+            args=(function, answer, terminal or [0, writing, writing], bool(terminal), caller),
         )
 
         def collect() -> None:
@@ -87,7 +89,11 @@ def end_session(leader: int) -> None:
 
 
 def _child(
-    function: Callable[[], Outcome], answer: IO[bytes], streams: list[int], caller: Connection
+    function: Callable[[], Outcome],
+    answer: IO[bytes],
+    streams: list[int],
+    is_attended: bool,
+    caller: Connection,
 ) -> None:
     caller.close()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -100,7 +106,7 @@ def _child(
         Path("/proc/self/oom_score_adj").write_text("1000")
     pickle.dump(function(), answer)
     answer.flush()
-    os._exit(0)  # without waiting for the model's threads
+    exit_at_once(runs_handlers=is_attended)  # a handler that hangs would go unnoticed otherwise
 
 
 def _past_a_limit(pid: Any, seconds: float, base: int, limits: Limits) -> Outcome | None:

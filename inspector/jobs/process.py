@@ -1,9 +1,16 @@
-"""What a job needs of its process before torch is imported: a GPU to emulate, and a sandbox."""
+"""A job's process: its emulated GPU and its sandbox, which come before torch, and its end."""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
+import gc
+import io
+import os
+import signal
 import sys
+from typing import NoReturn
 
 from inspector import emulation, sandbox
 from inspector.jobs.job import Job
@@ -29,3 +36,22 @@ def share_sandbox(job: Job) -> None:
         emulation.compiled_runtime()
     if job.makes_up_values and "torch" not in sys.modules:
         sandbox.enter(job.writable)
+
+
+def exit_at_once(by_signal: int | None = None, runs_handlers: bool = True) -> NoReturn:
+    """Exit without waiting for threads, but flush files and end children as Python would."""
+    import multiprocessing
+
+    if runs_handlers:
+        atexit._run_exitfuncs()
+    else:
+        for child in multiprocessing.active_children():
+            child.kill()
+    for item in gc.get_objects():
+        if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                item.flush()
+    if by_signal:
+        signal.signal(by_signal, signal.SIG_DFL)
+        signal.raise_signal(by_signal)
+    os._exit(0)

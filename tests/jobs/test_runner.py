@@ -74,6 +74,11 @@ def test_a_slow_import_is_done_once_unless_the_job_has_configured_it():
     assert [was_there(HF_HOME="elsewhere"), was_there(), was_there()] == [False, False, True]
 
 
+def test_what_a_task_leaves_in_a_buffer_or_to_atexit_is_written(tmp_path):
+    run_task(task("keep_a_log", tmp_path / "log", uses_terminal=True)).result()
+    assert (tmp_path / "log").read_text() == "begun and ended"
+
+
 def test_output_is_kept_or_shown_and_an_exit_is_no_result(capfd):
     kept = run_task(task("shout"))
     assert kept.output.startswith(b"to stdout\nto stderr\n") and capfd.readouterr() == ("", "")

@@ -1,5 +1,6 @@
 """Functions for the runner to call in a job's process."""
 
+import atexit
 import os
 import sys
 import time
@@ -49,3 +50,9 @@ def shout(job):
     print("to stdout")
     os.write(2, b"to stderr\n")
     sys.exit(0)
+
+
+def keep_a_log(job, path):
+    calls.append(log := open(path, "w"))  # noqa: SIM115
+    log.write("begun")
+    atexit.register(log.write, " and ended")
