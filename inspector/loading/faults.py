@@ -50,7 +50,7 @@ def _profile_faults(document: schema.ProfileDocument) -> Iterator[str]:
         yield from _step_faults(document, graph)
 
 
-def _matmuls(call: schema.CallRecord) -> list[schema.ProductRecord]:
+def _matmuls(call: schema.CallRecord) -> list[schema.MatmulRecord]:
     return call["kernels"]["products"] if call["kernels"] else []
 
 

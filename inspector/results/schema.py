@@ -134,7 +134,7 @@ class TensorRecord(TypedDict):
     requires_grad: bool
 
 
-class ProductRecord(TypedDict):
+class MatmulRecord(TypedDict):
     """A costly operator inside a call, whose result a selective checkpoint might keep."""
 
     label: str
@@ -146,7 +146,7 @@ class ProductRecord(TypedDict):
 class KernelsRecord(TypedDict):
     count: Count  # of aten operators in forward
     extra_bytes: Size  # by which its peak is higher in a selective checkpoint
-    products: list[ProductRecord]
+    products: list[MatmulRecord]
 
 
 class CallRecord(TypedDict):

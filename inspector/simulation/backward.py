@@ -43,7 +43,7 @@ class Backward:
         self._running = 0
         self.stages: dict[int, list[list[Action]]] = {}  # by node, in the order they run
         self.sums: list[tuple[int, Sum]] = []  # each with the node whose gradient is added
-        self.surroundings: dict[int, BackwardContext] = {}  # of the nodes that a gradient reaches
+        self.contexts: dict[int, BackwardContext] = {}  # of the nodes that a gradient reaches
         self._still_due: collections.Counter[int | None] = collections.Counter()
         self._stored: dict[int, _Tensor] = {}  # `.grad`, by slot
         self._unplayed: dict[int, Callable[[], None]] = {}  # by node
@@ -98,7 +98,7 @@ class Backward:
     ) -> None:
         """Play a node's backward. The actions of a cast inside another node go to that node."""
         heap, node, running = self._heap, self._graph.nodes[index], self._running
-        self.surroundings[index] = self._surroundings(node)
+        self.contexts[index] = self._surroundings(node)
         held = {local: number for local, number in kept.items() if local != UNNAMED}
         tensors = self._take_incoming(node, cost, storages, held)
         # A plain call can be several autograd nodes, which pass gradients to each other.

@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inspector.results.schema import ModuleCallRecord, ProductRecord
+from inspector.results.schema import MatmulRecord, ModuleCallRecord
 from inspector.simulation.step import Change, LiveRange, Simulation, levels_of
 
 _RANDOM_STATE_BYTES = 5056  # of the CPU's generator. A GPU's is on the host too
@@ -125,7 +125,7 @@ class Checkpoint:
         is_plain = call["is_torch_function"] and not call["written"]
         return is_plain and operands.issuperset(self._step.droppable[index])
 
-    def _add_matmul(self, index: int, record: ProductRecord, written: dict[int, int]) -> None:
+    def _add_matmul(self, index: int, record: MatmulRecord, written: dict[int, int]) -> None:
         step, position = self._step, record["output"]
         numbers = () if position is None else step.nodes[index]["outputs"][position][0]
         if len(numbers) != 1 or numbers[0] in written or numbers[0] not in step.born:

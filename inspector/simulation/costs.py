@@ -92,7 +92,7 @@ class Cost:
     kernels: KernelsRecord | None = None
     failure: str | None = None  # why this is an estimate
     # It holds for these. None if forward's autocast cache was in the way of its backward.
-    surroundings: BackwardContext | None = None
+    context: BackwardContext | None = None
     adds_gradients: bool = False  # two gradients meet inside its backward
 
     def holds_for(self, real: BackwardContext) -> bool:
@@ -100,10 +100,10 @@ class Cost:
             return all(real.incoming)
         if not (any(real.incoming) or real.own_casts or self.keeps or self.unnamed):
             return True
-        if self.surroundings is None:
+        if self.context is None:
             return False
-        unused = self.surroundings.exclusive if not self.adds_gradients else real.exclusive
-        return self.surroundings == real._replace(exclusive=unused)
+        unused = self.context.exclusive if not self.adds_gradients else real.exclusive
+        return self.context == real._replace(exclusive=unused)
 
 
 def local_for(storage: int) -> int:

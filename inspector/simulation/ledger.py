@@ -49,7 +49,7 @@ class Ledger:
     kept: list[dict[int, int]] = field(default_factory=list)
     backward: dict[int, list[list[Action]]] = field(default_factory=dict)  # in the order they run
     sums: list[tuple[int, Sum]] = field(default_factory=list)
-    surroundings: dict[int, BackwardContext] = field(default_factory=dict)  # of those same nodes
+    contexts: dict[int, BackwardContext] = field(default_factory=dict)  # of those same nodes
 
 
 def add_up(graph: Graph, costs: list[Cost], device: str, is_noisy: bool) -> Ledger:
@@ -61,7 +61,7 @@ def add_up(graph: Graph, costs: list[Cost], device: str, is_noisy: bool) -> Ledg
     backward = Backward(graph, ledger.heap, device, is_noisy)
     backward.run(costs, ledger.storages, ledger.kept)
     ledger.backward, ledger.sums = backward.stages, backward.sums
-    ledger.surroundings = backward.surroundings
+    ledger.contexts = backward.contexts
     return ledger
 
 
@@ -85,7 +85,7 @@ class _Forward:
             self._allocate_recorded(number, index)
         for change in cost.changes:
             requests.play(change)
-        for position in cost.surroundings.own_casts if cost.surroundings else ():
+        for position in cost.context.own_casts if cost.context else ():
             if cast := heap.alive.get(number := node.operands[position].storages[0]):
                 requests.take_over(number, self._ledger.forward[cast.node][0])
 

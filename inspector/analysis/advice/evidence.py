@@ -75,8 +75,8 @@ class Evidence:
         """`document` is a profile's or a run's."""
         self.document = document
         self.trace, self.graph = trace, CallGraph(trace)
-        self.settings: AdviceFacts = document.get("settings", {})
-        self.codes = {each["code"] for each in document.get("notice_codes", ())}
+        self.settings: AdviceFacts = document["settings"]
+        self.codes = {each["code"] for each in document["notice_codes"]}
         self.is_profile = "nodes" in document
         self.is_cpu = document["environment"].get("device") == "cpu"
         self.failure: Any = self.document.get("out_of_memory")

@@ -185,7 +185,7 @@ class Planner:
                 for option in sorted(requested, key=lambda option: option.calls[0].start)
                 for row in _rows(variant, option, types)
             ],
-            uncached=document.get("settings", {}).get("uncached", []),
+            uncached=document["settings"].get("uncached", []),
             module_types=types,
             weight_shapes={
                 storage["name"]: storage["shape"]

@@ -9,7 +9,7 @@ import torch
 
 from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.measure.trial import Namespace, Trial
-from inspector.results.schema import KernelsRecord, ProductRecord
+from inspector.results.schema import KernelsRecord, MatmulRecord
 from inspector.runtime.interception.arguments import tensors_in
 from inspector.runtime.meters.base import Meter
 from inspector.runtime.recompute import label
@@ -25,7 +25,7 @@ def probe_kernels(
 ) -> KernelsRecord:
     """Record a call's kernels, and its peak under a dispatch mode, where some copy more."""
     count = 0
-    matmuls: list[tuple[ProductRecord, int]] = []  # each with the storage of its first result
+    matmuls: list[tuple[MatmulRecord, int]] = []  # each with the storage of its first result
     spoiled: set[int] = set()
     results = []  # a storage that has gone may have left its key to another
 
@@ -46,7 +46,7 @@ def probe_kernels(
         if state and state != _random_state(meter.device):
             spoiled.update(_keys(first))  # skipping it would shift the draws of later calls
         sizes = [s.nbytes() for t in others if t.device == meter.device for s in storages_of(t)]
-        matmul = ProductRecord(
+        matmul = MatmulRecord(
             label=name, output=None, other_bytes=sum(map(meter.block_size, sizes)), ms=milliseconds
         )
         matmuls.append((matmul, _keys(first)[0]))

@@ -44,13 +44,13 @@ from inspector.torch_compat.tensors import base_of
 _MAX_CHANGES = 4096  # in a stage. More are a long loop's, and would swell the profile
 
 
-def measure_memory(job: NodeJob, surroundings: BackwardContext, meter: Meter) -> Cost:
-    probe = _Probe(job, surroundings, meter)
+def measure_memory(job: NodeJob, context: BackwardContext, meter: Meter) -> Cost:
+    probe = _Probe(job, context, meter)
     with meter.session() as readings, Trial(job, make_operands(job)).opened() as trial:
         probe.observe(trial)
     cost = probe.cost(readings)
-    if surroundings.own_casts:
-        cost.changes = _changes_with_casts(job, cost, surroundings.own_casts, meter)
+    if context.own_casts:
+        cost.changes = _changes_with_casts(job, cost, context.own_casts, meter)
     return cost
 
 
@@ -79,8 +79,8 @@ class _Interval:
 
 
 class _Probe:
-    def __init__(self, job: NodeJob, surroundings: BackwardContext, meter: Meter) -> None:
-        self._job, self._surroundings, self._meter = job, surroundings, meter
+    def __init__(self, job: NodeJob, context: BackwardContext, meter: Meter) -> None:
+        self._job, self._surroundings, self._meter = job, context, meter
         self._inventory = inventory = Inventory(job, meter.device)
         self._locals, self._keeps = inventory.locals, inventory.keeps
         self._savers_left: collections.Counter[int] = collections.Counter()
@@ -289,7 +289,7 @@ class _Probe:
             mem_run=ran.used - start.used,
             mem_fgt=seeded.used - forgot.used,
             overhead_fwd=ran.peak - ran.used,
-            surroundings=None if self._lacked_cache else self._surroundings,
+            context=None if self._lacked_cache else self._surroundings,
             adds_gradients=self._adds_gradients,
         )
         marks = list(itertools.pairwise(readings[4:]))

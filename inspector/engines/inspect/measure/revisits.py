@@ -50,7 +50,7 @@ class Revisits:
         for index, (node, cost) in enumerate(zip(graph.nodes, costs, strict=True)):
             if not self._recording.jobs[node.call].measured:
                 continue
-            real = ledger.surroundings.get(index)
+            real = ledger.contexts.get(index)
             if real is None:  # no gradient reaches it
                 abandoned = graph.abandoned_outputs(node)
                 histories = sum(output.slot is not None for output in node.outputs)

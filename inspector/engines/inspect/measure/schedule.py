@@ -63,13 +63,13 @@ class Scheduler:
         self._live[number] = self.measure_in(BackwardContext(incoming, exclusive), recording, job)
         return self._live[number]
 
-    def measure_in(self, surroundings: BackwardContext, recording: Recording, job: NodeJob) -> Cost:
+    def measure_in(self, context: BackwardContext, recording: Recording, job: NodeJob) -> Cost:
         """Measure a live job in this backward context."""
         with contextlib.ExitStack() as stack:
             if job.live and job.live.has_function and not recording.graph.on_meta:
                 with neutral(job, self._meter.device), caveats.ignored():
-                    stack.enter_context(side_effects_undone(job, surroundings.incoming))
-            return self._measure(recording.graph, job, job.node, surroundings)
+                    stack.enter_context(side_effects_undone(job, context.incoming))
+            return self._measure(recording.graph, job, job.node, context)
 
     def measure_all(self, recording: Recording, report: Callable[[int], None]) -> list[Cost]:
         """A cost for every node. Going backwards tells each node the layout of its gradient."""
@@ -111,10 +111,8 @@ class Scheduler:
         graph.notices.update(dict.fromkeys(caveats.workspace_notices(lines)))
         return costs[::-1]
 
-    def _measure(
-        self, graph: Graph, job: NodeJob, index: int, surroundings: BackwardContext
-    ) -> Cost:
-        meter, incoming = self._meter, surroundings.incoming
+    def _measure(self, graph: Graph, job: NodeJob, index: int, context: BackwardContext) -> Cost:
+        meter, incoming = self._meter, context.incoming
         needed = _least_bytes(job, incoming)
         if needed > _ALWAYS_FITS and needed > (free := available_bytes(meter.device)):
             raise OutOfRoomError(graph.locate(index), needed, meter.device, free)
@@ -122,7 +120,7 @@ class Scheduler:
             with neutral(job, meter.device), caveats.collected() as emulation:
                 for _ in range(max(meter.needs_warm_up, job.live.warm_ups if job.live else 0)):
                     run_once(job, make_operands(job), incoming, meter)
-                cost = measure_memory(job, surroundings, meter)
+                cost = measure_memory(job, context, meter)
                 if self._timing:
                     self._time(job, incoming, cost)
             for name in emulation.unsized:
