@@ -98,7 +98,7 @@ class Backward:
     ) -> None:
         """Play a node's backward. The actions of a cast inside another node go to that node."""
         heap, node, running = self._heap, self._graph.nodes[index], self._running
-        self.contexts[index] = self._surroundings(node)
+        self.contexts[index] = self._context(node)
         held = {local: number for local, number in kept.items() if local != UNNAMED}
         tensors = self._take_incoming(node, cost, storages, held)
         # A plain call can be several autograd nodes, which pass gradients to each other.
@@ -147,7 +147,7 @@ class Backward:
         """Whether it is a saved tensor that only the recording saw."""
         return local < CLOSURE and self._heap.keep_of(index, local)[2]
 
-    def _surroundings(self, node: Node) -> BackwardContext:
+    def _context(self, node: Node) -> BackwardContext:
         tensors = [None if o.slot is None else self._waiting.get(o.slot) for o in node.outputs]
         return BackwardContext(
             tuple([tensor.layout if tensor else None for tensor in tensors]),

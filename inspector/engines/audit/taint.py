@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from inspector.engines.audit.kernels import use_of
-from inspector.runtime.interception.arguments import Args, Function, Kwargs, tensors_in
+from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import CallbackMode
 from inspector.runtime.tensors import is_plain, parts_of
 from inspector.torch_compat.autograd import (
@@ -38,7 +38,13 @@ from inspector.torch_compat.dispatcher import (
     watching_kernels,
 )
 from inspector.torch_compat.source_lines import is_users
-from inspector.torch_compat.tensors import TO_DLPACK, has_storage, overrides_off, storage_key_of
+from inspector.torch_compat.tensors import (
+    TO_DLPACK,
+    has_storage,
+    overrides_off,
+    storage_key_of,
+    tensors_in,
+)
 
 _GIVE_OUT_MEMORY = frozenset(
     "data_ptr const_data_ptr numpy untyped_storage storage __dlpack__".split()

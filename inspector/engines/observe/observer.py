@@ -33,7 +33,7 @@ from inspector.engines.observe.recording import MemoryRecording
 from inspector.runtime import interrupts
 from inspector.runtime.compiled.origins import FindOrigin, origins_reported, region_line
 from inspector.runtime.interception import targets
-from inspector.runtime.interception.arguments import Args, Function, Kwargs, tensors_in
+from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import Interceptor, Region
 from inspector.runtime.settings import SettingsLog
 from inspector.runtime.tensors import find_tensors
@@ -49,7 +49,7 @@ from inspector.torch_compat.calls import (
 )
 from inspector.torch_compat.profiler import RANGE_BEGINS, RANGE_ENDS
 from inspector.torch_compat.source_lines import current_line
-from inspector.torch_compat.tensors import overrides_off, version_of
+from inspector.torch_compat.tensors import overrides_off, tensors_in, version_of
 
 PIECE_CALLS = 25_000  # the profiler keeps about 2 KiB for each until it is stopped
 BLOCK_PIECE_CALLS = 100_000  # more than a step has, as a piece's end closes `record_function`

@@ -11,6 +11,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from inspector.torch_compat.tensors import tensors_in
+
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -99,14 +101,3 @@ def identity(value: Any) -> Any:
     if isinstance(value, enum.Enum | type):
         return value
     return getattr(value, "__code__", None) or type(value)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors among a torch function's arguments or results."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []

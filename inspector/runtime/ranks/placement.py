@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from inspector.results.errors import InspectorError
@@ -38,19 +36,6 @@ class Placement(NamedTuple):
         }
         names = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "none"}
         return {name: str(number) for name, number in numbers.items()} | names
-
-
-@contextlib.contextmanager
-def variables_of(placement: Placement) -> Iterator[None]:
-    variables = placement.variables()
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    try:
-        os.environ.update(variables)
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 def launched() -> Placement | None:

@@ -14,11 +14,12 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from inspector.jobs.job import Job
+from inspector.patching import variables_set
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice
 from inspector.runtime.devices import homes_of, is_sharded
 from inspector.runtime.headroom import is_out_of_memory
-from inspector.runtime.ranks.placement import Placement, launched, variables_of
+from inspector.runtime.ranks.placement import Placement, launched
 from inspector.runtime.ranks.playing import playing
 from inspector.runtime.ranks.sharding import Sharding
 from inspector.runtime.workloads.step import Step
@@ -52,7 +53,7 @@ def step_of(
 
     with contextlib.ExitStack() as stack:
         if played:
-            stack.enter_context(variables_of(played._replace(per_node=1)))
+            stack.enter_context(variables_set(played._replace(per_node=1).variables()))
             stack.enter_context(playing(played))
         elif sharding and torch.cuda.is_available():
             stack.enter_context(torch.cuda.device(int(os.environ.get("LOCAL_RANK", 0))))

@@ -15,7 +15,7 @@ from torch import Tensor
 from inspector.engines.inspect.capture.registry import Registry
 from inspector.results.errors import InspectorError
 from inspector.results.graph import Target
-from inspector.runtime.interception.arguments import Arguments, tensors_in
+from inspector.runtime.interception.arguments import Arguments
 from inspector.runtime.tensors import layout_of
 from inspector.torch_compat.source_lines import current_line
 from inspector.torch_compat.tensors import (
@@ -23,6 +23,7 @@ from inspector.torch_compat.tensors import (
     fake_tensor_maker,
     is_fake,
     is_missing_values_error,
+    tensors_in,
 )
 
 _NEEDS_VALUES = frozenset(

@@ -36,14 +36,7 @@ from inspector.runtime.headroom import (
     refused_bytes,
 )
 from inspector.runtime.interception import targets
-from inspector.runtime.interception.arguments import (
-    Args,
-    Arguments,
-    Function,
-    Kwargs,
-    identity,
-    tensors_in,
-)
+from inspector.runtime.interception.arguments import Args, Arguments, Function, Kwargs, identity
 from inspector.runtime.interception.patches import (
     COLLECTIVE_OPERATORS,
     Interceptor,
@@ -62,6 +55,7 @@ from inspector.torch_compat.tensors import (
     is_pending_lazy,
     outside_transforms,
     overrides_off,
+    tensors_in,
 )
 
 _AUTOGRAD_GRAD = Region("autograd_grad", sealed=True)

@@ -10,12 +10,11 @@ import torch
 from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.measure.trial import Namespace, Trial
 from inspector.results.schema import KernelsRecord, MatmulRecord
-from inspector.runtime.interception.arguments import tensors_in
 from inspector.runtime.meters.base import Meter
 from inspector.runtime.recompute import label
 from inspector.runtime.tensors import storages_of
 from inspector.torch_compat.dispatcher import operator_may_write, watching_kernels
-from inspector.torch_compat.tensors import storage_key
+from inspector.torch_compat.tensors import storage_key, tensors_in
 
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 

@@ -80,7 +80,7 @@ class _Interval:
 
 class _Probe:
     def __init__(self, job: NodeJob, context: BackwardContext, meter: Meter) -> None:
-        self._job, self._surroundings, self._meter = job, context, meter
+        self._job, self._context, self._meter = job, context, meter
         self._inventory = inventory = Inventory(job, meter.device)
         self._locals, self._keeps = inventory.locals, inventory.keeps
         self._savers_left: collections.Counter[int] = collections.Counter()
@@ -106,13 +106,13 @@ class _Probe:
             inventory.run(trial, meter.mark, self._lend)
             numbers = sorted(map(sequence_number, inventory.saved_by), reverse=True)
             self._ranks = {number: rank for rank, number in enumerate(numbers)}
-            trial.seed(self._surroundings.incoming, self._number_incoming)
+            trial.seed(self._context.incoming, self._number_incoming)
             meter.mark()
             trial.forget(empty_data=inventory.hooked and self._job.call.target.form != "object")
             meter.mark()
-            if self._surroundings.abandoned:
+            if self._context.abandoned:
                 alive = list(filter(self._locals.is_alive, self._keeps))
-                inventory.abandon(trial, self._surroundings.abandoned)
+                inventory.abandon(trial, self._context.abandoned)
                 self._abandoned = [n for n in alive if not self._locals.is_alive(n)]
             meter.mark()
             if trial.seeded_roots:
@@ -128,7 +128,7 @@ class _Probe:
     def _number_incoming(self, position: int, gradient: Tensor) -> Tensor:
         numbers = self._locals.of(gradient, "incoming", position)
         self._watched.update(numbers)
-        if position in self._surroundings.exclusive and gradient.numel() and is_plain(gradient):
+        if position in self._context.exclusive and gradient.numel() and is_plain(gradient):
             gradient = sole_owner(gradient)
             self._locals.add_twin(gradient, numbers[0])
         self._tensors[id(gradient)] = (weakref.ref(gradient), position)
@@ -279,7 +279,7 @@ class _Probe:
         if part > self._meter.noise:
             number = len(storages.all)
             storages.all.append(LocalStorage("internal", 0, 0, part))
-            self._keeps[number] = Keep(number, self._surroundings.abandoned, checkpointable=False)
+            self._keeps[number] = Keep(number, self._context.abandoned, checkpointable=False)
             internal, unnamed = [*internal, number], unnamed - part
         cost = Cost(
             storages.all,
@@ -289,7 +289,7 @@ class _Probe:
             mem_run=ran.used - start.used,
             mem_fgt=seeded.used - forgot.used,
             overhead_fwd=ran.peak - ran.used,
-            context=None if self._lacked_cache else self._surroundings,
+            context=None if self._lacked_cache else self._context,
             adds_gradients=self._adds_gradients,
         )
         marks = list(itertools.pairwise(readings[4:]))

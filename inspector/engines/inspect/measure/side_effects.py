@@ -18,10 +18,15 @@ from inspector.engines.inspect.capture.recording import NodeJob
 from inspector.engines.inspect.capture.snippet import flat_view
 from inspector.engines.inspect.measure.trial import Trial, make_operands
 from inspector.runtime.interception import targets
-from inspector.runtime.interception.arguments import tensors_in
 from inspector.runtime.tensors import is_plain
 from inspector.simulation.costs import Incoming
-from inspector.torch_compat.tensors import overrides_off, set_version, storage_key, version_of
+from inspector.torch_compat.tensors import (
+    overrides_off,
+    set_version,
+    storage_key,
+    tensors_in,
+    version_of,
+)
 
 
 class _Writes(TorchFunctionMode):
