@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from inspector.results.rank_tables import total_bytes
 from inspector.results.run import Run
 from inspector.runtime import interrupts
 from inspector.runtime.devices import homes_of, is_offloaded, is_on_meta
+from inspector.runtime.headroom import is_out_of_memory
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.meters.cuda import CudaAllocatorMeter
 from inspector.runtime.workloads.step import make_step
@@ -60,6 +62,7 @@ def _tracked(
     run, recording = Run(), MemoryRecording(model, homes)
     owners = recording.owners
     failure: BaseException | None = None
+    handled = causes_of(sys.exception())
     problems: list[InspectorError] = []
 
     def end_piece() -> None:
@@ -95,7 +98,8 @@ def _tracked(
         owners.module_types = module_types(model, owners.is_plain)
         for each in optimizers:  # its step may have run out of memory
             observer.settings.note_optimizer(each)
-        run._finished = _document(recording, readings, observer, failure, emulation.notices())
+        notices = emulation.notices()
+        run._finished = _document(recording, readings, observer, failure, handled, notices)
         recording.clear()
 
     try:
@@ -105,6 +109,8 @@ def _tracked(
     except InspectorError:
         if failure is None:
             raise
+    finally:
+        handled.clear()  # their tracebacks hold tensors
     if failure:
         try:
             raise failure
@@ -117,20 +123,25 @@ def _document(
     readings: dict[torch.device, SystemReading],
     observer: Observer,
     error: BaseException | None,
+    handled: list[BaseException],
     caveats: list[Notice],
 ) -> schema.RunDocument:
     """The run is about the GPU that ran out of memory, or else the fullest of the model's homes."""
     replays = recording.replays().items()
     results = {d: DeviceResult(each.finish(), d, readings.get(d)) for d, each in replays}
     homes = [device for device in readings if device.type == recording.device.type]
-    if not any(isinstance(each, torch.OutOfMemoryError) for each in causes_of(error)):
+    # The block may run in the handler of an earlier failure, which Python then chains to its own.
+    causes = [each for each in causes_of(error) if each not in handled]
+    ran_out = ending_of(error) == "out_of_memory" and any(map(is_out_of_memory, causes))
+    if not any(isinstance(each, torch.OutOfMemoryError) for each in causes):
         recording.gpu_failures.clear()  # the block has caught them
     failed = [device for device in recording.gpu_failures if device in results]
     recording.device = max(failed[-1:] or homes, key=lambda d: total_bytes(results[d].figures))
     notices = [notice("block_raised", error=describe(error))] if error else []
-    if ending_of(error) == "out_of_memory":
+    if ran_out:
         notices.append(notice("out_of_memory"))
-    document = assemble(recording, results, observer.settings, error, notices, caveats)
+    shortage = error if ran_out else None
+    document = assemble(recording, results, observer.settings, shortage, notices, caveats)
     log, trace = results[recording.device].log, results[recording.device].trace
     # Phases tell a block's steps, and a thinned trace has lost some.
     if log.thinned_from is not None:

@@ -144,6 +144,16 @@ def test_a_failure_in_the_update_belongs_to_its_step():
 
 
 @on_both
+def test_a_failure_before_the_block_is_not_the_runs(device):
+    try:
+        fail(device)
+    except RuntimeError:
+        with pytest.raises(KeyError), inspector.track(nn.Linear(4, 4, device=device)) as run:
+            {}.popitem()
+    assert run.out_of_memory is None
+
+
+@on_both
 def test_a_failure_that_the_block_catches_is_not_the_runs(device):
     with pytest.raises(KeyError), inspector.track(nn.Linear(4, 4, device=device)) as run:
         with pytest.raises(RuntimeError):
