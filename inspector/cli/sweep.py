@@ -87,7 +87,8 @@ def sweep(
             if emulated:  # by name, because a Dask worker does not inherit it
                 job = job.changed(gpu=emulated.name, gpu_memory=emulated.memory_bytes)
             options = PointOptions(job, meter, timing, Limits(timeout, limit))
-            asked = Sweep(file, out, options, jobs, dask, nodes, retry)
+            # A point's time would include its wait for the others' factories.
+            asked = Sweep(file, out, options, jobs or (1 if timeout else None), dask, nodes, retry)
             with progress("Checking the targets") as report:
                 statuses, earlier = run_sweep(asked, report, say_above_bar)
         except KeyboardInterrupt:

@@ -19,6 +19,8 @@ from inspector.results.errors import InspectorError, describe, listed, suggestio
 _PARSERS = ("argparse", "optparse")
 _PASS_CALLS_ALONG = ("torch", "inspector", "importlib", "_sitebuiltins", *_PARSERS)
 
+turn_file: str | None = None  # of the task that this process does
+
 
 def load_function(target: str, purpose: str, libraries: Collection[str] = ()) -> Callable[..., Any]:
     """Import the function that `target` names.
@@ -29,7 +31,7 @@ def load_function(target: str, purpose: str, libraries: Collection[str] = ()) ->
     place, _, name = target.rpartition(":")  # a Windows path has a colon of its own
     if not place or not name.isidentifier():
         raise InspectorError(f"Cannot tell what the target {target!r} names. {_forms(libraries)}")
-    with no_arguments(place):
+    with _alone(), no_arguments(place):
         module = _import(place, libraries)
     function = getattr(module, name, None)
     if not callable(function):
@@ -42,10 +44,19 @@ def load_function(target: str, purpose: str, libraries: Collection[str] = ()) ->
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         os.chdir(directory)  # each call starts where the import ended, as a script's first would
-        with no_arguments(place):
+        with _alone(), no_arguments(place):
             return function(*args, **kwargs)
 
     return call
+
+
+def _alone() -> contextlib.AbstractContextManager[Any]:
+    """Keep other tasks out of the user's code, where one could read a file that another writes."""
+    if turn_file is None:
+        return contextlib.nullcontext()
+    import filelock
+
+    return filelock.FileLock(turn_file)
 
 
 @contextlib.contextmanager

@@ -104,9 +104,18 @@ def _child(
     faulthandler.enable()
     with contextlib.suppress(OSError):  # when memory runs out, Linux should kill this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
+    ours = set(sys.modules)
     pickle.dump(function(), answer)
     answer.flush()
-    exit_at_once(runs_handlers=is_attended)  # a handler that hangs would go unnoticed otherwise
+    users = [m for name, m in list(sys.modules.items()) if name not in ours and _is_users(name, m)]
+    # A handler that hangs would go unnoticed, unless the user is watching.
+    exit_at_once(runs_handlers=is_attended, modules=users)
+
+
+def _is_users(name: str, module: Any) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    is_other = name.partition(".")[0] in (*sys.stdlib_module_names, "inspector")
+    return isinstance(file, str) and "-packages" not in file and not is_other
 
 
 def _past_a_limit(pid: Any, seconds: float, base: int, limits: Limits) -> Outcome | None:

@@ -10,6 +10,8 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Iterable
+from types import ModuleType
 from typing import NoReturn
 
 from inspector import emulation, sandbox
@@ -38,8 +40,13 @@ def share_sandbox(job: Job) -> None:
         sandbox.enter(job.writable)
 
 
-def exit_at_once(by_signal: int | None = None, runs_handlers: bool = True) -> NoReturn:
-    """Exit without waiting for threads, but flush files and end children as Python would."""
+def exit_at_once(
+    by_signal: int | None = None, runs_handlers: bool = True, modules: Iterable[ModuleType] = ()
+) -> NoReturn:
+    """Exit without waiting for threads, but flush files and end children as Python would.
+
+    The globals of `modules` are dropped, which closes what they hold, such as a gzip file.
+    """
     import multiprocessing
 
     if runs_handlers:
@@ -47,6 +54,8 @@ def exit_at_once(by_signal: int | None = None, runs_handlers: bool = True) -> No
     else:
         for child in multiprocessing.active_children():
             child.kill()
+    for module in modules:
+        vars(module).clear()
     for item in gc.get_objects():
         if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):

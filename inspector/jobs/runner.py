@@ -12,17 +12,21 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 from inspector.emulation import emulated_gpu
 from inspector.jobs.host import cores, free_host_bytes
 from inspector.jobs.isolation import end_session
 from inspector.jobs.job import Job
+from inspector.jobs.preloading import LIBRARIES
 from inspector.jobs.server import CANNOT_FORK
 from inspector.jobs.tasks import Outcome, Task, perform
+from inspector.sandbox import cache_folder
 
 CAN_FORK = hasattr(os, "fork")
 LOOK_SECONDS = 0.1
@@ -46,7 +50,8 @@ class Runner:
     """Runs one command's tasks, so many at a time. Leaving its block ends those that remain.
 
     By default, jobs on an emulated GPU use all cores, as far as the host's memory allows. Others
-    take turns, because they share a GPU or their times are real.
+    take turns, because they share a GPU or their times are real. A user's factory was written to
+    run alone, so those take turns too, unless the user has chosen the `workers`.
     """
 
     def __init__(self, job: Job, workers: int | None = None) -> None:
@@ -55,6 +60,9 @@ class Runner:
         self._room = None if workers else free_host_bytes()
         self._task_bytes, self._running = _MIN_TASK_BYTES, 0
         self._turns, self._stop = threading.Condition(), threading.Event()
+        self._turn_file = None
+        if self.workers > 1 and not workers:
+            self._turn_file = str(cache_folder() / f"turn-{uuid.uuid4().hex}.lock")
         self._pools: list[ThreadPoolExecutor] = []
 
     def __enter__(self) -> Runner:
@@ -64,6 +72,8 @@ class Runner:
         self._stop.set()
         for pool in self._pools:
             pool.shutdown(cancel_futures=True)
+        if self._turn_file:
+            Path(self._turn_file).unlink(missing_ok=True)
 
     def threads(self, count: int) -> ThreadPoolExecutor:
         """Threads for functions that call `run` side by side. They end with the runner."""
@@ -75,8 +85,9 @@ class Runner:
 
     def run(self, task: Task) -> Outcome:
         """Wait for a turn, and then for the outcome. Any thread may call this."""
+        task = dataclasses.replace(task, neighbours=self.workers, turn_file=self._turn_file)
         with self._turn():
-            outcome = run_task(dataclasses.replace(task, neighbours=self.workers), self.is_stopped)
+            outcome = run_task(task, self.is_stopped)
             self._task_bytes = max(self._task_bytes, outcome.host_bytes)
         return outcome
 
@@ -103,10 +114,19 @@ def run_task(task: Task, unwanted: Unwanted = lambda: False) -> Outcome:
         raise UnwantedError
     if not CAN_FORK:
         return _spawned(task)
-    job = task.job
-    # A process can change neither its GPU nor its sandbox.
+    job, source = task.job, task.job.target.partition(":")[0]
+    learned = _IMPORTED.setdefault((job.target, task.directory), {})
+    modules = [*_IMPORTS_OF.get(source, ()), *learned.copy()]
+    if task.uses_terminal and source not in _IMPORTS_OF:
+        # A verdict takes no chance on what the user's code does before it imports a library.
+        modules = [name for name in modules if name.partition(".")[0] not in LIBRARIES]
+    libraries = frozenset(name.partition(".")[0] for name in modules).intersection(LIBRARIES)
+    # A process can change neither its GPU nor its sandbox, and cannot take an import back.
     kind = job.gpu, job.gpu_memory, job.makes_up_values, job.writable
-    return _SERVERS.setdefault(kind, _Server()).run(task, unwanted)
+    server = _SERVERS.setdefault((*kind, source in _IMPORTS_OF or libraries), _Server())
+    outcome = server.run(task, modules, unwanted)
+    learned.update(dict.fromkeys(outcome.imported))
+    return outcome
 
 
 def _spawned(task: Task) -> Outcome:
@@ -122,48 +142,35 @@ class _Server:
     """The caller's side of a `server`, which starts with the first task and lasts as long as we do.
 
     It is started with `subprocess`, which works in a daemonic Dask worker where `multiprocessing`
-    does not. It imports whatever earlier tasks had to, so that later ones need not.
+    does not.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._imported: dict[str, None] | None = {}  # None once one of them has started CUDA
+        self._preloads = True  # until an import starts CUDA
 
-    def run(self, task: Task, unwanted: Unwanted) -> Outcome:
+    def run(self, task: Task, modules: list[str], unwanted: Unwanted) -> Outcome:
         for _ in range(_TRIES):
-            with contextlib.suppress(EOFError, ConnectionError), self._send(task) as connection:
+            with contextlib.suppress(EOFError, ConnectionError), self._connect(task) as connection:
+                connection.send((task, modules if self._preloads else []))
                 answer = _receive(connection, unwanted)
                 if isinstance(answer, int):
-                    return self._outcome(connection, answer, unwanted)
+                    return _outcome(connection, answer, unwanted)
                 if answer != CANNOT_FORK:
                     return answer
-                self._imported = None
+                self._preloads = False
             time.sleep(LOOK_SECONDS)  # for a server that is ending, so that it is started anew
         return Outcome("error", "The process that imports torch for it keeps dying.")
 
-    def _send(self, task: Task) -> Connection:
+    def _connect(self, task: Task) -> Connection:
         ours, theirs = Pipe()
         with self._lock, theirs:
             if self._process is None or self._process.poll() is not None:
                 self._start()
-            known = _IMPORTS_OF.get(task.job.target.partition(":")[0], [])
-            modules = [] if self._imported is None else [*known, *self._imported]
             terminal = [0, 1, 2] if task.uses_terminal else []
             socket.send_fds(self._requests, [b"."], [theirs.fileno(), *terminal])
-        ours.send((task, modules))
         return ours
-
-    def _outcome(self, connection: Connection, supervisor: int, unwanted: Unwanted) -> Outcome:
-        try:
-            outcome = _receive(connection, unwanted)
-        except BaseException:
-            end_session(supervisor)
-            raise
-        with self._lock:
-            if self._imported is not None:
-                self._imported.update(dict.fromkeys(outcome.imported))
-        return outcome
 
     def _start(self) -> None:
         settings = os.environ | {
@@ -188,6 +195,14 @@ class _Server:
             self._process.wait()
 
 
+def _outcome(connection: Connection, supervisor: int, unwanted: Unwanted) -> Outcome:
+    try:
+        return _receive(connection, unwanted)
+    except BaseException:
+        end_session(supervisor)
+        raise
+
+
 def _receive(connection: Connection, unwanted: Unwanted) -> Any:
     while not connection.poll(LOOK_SECONDS):
         if unwanted():
@@ -196,6 +211,7 @@ def _receive(connection: Connection, unwanted: Unwanted) -> Any:
 
 
 _SERVERS: dict[tuple[Any, ...], _Server] = {}
+_IMPORTED: dict[tuple[str, str | None], dict[str, None]] = {}  # by target and working folder
 
 
 @atexit.register

@@ -11,14 +11,10 @@ import traceback
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from inspector.jobs.importing import exit_error
+from inspector.jobs import importing
 from inspector.jobs.job import Job
+from inspector.jobs.preloading import ImportLog
 from inspector.results.errors import InspectorError, describe
-
-# Packages that are slow to import and safe to fork. bitsandbytes is not: importing it starts CUDA.
-_TORCH = ("inspector", "torch", "triton", "sympy", "numpy")
-_LIBRARIES = ("transformers", "timm", "torchvision", "diffusers", "peft")
-_READ_ON_IMPORT = ("TORCH", "TRITON_", "HF_", "TRANSFORMERS_", "TIMM_", "USE_")
 
 
 class Limits(NamedTuple):
@@ -38,6 +34,7 @@ class Task:
     limits: Limits = dataclasses.field(default_factory=Limits)
     uses_terminal: bool = False  # the caller's stdin, stdout and stderr. Else its output is kept
     neighbours: int = 1  # how many tasks share the machine's threads
+    turn_file: str | None = None  # a lock that they hold in turn, while a user's factory runs
 
 
 @dataclasses.dataclass
@@ -63,9 +60,10 @@ class RanOutError(InspectorError):
 
 def perform(task: Task, scratch: str) -> Outcome:
     """Do the task in this process, which is its own. Whatever it raises is in the outcome."""
-    modules, settings = set(sys.modules), _import_settings()
+    os.environ.update(task.variables)
+    sys.meta_path.insert(0, imports := ImportLog())
+    importing.turn_file = task.turn_file
     try:
-        os.environ.update(task.variables)
         os.chdir(task.directory or scratch)
         del sys.argv[1:]  # a user's code that parses the command line must not find ours
         function = pkgutil.resolve_name(task.function)
@@ -75,20 +73,8 @@ def perform(task: Task, scratch: str) -> Outcome:
         if not (task.uses_terminal and isinstance(error, InspectorError | SystemExit)):
             traceback.print_exc()
         outcome = Outcome("oom" if isinstance(error, RanOutError) else "error", _cause(error))
-    # If the user's code has configured a library, it must be the one to import it.
-    if _import_settings() == settings:
-        packages = _TORCH if "bitsandbytes" in sys.modules else _TORCH + _LIBRARIES
-        new = (name for name in list(sys.modules) if name not in modules)
-        outcome.imported = tuple(name for name in new if name.partition(".")[0] in packages)
+    outcome.imported = imports.preloadable()
     return outcome
-
-
-def _import_settings() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(_READ_ON_IMPORT) and not name.endswith("_DIR")  # torch sets its caches
-    }
 
 
 def _seed_and_share_threads(neighbours: int) -> None:
@@ -102,5 +88,5 @@ def _seed_and_share_threads(neighbours: int) -> None:
 
 def _cause(error: BaseException) -> str:
     if isinstance(error, SystemExit):
-        return str(exit_error("Your code", error))
+        return str(importing.exit_error("Your code", error))
     return str(error) if isinstance(error, InspectorError) else f"The job raised {describe(error)}."

@@ -1,5 +1,6 @@
 """The runner: clean processes, turns, sandboxes, and leaving nothing behind."""
 
+import gzip
 import os
 import signal
 import sys
@@ -67,16 +68,62 @@ def test_a_task_whose_server_and_supervisor_are_killed_runs_again(tmp_path):
         assert stalled_pids(note) != [first] and is_gone(first)
 
 
-def test_a_slow_import_is_done_once_unless_the_job_has_configured_it():
-    def was_there(**variables):
-        return run_task(task("import_module", "sympy.crypto", variables)).result()
-
-    assert [was_there(HF_HOME="elsewhere"), was_there(), was_there()] == [False, False, True]
+def target(folder, code):
+    (folder / "theirs.py").write_text(code)
+    return Job(f"{folder}/theirs.py:build")
 
 
-def test_what_a_task_leaves_in_a_buffer_or_to_atexit_is_written(tmp_path):
-    run_task(task("keep_a_log", tmp_path / "log", uses_terminal=True)).result()
+@pytest.mark.slow
+def test_a_library_is_imported_ahead_only_if_that_gives_the_same_one(tmp_path):
+    def answers(name, first_lines):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        code = "was_there = 'timm' in sys.modules\nimport timm\n"
+        code += "def build(): return was_there, getattr(timm, 'is_patched', False)"
+        job = target(folder, f"import os, sys\n{first_lines}\n{code}")
+        return [run_task(task("call_target", job=job)).result() for _ in range(2)]
+
+    assert answers("plain", "") == [(False, False), (True, False)]
+    assert answers("configured", "os.environ['ANY_CACHE'] = 'mine'") == [(False, False)] * 2
+    (tmp_path / "timm.py").write_text("is_patched = True")
+    assert answers("patched", f"sys.path.insert(0, {str(tmp_path)!r})") == [(False, True)] * 2
+
+
+CACHING = """
+import os, time
+def build(path):
+    if not os.path.exists(path):
+        with open(path, "w") as file:
+            time.sleep(0.5)
+            file.write("tokens")
+    return open(path).read()
+"""
+
+
+def test_a_factory_never_reads_what_another_is_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "cores", lambda: 3)
+    tasks = [task("call_target", tmp_path / "cache", job=target(tmp_path, CACHING))] * 3
+    with Runner(EMULATED) as runner:
+        assert [each.result() for each in runner.threads(3).map(runner.run, tasks)] == [
+            "tokens"
+        ] * 3
+
+
+LOGGING = """
+import atexit, gzip
+def build(folder):
+    global packed
+    log, packed = open(folder / "log", "w"), gzip.open(folder / "log.gz", "wt")
+    log.write("begun")
+    packed.write("packed")
+    atexit.register(log.write, " and ended")
+"""
+
+
+def test_what_a_factory_leaves_open_or_to_atexit_is_written(tmp_path):
+    job = target(tmp_path, LOGGING)
+    run_task(task("call_target", tmp_path, job=job, uses_terminal=True)).result()
     assert (tmp_path / "log").read_text() == "begun and ended"
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"packed"
 
 
 def test_output_is_kept_or_shown_and_an_exit_is_no_result(capfd):

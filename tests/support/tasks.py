@@ -1,10 +1,11 @@
 """Functions for the runner to call in a job's process."""
 
-import atexit
 import os
 import sys
 import time
 from pathlib import Path
+
+from inspector.jobs.importing import load_function
 
 calls = []
 
@@ -31,14 +32,6 @@ def stall(job, note):
     time.sleep(600)
 
 
-def import_module(job, name, variables):
-    """Whether it was imported already."""
-    was_there = name in sys.modules
-    os.environ.update(variables)
-    __import__(name)
-    return was_there
-
-
 def write_and_name_gpu(job, path):
     import torch
 
@@ -52,7 +45,5 @@ def shout(job):
     sys.exit(0)
 
 
-def keep_a_log(job, path):
-    calls.append(log := open(path, "w"))  # noqa: SIM115
-    log.write("begun")
-    atexit.register(log.write, " and ended")
+def call_target(job, *arguments):
+    return load_function(job.target, "")(*arguments)

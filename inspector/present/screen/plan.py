@@ -42,7 +42,7 @@ def plan_parts(document: PlanDocument) -> text.Parts:
             ("on the host", format_size(document["host_bytes"]), "pinned, for what is offloaded")
         )
     if coverage.total:
-        meaning = "with weights and inputs, against the budget"
+        meaning = "with all that is resident, against the budget"
         rows.insert(1, (Figure.PEAK, format_size(document["needed_bytes"]), meaning))
     if on_cuda := "peak_in_blocks_bytes" in document:
         meaning = "with an allowance for unsplit ones" + (

@@ -25,8 +25,8 @@ def scaling_parts(scaling: Scaling) -> Parts:
         "\n".join([*scaling._formulas(), peak]),
         " ".join([origin_text([sample.environment]), *texts(kernels)]),
         f"Fitted to {len(law.fitted)} of the points with {measured}. {check} Larger sizes are "
-        "taken to use the same code path and kernels. Weights, inputs and the optimizer are "
-        "not in these figures.",
+        "taken to use the same code path and kernels. peak_bytes is the rise: weights, inputs "
+        "and the optimizer are not in these figures.",
         "\n".join(f"Note: {each}" for each in scaling.notices),
     ]
 
