@@ -39,9 +39,9 @@ def parse_size(text: str, takes_percent: bool = False) -> int:
     digits, prefix, binary = match.groups()
     number = Decimal(digits.replace(",", ""))
     if not prefix and 0 < number < _MIN_COMPUTED_BYTES and ("." in digits or number % 1):
-        raise InspectorError(
-            f"The size {text!r} lacks its unit. Write a size such as {digits}GiB{or_percent}."
-        )
+        share = f" or {(100 * number).normalize():f}%" if takes_percent and number <= 1 else ""
+        doubt = "could be a share or a percentage, or lack its unit" if share else "lacks its unit"
+        raise InspectorError(f"The size {text!r} {doubt}. Did you mean {digits}GiB{share}?")
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     if (nbytes := int(number * (1024 if binary else 1000) ** power)) >= 2**63:
         raise InspectorError(f"The size {text!r} is more than any machine has. Check its unit.")

@@ -46,11 +46,11 @@ def test_a_size(size, nbytes):
 @pytest.mark.parametrize(
     ("budget", "message"),
     [
-        ("0.5", "lacks its unit. Write a size such as 0.5GiB, or a percentage"),
-        (0.5, "such as 0.5GiB"),
-        (1.0, "such as 1.0GiB"),
-        ("5e-1", "lacks its unit"),
-        ("7.5", "such as 7.5GiB"),
+        ("0.5", r"Did you mean 0.5GiB or 50%\?"),
+        (0.5, r"Did you mean 0.5GiB or 50%\?"),
+        (1.0, r"Did you mean 1.0GiB or 100%\?"),
+        ("5e-1", "or 50%"),
+        ("7.5", r"lacks its unit. Did you mean 7.5GiB\?"),
         ("1,024MiB", "with a point for decimals"),
         ("24iB", "Cannot read"),
         ("1e99", "more than any machine has"),

@@ -46,7 +46,7 @@ def steps_of(contents: Contents) -> list[StepRow]:
 
 def lines_of(contents: Contents) -> dict[str, str]:
     documents = reversed(contents.documents)
-    return {key: line for each in documents for key, line in each["lines"].items()}
+    return {key: line for each in documents for key, line in each.get("lines", {}).items()}
 
 
 def chart_data(contents: Contents) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -119,8 +118,11 @@ def _unrepeatable(step: Step, blocks: list[str], forward: Callable[[], Any]) -> 
             block = step.model.get_submodule(path)
             if getattr(block.forward, "__func__", None) is nn.Module.forward:
                 obstacles[path] = "has no forward"
-            observed = functools.partial(observe, path, block.forward)
-            stack.enter_context(mock.patch.object(block, "forward", observed))
+            if "forward" in vars(block):
+                stack.callback(setattr, block, "forward", block.forward)
+            else:
+                stack.callback(delattr, block, "forward")
+            block.forward = functools.partial(observe, path, block.forward)
         judge = Repeatability(step.model)
         judge.note_inputs((step.args, step.kwargs))
         forward()
