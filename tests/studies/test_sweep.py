@@ -219,17 +219,21 @@ def test_the_optimizer_and_the_ranks_are_axes(sweep):
         "    return torch.nn.Tanh(), torch.ones(len(keywords), requires_grad=True)\n"
     )
     grid = "optimizer = ['sgd', 'sgd-momentum']\nranks = [2, 4]\nshard = 'fsdp'"
-    arguments = write_sweep(["wide.py:build", "wide.py:own"], grid)
+    arguments = write_sweep(["wide.py:build"], grid)
     assert "Leave --nodes out" in sweep(*arguments, "--nodes", "nodes.csv", status=1)
-    assert "8 ok" in sweep(*arguments)
+    assert "4 ok" in sweep(*arguments)
     weight, inputs = 256 * 256 * 4, 256 * 4
-    tracked, own = rows_of()[:4], rows_of()[4:]
-    assert [(row["resident_bytes"], row["held_bytes"]) for row in tracked] == [
+    assert [(row["resident_bytes"], row["held_bytes"]) for row in rows_of()] == [
         (str(copies * weight // ranks + inputs), "") for copies in (1, 2) for ranks in (2, 4)
     ]
-    assert {row["resident_bytes"] for row in own} == {str(3 * 4)}  # **keywords got all three
     step = inspector.load(read_results("out.csv")[3].profile)
     assert step.at_peak["optimizer_state"] == weight // 4
+
+    # Keys that one target takes are that target's own, and the others run without them.
+    write_sweep(["wide.py:build", "wide.py:own"], grid)
+    assert "5 ok" in sweep(*arguments, "--out", "own.csv")
+    sizes = [int(row["resident_bytes"]) for row in rows_of("own.csv")]
+    assert sizes == [weight + inputs, *[3 * 4] * 4]
 
 
 def test_points_are_seeded_and_a_broken_target_gives_rows(sweep):

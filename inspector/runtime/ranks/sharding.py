@@ -14,10 +14,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import Module
 
 from inspector.emulation import emulated_at
-from inspector.results.errors import InspectorError, describe, listed, suggestion
+from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import Notice
 from inspector.runtime.devices import is_sharded
 from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.ranks.placement import check_sharding
 from inspector.runtime.ranks.tensor_parallel import split_layers
 from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import fill_randomly, parse_dtype
@@ -26,11 +27,6 @@ from inspector.torch_compat.compiler import compile_in_place
 from inspector.torch_compat.tensors import convert_module
 
 # By kind, the keywords of --shard-set.
-_OPTIONS = {
-    "ddp": ("bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
-    "fsdp": ("offload", "param_dtype", "reduce_dtype", "replicas", "reshard_after_forward"),
-    "tp": (),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +36,7 @@ class Sharding:
     compiles: bool = False
 
     def __post_init__(self) -> None:
-        if self.kind not in _OPTIONS:
-            raise InspectorError(
-                f"Unknown --shard {self.kind!r}.{suggestion(self.kind, _OPTIONS)} Use "
-                f"{listed(_OPTIONS, 'or')}. For any other way, use `inspector watch` on a script."
-            )
-        known = _OPTIONS[self.kind]
-        if unknown := [name for name in self.options if name not in known]:
-            remedy = f"Use {listed(known, 'or')}." if known else "Leave it out."
-            raise InspectorError(f"--shard {self.kind} takes no --shard-set {unknown[0]}. {remedy}")
+        check_sharding(self.kind, self.options)
 
     def apply(self, step: Step, device: torch.device) -> tuple[Step, list[Notice]]:
         """Wrap the model. Weights on 'meta' get memory once split, so only a share has to fit."""

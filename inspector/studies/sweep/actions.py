@@ -72,11 +72,11 @@ def _measure(job: Job, point: PointTask, folder: str) -> PointMeasurement:
         torch.ones(2**16).exp()  # the threads' stacks are not the point's
         limit_growth(options.limits.host_bytes)
     # The point's process sees one GPU only.
-    job = job.changed(ranks=None, device=job.device and job.device.partition(":")[0])
+    job = job.changed(device=job.device and job.device.partition(":")[0])
     factory = load_factory(job.target)
     job, adjust = job_of_point(job, factory, point.values)
     document: Mapping[str, Any]
-    if point.is_tracked:
+    if point.training:
         with step_of(job, factory, adjust=adjust) as (step, notices):
             run, failure = track_training(job, step, notices)
         if failure or run is None:

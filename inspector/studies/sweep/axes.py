@@ -10,40 +10,25 @@ import torch
 
 from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError, describe
-from inspector.results.optimizers import find_optimizer
-from inspector.runtime.ranks.placement import MAX_RANKS
-from inspector.runtime.ranks.sharding import Sharding
 from inspector.runtime.workloads import zoo
-from inspector.runtime.workloads.workload import (
-    load_factory,
-    parse_autocast,
-    parse_dtype,
-)
+from inspector.runtime.workloads.workload import load_factory, parse_autocast, parse_dtype
 from inspector.studies.sweep.tasks import KeyCheck
 
 _ATTENTION, _CHECKPOINTING = "attn_implementation", "gradient_checkpointing"
 _SHORT = {"attention": _ATTENTION, "checkpointing": _CHECKPOINTING}
 _CONVERSIONS = ("dtype", "autocast")
 _OURS = (*_CONVERSIONS, _ATTENTION, _CHECKPOINTING)
-# With one of these, a point is a whole training step, which is tracked.
-_TRAINING = ("optimizer", "ranks", "shard")
 
 
 def check_keys(target: str, axes: Mapping[str, list[Any]]) -> KeyCheck:
     source, _, name = target.partition(":")
     named, takes_any = _parameters(load_factory(target))
-    own = [*named, *(_TRAINING if takes_any else ())]
     if source in zoo.SOURCES:
-        others = {
-            key: values[0]
-            for key, values in axes.items()
-            if _long(key, ()) not in (*_OURS, *_TRAINING)
-        }
+        others = {key: values[0] for key, values in axes.items() if _long(key, ()) not in _OURS}
         ours = _OURS if source == "hf" else _CONVERSIONS
         known = [*zoo.option_names(source, name, others), *ours]
     else:
         known = [*named, *_OURS, *(axes if takes_any else ())]
-    known += _TRAINING
     known += [short for short, long in _SHORT.items() if long in known]
     taken = [key for key in axes if key in known]
     try:
@@ -52,21 +37,18 @@ def check_keys(target: str, axes: Mapping[str, list[Any]]) -> KeyCheck:
                 raise InspectorError(f"{short} and {long} are the same key. Give only one of them.")
         for key in taken:
             for value in axes[key]:
-                _sort(target, {key: value}, own)
-        if "shard" in taken and "shard" not in own and ("ranks" not in taken or "ranks" in own):
-            raise InspectorError("shard needs a number of ranks, as in ranks = 8.")
+                _sort(target, {key: value}, named)
     except InspectorError as error:
         return KeyCheck(taken, known, str(error))
-    return KeyCheck(taken, known, None, any(key in taken for key in {*_TRAINING} - {*own}))
+    return KeyCheck(taken, known, None)
 
 
 def job_of_point(
     job: Job, function: Callable[..., Any] | None, values: Mapping[str, Any]
 ) -> tuple[Job, Callable[[torch.nn.Module], None]]:
     """The point's job, and what to do to its model once it is built."""
-    named, takes_any = _parameters(function)
-    keywords, ours = _sort(job.target, values, [*named, *(_TRAINING if takes_any else ())])
-    fields = {key: ours.pop(key) for key in (*_CONVERSIONS, *_TRAINING) if key in ours}
+    keywords, ours = _sort(job.target, values, _parameters(function)[0])
+    fields = {key: ours.pop(key) for key in _CONVERSIONS if key in ours}
     if job.target.startswith("hf:"):
         keywords, ours = keywords | ours, {}
 
@@ -96,7 +78,7 @@ def _sort(
     """The values that go to the target as they are, and those that are ours to apply."""
     keywords, ours = {}, {}
     for written, value in values.items():
-        if (key := _long(written, named)) in (*_OURS, *_TRAINING) and key not in named:
+        if (key := _long(written, named)) in _OURS and key not in named:
             ours[key] = _checked(key, value)
             continue
         is_size = key in ("batch", "seq") and target.partition(":")[0] in zoo.SOURCES
@@ -113,12 +95,6 @@ def _checked(key: str, value: Any) -> Any:
         if str(value).lower() in ("false", "off", "none"):
             return None
         parse_autocast(str(value))
-    elif key == "optimizer":
-        return find_optimizer(str(value)).name
-    elif key == "shard":
-        return Sharding(str(value).strip().lower(), {}).kind
-    elif key == "ranks" and not (type(value) is int and 1 <= value <= MAX_RANKS):
-        raise InspectorError(f"ranks cannot be {value!r}. Give a whole number up to {MAX_RANKS:,}.")
     elif key == _CHECKPOINTING and not isinstance(value, bool):
         raise InspectorError(f"{key} cannot be {value!r}. Write true or false, without quotes.")
     elif key == _ATTENTION and not isinstance(value, str):

@@ -18,6 +18,7 @@ from inspector.studies.sweep.node_file import check_node_file, write_node_file
 from inspector.studies.sweep.row_file import RowFile, locked
 from inspector.studies.sweep.sources import TargetSource, find_source
 from inspector.studies.sweep.tasks import PointOptions, PointOutcome, PointTask
+from inspector.studies.sweep.training_keys import TRAINING_KEYS, job_field, training_keys
 
 RunPoints = Callable[[Sequence[PointTask]], Generator[tuple[int, PointOutcome], None, None]]
 Say = Callable[[str], None]
@@ -51,8 +52,8 @@ def run_sweep(sweep: Sweep, progress: Progress, say: Say) -> tuple[collections.C
 
             run = stack.enter_context(connected(sweep.dask, say))
         checks = _check(grid, sources, sweep.options, run)
-        points = _points(grid, checks, say)
-        tracked = _tracked_targets(sweep, checks)
+        training = _training(sweep, grid, checks)
+        points = _points(grid, checks, training, say)
         if not is_locked:
             stack.enter_context(locked(sweep.out))
         row_file = RowFile(sweep.out, grid.axes, say)
@@ -67,10 +68,7 @@ def run_sweep(sweep: Sweep, progress: Progress, say: Say) -> tuple[collections.C
             run = functools.partial(run_here, jobs=_jobs(sweep, checks, say))
         earlier = len(points) - len(todo)
         progress(_SWEEPING, earlier, len(points))
-        tasks = [
-            PointTask("measure", sources[p.target], p.values, sweep.options, p.target in tracked)
-            for p in todo
-        ]
+        tasks = [_task(p, sources[p.target], sweep.options, training) for p in todo]
         finished = stack.enter_context(contextlib.closing(run(tasks)))
         for done, (index, outcome) in enumerate(finished, earlier + 1):
             point = todo[index]
@@ -92,11 +90,34 @@ def _check(
     return {target: outcomes[index] for index, target in enumerate(sources)}
 
 
-def _points(grid: Grid, checks: Mapping[str, PointOutcome], say: Say) -> list[Point]:
+def _training(sweep: Sweep, grid: Grid, checks: Mapping[str, PointOutcome]) -> list[str]:
+    answers = [check.value for check in checks.values() if check.value]
+    keys = training_keys(grid, {key for each in answers for key in each.taken}) if answers else []
+    if keys and (sweep.nodes or sweep.options.job.meta):
+        raise InspectorError(
+            f"With {keys[0]} in the grid, each point is a real step, which needs its weights and "
+            f"has no nodes. Leave {'--nodes' if sweep.nodes else '--meta'} out."
+        )
+    return keys
+
+
+def _task(
+    point: Point, source: TargetSource, options: PointOptions, training: list[str]
+) -> PointTask:
+    values = dict(point.values)
+    fields = {key: job_field(key, values.pop(key)) for key in training}
+    return PointTask("measure", source, values, options, fields)
+
+
+def _points(
+    grid: Grid, checks: Mapping[str, PointOutcome], training: list[str], say: Say
+) -> list[Point]:
     """The grid's points. A target that could not be checked gets every key, and fails later."""
     answers = {target: check.value for target, check in checks.items() if check.value}
-    taken = {t: answers[t].taken if t in answers else list(grid.axes) for t in grid.targets}
-    known = {name for keys in answers.values() for name in keys.known}
+    taken = {
+        t: [*answers[t].taken, *training] if t in answers else list(grid.axes) for t in grid.targets
+    }
+    known = {name for keys in answers.values() for name in (*keys.known, *TRAINING_KEYS)}
     for key in grid.axes:
         if not any(key in keys for keys in taken.values()):
             hint = f" It is an option of the command: --{key}." if key in _FLAGS else ""
@@ -108,8 +129,8 @@ def _points(grid: Grid, checks: Mapping[str, PointOutcome], say: Say) -> list[Po
     for target, keys in answers.items():
         if keys.fault:
             raise InspectorError(f"The grid does not suit {target}: {keys.fault}")
-    for target, keys in answers.items():
-        if others := ", ".join(key for key in grid.axes if key not in keys.taken):
+    for target in answers:
+        if others := ", ".join(key for key in grid.axes if key not in taken[target]):
             say(f"note: {target} runs without the keys that it does not take: {others}.")
     return [point for target, keys in taken.items() for point in grid.points(target, keys)]
 
@@ -134,16 +155,6 @@ def _open(sweep: Sweep, grid: Grid, points: list[Point], row_file: RowFile) -> N
             "them back, or measure their points again with --retry."
         )
     row_file.open(drop=is_retried)
-
-
-def _tracked_targets(sweep: Sweep, checks: Mapping[str, PointOutcome]) -> set[str]:
-    tracked = {target for target, check in checks.items() if check.value and check.value.is_tracked}
-    if tracked and (sweep.nodes or sweep.options.job.meta):
-        raise InspectorError(
-            "With optimizer or ranks in the grid, each point is a real step, which needs its "
-            f"weights and has no nodes. Leave {'--nodes' if sweep.nodes else '--meta'} out."
-        )
-    return tracked
 
 
 def _jobs(sweep: Sweep, checks: Mapping[str, PointOutcome], say: Say) -> int | None:

@@ -63,8 +63,6 @@ def perform(point: PointTask, run: Callable[[Task], Outcome], unwanted: Unwanted
     """Run a point on a free GPU. Whatever happens is in the outcome. Any thread may call this."""
     job = point.options.job
     machine = _described(job, run)
-    if point.is_tracked:  # a played rank needs the sandbox
-        job = job.changed(ranks=point.values.get("ranks"))
     gpus = usable(machine.gpus, job.device, machine.host)
     # An emulated GPU is its process's own.
     with contextlib.nullcontext(machine.gpus[0]) if job.gpu else _claimed(gpus, unwanted) as gpu:
@@ -73,7 +71,7 @@ def perform(point: PointTask, run: Callable[[Task], Outcome], unwanted: Unwanted
         outcome = run(
             Task(
                 f"{_ACTIONS}:act",
-                job.changed(target=point.source.target(point.source.folder)),
+                job.changed(target=point.source.target(point.source.folder), **point.training),
                 (dataclasses.replace(point, gpu_device=gpu.device if gpu else None),),
                 directory=None if point.is_remote else os.getcwd(),
                 variables={} if visible is None else {"CUDA_VISIBLE_DEVICES": visible},

@@ -35,7 +35,7 @@ class PointTask:
     source: TargetSource
     values: dict[str, Any]  # a point's, or to check, the whole grid's
     options: PointOptions
-    is_tracked: bool = False  # as `KeyCheck` has said
+    training: dict[str, Any] = field(default_factory=dict)  # fields of its job, if it is tracked
     is_remote: bool = False  # it runs on another machine, where the source's files are unpacked
     gpu_device: str | None = None  # of the GPU that it has to itself, as its host numbers them
 
@@ -47,7 +47,6 @@ class KeyCheck:
     taken: list[str]
     known: list[str]  # for hints
     fault: str | None  # why a value cannot be used
-    is_tracked: bool = False  # its points are whole training steps
 
 
 @dataclass(frozen=True)
