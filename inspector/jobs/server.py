@@ -30,6 +30,7 @@ _MAX_DESCRIPTORS = 4  # a task's connection, and the caller's stdin, stdout and 
 def serve(requests: socket.socket) -> None:
     """Answer each task with its supervisor's pid and then its outcome, until the caller goes."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a supervisor
+    gc.disable()  # while importing, it would walk the growing heap again and again
     is_prepared = False
     while descriptors := socket.recv_fds(requests, 1, _MAX_DESCRIPTORS)[1]:
         caller, terminal = Connection(descriptors[0]), descriptors[1:]
@@ -68,6 +69,7 @@ def _import(modules: Iterable[str]) -> bool:
 def _supervise(task: Task, caller: Connection, terminal: list[int]) -> None:
     try:
         os.setsid()
+        gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that its task is ended too
         caller.send(os.getpid())

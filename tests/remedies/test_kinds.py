@@ -220,7 +220,11 @@ def trials_of(structure, fits):
         return JobOutcome(fits(job), 0, 1, 2**60, 2**60)  # too much for any larger GPU
 
     return types.SimpleNamespace(
-        measure=measure, structure=lambda job: structure, job=BASE, varied=None
+        measure=measure,
+        structure=lambda job: structure,
+        job=BASE,
+        varied=None,
+        ahead=lambda *_: None,
     )
 
 

@@ -225,6 +225,8 @@ def _weights_on(home: torch.device, dtype: torch.dtype | None) -> Iterator[None]
             empty = torch.empty_like(weight, device=home, dtype=kind)
             twin = torch.nn.Parameter(empty, weight.requires_grad)
             vars(twin).update(vars(weight))
+            if home == _META:  # or transformers would draw its values, which is slow on 'meta'
+                vars(twin)["_is_hf_initialized"] = True
             moved[id(weight)] = (weakref.ref(weight), twin)
         return moved[id(weight)][1]
 

@@ -90,14 +90,12 @@ class Fitting:
         rows.sort(key=lambda pair: _cost(*pair))
         self.document["remedies"] = [row for _, row in rows]
         self.document["not_enough"] = [
-            fit_schema.ShortRemedyRow(
-                remedy=self._remedy(job).words(), needed_bytes=trial.needed_bytes
-            )
+            fit_schema.ShortRemedyRow(remedy=self._words(job), needed_bytes=trial.needed_bytes)
             for job, trial in search.short.values()
         ]
         reasons = {reason: job for job, reason in reversed(search.failures.values())}
         notices += (
-            notice("remedy_failed", remedy=self._remedy(job).words(), reason=reason)
+            notice("remedy_failed", remedy=self._words(job), reason=reason)
             for reason, job in reasons.items()
         )
         if self._trials.is_emulated and any(
@@ -119,6 +117,12 @@ class Fitting:
         with contextlib.suppress(InspectorError):
             return Combination(self._job, job, self._trials.structure(job))
         return Combination(self._job, job, ModelStructure())
+
+    def _words(self, job: Job) -> str:
+        """A remedy's words, without surveying a model whose parts they do not count."""
+        if job.remedies:
+            return self._remedy(job).words()
+        return Combination(self._job, job, ModelStructure()).words()
 
     def _row(self, remedy: Combination, finding: TriedRemedy) -> fit_schema.RemedyRow:
         job, trial = finding

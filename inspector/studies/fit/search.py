@@ -73,8 +73,10 @@ class RemedySearch:
         return [each for each in remedies if not each.changes_results(each.change(job))]
 
     def look_ahead(self) -> None:
-        """Give spare cores, last first, the parts of `run` that depend on no other part."""
+        """Give spare cores the parts of `run` that depend on no other, and that it reaches late."""
         ahead = self._trials.ahead
+        if not self.is_too_large:
+            ahead(self._offer_at_the_same_batch)
         ahead(self._offer_larger_gpu)
         if self._fsdp.applies():
             ahead(self._offer_sharding)
@@ -94,11 +96,15 @@ class RemedySearch:
         self._offer_larger_gpu()
 
     def _offer_keeping_results(self) -> None:
-        job, at_the_same_batch = self._job, self._remedies(Tried.AT_THE_SAME_BATCH)
+        job = self._job
         for remedy in self._remedies(Tried.ALONE):
             self._offer(remedy.change(job), is_alone=True)
         if all(each.job.accumulate == job.accumulate for each in self.fitting.values()):
             self._combine(job, self._at_any_batch(), prunes=True)
+        self._offer_at_the_same_batch()
+
+    def _offer_at_the_same_batch(self) -> None:
+        job, at_the_same_batch = self._job, self._remedies(Tried.AT_THE_SAME_BATCH)
         self._combine(job, at_the_same_batch, prunes=True)
         self._offer_fewer_checkpoints()
         if self._varied == "seq":  # the longest that this GPU allows. A batch can be split
@@ -122,6 +128,7 @@ class RemedySearch:
         if trial.fits:
             job = self._with_largest_micro_batch(job)
             self.fitting[job.key] = TriedRemedy(job, self._trials.measure(job))
+            self._trials.ahead(self._trials.structure, job)  # for its code
             if self._varied:
                 self._trials.ahead(self._trials.largest, job)
         elif is_alone:
