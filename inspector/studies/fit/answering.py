@@ -16,7 +16,7 @@ from inspector.results.result import document_of
 from inspector.studies.fit.job import JobOutcome
 from inspector.studies.fit.search import RemedySearch, TriedRemedy
 from inspector.studies.fit.sizes import no_size_remedy
-from inspector.studies.fit.trials import Trials
+from inspector.studies.fit.trials import Trials, acts_on_modules
 
 
 class Fitting:
@@ -120,7 +120,7 @@ class Fitting:
 
     def _words(self, job: Job) -> str:
         """A remedy's words, without surveying a model whose parts they do not count."""
-        if job.remedies:
+        if acts_on_modules(job):
             return self._remedy(job).words()
         return Combination(self._job, job, ModelStructure()).words()
 

@@ -23,6 +23,11 @@ _SHARES = {"batch": 1.002, "seq": 1.01}  # the largest is exact to this factor
 _SURVEYED = {"batch": 2, "seq": 64}  # at most; batch norm needs two examples
 
 
+def acts_on_modules(job: Job) -> bool:
+    """Whether applying or naming the job's remedies takes the structure of its model."""
+    return bool(job.remedies.keys() - {ExpandableSegments.name})
+
+
 class Trials:
     """The trials of one `fit`. Any thread may ask, and gets the answer that a single one would.
 
@@ -95,9 +100,7 @@ class Trials:
 
     def _trial(self, job: Job, conditions: Conditions) -> JobOutcome:
         def tried() -> JobOutcome:
-            structure = (
-                self.structure(job) if job.remedies.keys() - {ExpandableSegments.name} else None
-            )
+            structure = self.structure(job) if acts_on_modules(job) else None
             with self._lock:
                 self.on_trial()
             # Later trials would only repeat the warnings of the first, which is the tracked one.
