@@ -47,6 +47,8 @@ class LiveAllocations(NamedTuple):
 
 
 LiveByMaker = dict[Maker, LiveAllocations]
+# Gives the serial number of each live storage, by address. An address alone is soon used again.
+Watched = Callable[[], dict[int, int]]
 
 
 class Growth(NamedTuple):
@@ -74,7 +76,7 @@ class Growth(NamedTuple):
 class Finding(NamedTuple):
     row: LeakRow
     stride: int
-    addresses: list[int]  # of some of its tensors. There are none for one that is extended
+    serials: set[int]  # of some of its tensors. There are none for one that is extended
     first_bytes: int  # all that was in use when it was first seen
 
 
@@ -125,30 +127,26 @@ class LeakFinder:
                 made.chains.update([replay.chains[block]] if block in replay.chains else ())
         return dict(live)
 
-    def note_step(
-        self, live: LiveByMaker | None, usage: Usage | None, watched: Callable[[], set[int]]
-    ) -> None:
+    def note_step(self, live: LiveByMaker | None, usage: Usage | None, watched: Watched) -> None:
         """Take in a step, and clear leaks that were let go of, as by a list that is emptied."""
         if live is not None:
             self._window.append(live)
             self._is_judged = False
-        alive = watched() if self._found else set()
+        alive = set(watched().values()) if self._found else set()
         for site, found in list(self._found.items()):
             if found.row["holder_kind"] == "cycle":
                 if self._has_collected:
                     del self._found[site]
             elif (
-                alive.isdisjoint(found.addresses)
-                if found.addresses
+                alive.isdisjoint(found.serials)
+                if found.serials
                 else usage and usage.end_bytes <= found.first_bytes
             ):
                 self._cleared.add(site)
                 del self._found[site]
         self._has_collected = False
 
-    def judge(
-        self, replay: Replay, rows: list[Usage | None], watched: Callable[[], set[int]]
-    ) -> None:
+    def judge(self, replay: Replay, rows: list[Usage | None], watched: Watched) -> None:
         """Find the leaks of the latest window, in place of earlier ones.
 
         Call it after each step, since the script's variables may be gone by the next.
@@ -178,11 +176,11 @@ class LeakFinder:
                 holder_kind=holders[site].kind,
                 variable=holders[site].variable,
             )
-            usage = rows[-1 - stride]
+            usage, alive = rows[-1 - stride], {} if growth.is_extended else watched()
             self._found[site] = Finding(
                 row,
                 stride,
-                [] if growth.is_extended else sorted(watched() & {*suspects[site].addresses}),
+                {alive[address] for address in suspects[site].addresses if address in alive},
                 earlier[site].first_bytes if site in earlier else usage.end_bytes if usage else 0,
             )
 
@@ -197,7 +195,7 @@ class LeakFinder:
 
 def _has_stopped(found: Finding, rows: list[Usage | None]) -> bool:
     latest = [row for row in rows[-1 - 2 * found.stride :] if row]
-    figures = {row.end_blocks if found.addresses else row.end_bytes for row in latest}
+    figures = {row.end_blocks if found.serials else row.end_bytes for row in latest}
     return len(figures) == 1 and found.row["holder_kind"] != "cycle"
 
 
@@ -229,7 +227,7 @@ def _suspect(growth: Growth) -> Suspect:
 
 
 def _holders_of(
-    suspects: dict[Maker, Suspect], replay: Replay, watched: Callable[[], set[int]]
+    suspects: dict[Maker, Suspect], replay: Replay, watched: Watched
 ) -> dict[Maker, Holder]:
     carried = {
         address
@@ -241,7 +239,7 @@ def _holders_of(
     holders |= find_holders(suspects, carried, in_libraries=False)
     if left := {site: each for site, each in suspects.items() if site not in holders}:
         gc.collect()
-        freed = before - watched()
+        freed = before.keys() - watched().keys()
         holders |= {site: _CYCLE for site in left if freed & {*left[site].addresses}}
         left = {site: each for site, each in left.items() if site not in holders}
         holders |= find_holders(left, carried, in_libraries=True)

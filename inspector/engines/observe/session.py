@@ -149,7 +149,7 @@ class Session:
             self._evaluation_ends = self._evaluation_ends and -1
             self._resume()
         with interrupts.held():
-            self._leaks.judge(recording.replay, steps.rows, recording.watcher.addresses)
+            self._leaks.judge(recording.replay, steps.rows, recording.watcher.serials)
         if not self._is_window:
             self._leaks.end_window()
 
@@ -201,7 +201,7 @@ class Session:
 
     def _end_step(self) -> None:
         self._steps.end_round()
-        self._leaks.note_step(self._live, self._steps.rows[-1], self._recording.watcher.addresses)
+        self._leaks.note_step(self._live, self._steps.rows[-1], self._recording.watcher.serials)
         self._is_window = self._schedule.wants_detail(self._steps.rows)
 
     def _note_caught_failure(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -32,6 +33,8 @@ class StorageWatcher:
         self._watched: dict[int, tuple[int, bool, object]] = {}
         # A tensor that went through NumPy or DLPack has a second storage at the same address.
         self._sharers: collections.Counter[int] = collections.Counter()
+        self._serials: dict[int, int] = {}  # by address
+        self._counter = itertools.count()
 
     def of(self, tensors: Iterable[Tensor]) -> list[StorageRef]:
         storage_refs = []
@@ -79,6 +82,10 @@ class StorageWatcher:
         """The addresses of the storages that it has seen and that are still alive."""
         return set(self._sharers)
 
+    def serials(self) -> dict[int, int]:
+        """For each of `addresses`, a number that no earlier or later storage there has."""
+        return dict(self._serials)
+
     def _sees(self, device: torch.device) -> bool:
         if device == self.gpu:  # sooner than its type
             return True
@@ -97,6 +104,7 @@ class StorageWatcher:
         if known:  # resized, or moved to shared memory
             self._release(key)
         self._sharers[address] += 1
+        self._serials.setdefault(address, next(self._counter))
         reference = weakref.ref(storage, functools.partial(self._release, key))
         is_reported = storage.device.type == "cuda" and storage.resizable()
         self._watched[key] = (address, not is_reported, reference)
@@ -106,7 +114,7 @@ class StorageWatcher:
         if known := self._watched.pop(key, None):
             self._sharers[known[0]] -= 1
             if not self._sharers[known[0]]:
-                del self._sharers[known[0]]
+                del self._sharers[known[0]], self._serials[known[0]]
                 is_traced = threading.get_ident() == self._thread or profiler_is_running()
                 if known[1] and is_traced:
                     self._annotations.add(Released(known[0]))

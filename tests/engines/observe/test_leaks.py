@@ -474,6 +474,13 @@ def test_a_look_alike_on_a_gpu(name, tmp_path):
     assert run_of(tmp_path, LOOK_ALIKES[name][1], "all").run.leaks.empty
 
 
+@pytest.mark.cuda
+def test_a_list_was_emptied_though_new_tensors_have_its_addresses(tmp_path):
+    """A GPU's allocator always hands a freed block out again, and malloc sometimes does."""
+    source = loop("kept = []", "if step == 5: kept.clear()\nkept.append(batch())\ntrain()")
+    assert run_of(tmp_path, source, 8).run.leaks.to_dict("records") == []
+
+
 def test_the_search_keeps_nothing_alive(tmp_path):
     source = """
     import weakref
