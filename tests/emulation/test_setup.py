@@ -46,7 +46,7 @@ def test_names_as_people_type_them(typed, name):
 def test_the_catalogue_is_listed_with_its_sources(run):
     gpus = json.loads(run("--json", command="gpus")[1])["gpus"]
     names = "t4 l4 a10g l40s a100-40gb a100-80gb h100 h200 b200 rtx3090 rtx4090 rtx5090".split()
-    assert [gpu["name"] for gpu in gpus] == names
+    assert set(names) < {gpu["name"] for gpu in gpus} == set(CATALOGUE)
     assert all(gpu["source"] and 0 < gpu["context_bytes"] < 2**30 for gpu in gpus)
 
 

@@ -223,6 +223,7 @@ def trials_of(structure, fits):
         measure=measure,
         structure=lambda job: structure,
         job=BASE,
+        target=types.SimpleNamespace(environment={}),
         varied=None,
         ahead=lambda *_: None,
     )

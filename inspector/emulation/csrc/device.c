@@ -42,6 +42,7 @@ const char *cudaGetErrorName(int error) { return cudaGetErrorString(error); }
 struct multiprocessor { int threads, blocks, shared_kib; };
 static struct multiprocessor multiprocessor(void) {
     switch (inspector_gpu.major * 10 + inspector_gpu.minor) {
+    case 70: return (struct multiprocessor){2048, 32, 96};
     case 75: return (struct multiprocessor){1024, 16, 64};
     case 80: return (struct multiprocessor){2048, 32, 164};
     case 86: return (struct multiprocessor){1536, 16, 100};

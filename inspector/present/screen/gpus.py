@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from inspector.present.screen import text
@@ -13,7 +14,7 @@ def gpu_parts(gpus: list[dict[str, Any]]) -> text.Parts:
     cells = [
         {
             "name": gpu["name"],
-            "device": gpu["device_name"],
+            "device": re.sub("NVIDIA |GeForce |Tesla ", "", gpu["device_name"]),
             Numeric("memory"): format_size(gpu["memory_bytes"]),
             Numeric("context"): format_size(gpu["context_bytes"]),
             "capability": "{}.{}".format(*gpu["capability"]),

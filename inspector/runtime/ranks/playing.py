@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from inspector import emulation
+from inspector.emulation.catalogue import NCCL_GROUP_BYTES, nccl_allowance
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice, notice
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
@@ -27,9 +28,6 @@ from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective
 from inspector.torch_compat.source_lines import current_line
 
-# For each group that is used on a GPU. github.com/NVIDIA/nccl/issues/964 measured 544 MB for two
-# A100s and 688 MB for four.
-NCCL_BYTES = 700 * 2**20
 _MAX_SLEEP_SECONDS = 30
 _PIPELINES = ("torch.distributed.pipelining", "deepspeed.runtime.pipe")
 _MAX_ECHOED = 256  # integers of a message, which may be a size
@@ -63,7 +61,8 @@ class SimulatedRank:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self._has_joined = False
-        self._communicators: dict[str, torch.device] = {}  # by the name of a group on NCCL
+        # By the name of a group on NCCL: its device, and its allowance.
+        self._communicators: dict[str, tuple[torch.device, int]] = {}
         self._sent: dict[tuple[torch.Size, torch.dtype], Any] = {}
         self._awaited: list[tuple[Tensor, str]] = []  # with the rank that should send it
         self._unreceived: str | None = None  # the first line that lacked another rank's object
@@ -71,11 +70,11 @@ class SimulatedRank:
 
     @property
     def nccl_bytes(self) -> int:
-        return NCCL_BYTES * len(self._communicators)
+        return sum(nbytes for _, nbytes in self._communicators.values())
 
     def close(self) -> None:
-        for device in self._communicators.values():
-            emulation.set_aside(device, -NCCL_BYTES)
+        for device, nbytes in self._communicators.values():
+            emulation.set_aside(device, -nbytes)
 
     def notices(self) -> list[Notice]:
         if not self._has_joined:
@@ -126,8 +125,7 @@ class SimulatedRank:
             self._refuse_to_wait("another stage of pipeline parallelism, which cannot be played")
         is_gloo = call.device.type == "cpu" or dist.get_backend(group) == "gloo"
         if not is_gloo and group.size() > 1 and group.group_name not in self._communicators:
-            self._communicators[group.group_name] = call.device
-            emulation.set_aside(call.device, NCCL_BYTES)
+            self._allow_for_nccl(group.group_name, call.device)
         with unobserved():
             scratch = fake_collectives.backends_scratch(call, is_gloo)
             fake_collectives.fill_outputs(call)
@@ -137,6 +135,14 @@ class SimulatedRank:
             sender = "any rank" if call.peer is None else f"rank {call.peer}"
             self._awaited += ((tensor, sender) for tensor in call.outputs)
         return call.finished(scratch if is_gloo and call.kind == "reduce_scatter" else [])
+
+    def _allow_for_nccl(self, group_name: str, device: torch.device) -> None:
+        """The GPU's own allowance is from whole jobs, so only the first group takes it."""
+        nbytes = NCCL_GROUP_BYTES
+        if device.type == "cuda" and not self._communicators:
+            nbytes = nccl_allowance(torch.cuda.get_device_name(device))
+        self._communicators[group_name] = device, nbytes
+        emulation.set_aside(device, nbytes)
 
     def on_wait(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         """Receive what this rank has sent, as in a ring of twins. Pipeline stages are no twins."""

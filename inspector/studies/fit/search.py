@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from inspector.emulation.catalogue import CATALOGUE
+from inspector.emulation.catalogue import upgrades
 from inspector.jobs.job import Job
 from inspector.remedies.kinds import all_kinds
 from inspector.remedies.kinds.checkpointing import Checkpointing
@@ -208,7 +208,7 @@ class RemedySearch:
 
     def _offer_larger_gpu(self) -> None:
         need, tries = max(self._trial.allocated_bytes or 0, self._room), 0
-        for gpu in sorted(CATALOGUE.values(), key=lambda each: each.memory_bytes):
+        for gpu in upgrades(self._trials.target.environment.get("gpu_name")):
             if gpu.usable_bytes <= need or (tries := tries + 1) > _TRIES:
                 continue
             job = LargerGpu(self._job, self._structure).change(self._job, gpu.name)

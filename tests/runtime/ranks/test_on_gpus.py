@@ -7,7 +7,6 @@ import sys
 import pytest
 
 import inspector
-from inspector.runtime.ranks.playing import NCCL_BYTES
 from tests.support import rank_script, script_oracle
 from tests.support.rank_script import BLOCK_BYTES, LAYERS, ROOT_BYTES, WEIGHT_BYTES
 
@@ -69,7 +68,7 @@ def test_a_played_rank_has_the_counters_of_torchs_fake_group(tmp_path, kind, gro
     assert (unused, counters) == ([0, 0], [run.peak_bytes, run.reserved_bytes])
     assert (run.environment["device"], run.environment["nccl_bytes"]) == (
         "cuda:1",
-        groups * NCCL_BYTES,
+        (1300 + 700 * (groups - 1)) * 2**20,
     )
     assert list(run.devices["device"]) == ["cuda:1", "cpu"][: 1 + ("offload" in kind)]
     if "offload" in kind:

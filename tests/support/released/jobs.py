@@ -19,15 +19,16 @@ LIBRARY = Path(inspector.__file__).parents[1]  # while a record is made, the rel
 TRANSFORMER = "models.py:transformer"
 LARGE = f"{TRANSFORMER} --batch 8 --seq 1024 --set width=256 --set vocabulary=4000 --set depth=4"
 OUTPUT = "--json --out out"
+T4 = "--gpu t4 --gpu-memory 15095MiB"  # as much as it had in the release
 JOBS = {
     "Python on the CPU": "in_python.py cpu",
     "Python on a GPU": "in_python.py cuda",
     "track": f"-m inspector track {OUTPUT} {TRANSFORMER} --gpu h100 --autocast bfloat16 "
     "--accumulate 2 --optimizer adamw-fused",
     "track with FSDP": f"-m inspector track {OUTPUT} {TRANSFORMER} --gpu l4 --ranks 4 --shard fsdp",
-    "watch leaks": f"-m inspector watch {OUTPUT} --gpu t4 leaking.py",
-    "watch out of memory": f"-m inspector watch {OUTPUT} --gpu t4 growing.py",
-    "watch DDP": f"-m inspector watch {OUTPUT} --gpu t4 --ranks 2 --rank 1 data_parallel.py",
+    "watch leaks": f"-m inspector watch {OUTPUT} {T4} leaking.py",
+    "watch out of memory": f"-m inspector watch {OUTPUT} {T4} growing.py",
+    "watch DDP": f"-m inspector watch {OUTPUT} {T4} --ranks 2 --rank 1 data_parallel.py",
     "fit": f"-m inspector fit {OUTPUT} {LARGE} --gpu t4 --gpu-memory 1GiB",
 }
 # These depend on the machine, or are ours to reword or to store in another way.
