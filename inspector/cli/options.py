@@ -162,8 +162,8 @@ class TrainingOptions(TargetOptions):
         str,
         typer.Option(
             metavar="NAME",
-            help="A class of torch.optim, such as sgd or adafactor; adamw-fused, adamw-8bit; "
-            "or none.",
+            help="A class of torch.optim, such as sgd or adafactor; adamw-fused, adamw-8bit, "
+            "adamw-paged; Trainer's name for one; or none.",
         ),
     ] = "adamw"
     optimizer_set: Annotated[

@@ -93,6 +93,12 @@ SENTENCES = {
     "pinned_memory": "torch's pool of pinned host memory has grown to {bytes}. It rounds each "
     "tensor up to a power of two. The CPU's figures have pinned tensors at their own size, from "
     "when they are first seen, and lack those that only a library uses.",
+    "paged_state": "The paged optimizer has {bytes} of state outside torch's allocator, so it is "
+    "not in torch's counters, nor in the peak. There is room for it on the GPU, where nvidia-smi "
+    "shows it. It cannot make the job run out of memory, because it would move to the host's RAM.",
+    "paged_out": "The paged optimizer has {bytes} of state outside torch's allocator, so it is "
+    "not in torch's counters, nor in the peak. The GPU has no room for at least {moved_bytes} of "
+    "it, which needs the host's RAM and moves in every step. That is slow, but the job still runs.",
     "compiled_here": "The block compiled code, and what the compiler allocated is in these "
     "figures, under the op 'compiling'. For the steady step, run one step before the block.",
     "peak_in_compiling": "The peak came while the compiler was at work. The later steps show what "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -11,23 +12,32 @@ from typing import Any, NamedTuple
 from inspector.results.errors import InspectorError, suggestion
 
 NONE = "none"
-# After a class's name: its keywords. With "8bit" the class is bitsandbytes' of that name.
+# After a class's name: its keywords.
 _FORMS: dict[str, dict[str, Any]] = {
     "": {},
     "foreach": {"foreach": True},
     "fused": {"fused": True},
     "momentum": {"momentum": 0.9},
-    "8bit": {},
 }
+# These forms are classes of bitsandbytes instead, with such a name.
+_BITSANDBYTES = {"8bit": "{}8bit", "paged": "Paged{}32bit", "paged-8bit": "Paged{}8bit"}
+# As transformers' Trainer does, because embeddings train badly with 8 bits.
+_FLOAT32_EMBEDDINGS = """
+manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
+for module in model.modules():
+    if isinstance(module, torch.nn.Embedding):
+        manager.register_module_override(module, 'weight', {'optim_bits': 32})"""
 _COUNTER_BYTES = 4
 _SCALAR_BYTES = 16  # a Python number in an update becomes a tensor, which is then converted
 _REDUCTION_BYTES = 320 * 2**20  # enough for a buffer that keeps the largest GPU busy
 _MIN_8BIT_ELEMENTS, _8BIT_BLOCK, _8BIT_TABLE_BYTES = 4096, 256, 1024
+_MIN_PAGED_ELEMENTS = 100_000
 
 
 class Weight(NamedTuple):
     nbytes: int
     shape: tuple[int, ...]
+    is_embedding: bool = False
 
     @property
     def numel(self) -> int:
@@ -69,6 +79,8 @@ class _Row(NamedTuple):
     cuda: _Update
     other_state: Callable[[Weight], list[int]] = _no_tensors
     shared_bytes: int = 0
+    paged_state: Callable[[Weight], list[int]] = _no_tensors  # on CUDA, outside torch's allocator
+    trainer_name: str | None = None  # the `optim` of TrainingArguments that makes the same one
 
 
 def _loop(own: int, last: int = 0) -> _Update:
@@ -100,11 +112,47 @@ def _adafactor_on_cuda(weight: Weight, last: Weight) -> list[int]:
     return [max(weight.nbytes, buffer), last.nbytes, 4 * means, _SCALAR_BYTES, _SCALAR_BYTES]
 
 
-def _8bit_state(weight: Weight) -> list[int]:
-    """Two moments: in float32 for a small weight, or else in bytes, with a scale for each block."""
-    if weight.numel < _MIN_8BIT_ELEMENTS:
-        return 2 * [4 * weight.numel]
-    return 2 * [weight.numel, 4 * math.ceil(weight.numel / _8BIT_BLOCK)]
+def _bitsandbytes(
+    moments: tuple[int, ...], cpu_bytes: tuple[int, int], trainer_names: tuple[str, ...] = ()
+) -> dict[str, _Row]:
+    """The forms of a class whose tensors of state have so many values for each of a weight's.
+
+    The CPU's kernels work on copies in float32, and take `cpu_bytes` for each value of a weight:
+    with 8 bits of state, and with 32. CUDA's copy only a weight that is channels-last.
+    """
+    cuda = _Update(in_turn=lambda w, _: [w.nbytes] if len(w.shape) > 2 else [])
+
+    def row(form: str, trainer_name: str | None) -> _Row:
+        def is_in_bytes(weight: Weight) -> bool:
+            return "8bit" in form and weight.numel >= _MIN_8BIT_ELEMENTS and not weight.is_embedding
+
+        def values(weight: Weight, are_paged: bool) -> list[int]:
+            if are_paged != ("paged" in form and weight.numel >= _MIN_PAGED_ELEMENTS):
+                return []
+            return [count * weight.numel * (1 if is_in_bytes(weight) else 4) for count in moments]
+
+        def unpaged(weight: Weight) -> list[int]:
+            blocks = math.ceil(weight.numel / _8BIT_BLOCK)
+            scales = [4 * count * blocks for count in moments if is_in_bytes(weight)]
+            return values(weight, are_paged=False) + scales
+
+        scratch = cpu_bytes[0 if "8bit" in form else 1]
+        cpu = _Update(in_turn=lambda w, _: [scratch * w.numel, _SCALAR_BYTES])
+        tables = 2 * _8BIT_TABLE_BYTES if "8bit" in form else 0
+        paged = functools.partial(values, are_paged=True)
+        return _Row(0, (0, 0), cpu, cuda, unpaged, tables, paged, trainer_name)
+
+    names = trainer_names or (None, None, None)
+    return {form: row(form, name) for form, name in zip(_BITSANDBYTES, names, strict=True)}
+
+
+def _adam(plain: str | None = None, fused: str | None = None) -> dict[str, _Row]:
+    """The forms in torch.optim, given their names in Trainer."""
+    return {
+        "": _Row(2, (1, 0), _loop(2, 1), _Update(1), trainer_name=plain),
+        "foreach": _Row(2, (1, 0), _FOREACH, _Update(1), trainer_name=plain),
+        "fused": _Row(2, (1, 1), _FUSED, _Update(), trainer_name=fused),
+    }
 
 
 _FOREACH = _Update(1, lambda weight, _: [_SCALAR_BYTES])
@@ -118,31 +166,27 @@ _ADAFACTOR_CUDA = _Update(in_turn=_adafactor_on_cuda, left_over=_factors)
 _MUON = _Update(in_turn=lambda w, _: [w.nbytes, *5 * [2 * w.numel], _SCALAR_BYTES])
 _RPROP = _Update(1, lambda w, _: [w.nbytes, w.numel, _SCALAR_BYTES])  # signs, and a mask
 _SPARSE = _Update(sparse_copies=12)  # no temporary is larger than a gradient
-# The CPU's kernel works on copies in float32. CUDA's copies only a weight that is channels-last.
-_8BIT_CPU = _Update(in_turn=lambda w, _: [*6 * [4 * w.numel], _SCALAR_BYTES])
-_8BIT_CUDA = _Update(in_turn=lambda w, _: [w.nbytes] if len(w.shape) > 2 else [])
-_ADAM = {
-    "": _Row(2, (1, 0), _loop(2, 1), _Update(1)),
-    "foreach": _Row(2, (1, 0), _FOREACH, _Update(1)),
-    "fused": _Row(2, (1, 1), _FUSED, _Update()),
-    "8bit": _Row(0, (0, 0), _8BIT_CPU, _8BIT_CUDA, _8bit_state, 2 * _8BIT_TABLE_BYTES),
-}
-# By class in torch.optim, and by form. tests/results/test_optimizers.py runs each against its row.
+# By class, and by form. tests/results/test_optimizers.py runs each against its row.
 _TABLE: dict[str, dict[str, _Row]] = {
     "Adadelta": {"": _Row(2, (1, 0), _ADADELTA, _Update(2))},
     "Adafactor": {"": _Row(0, (1, 0), _ADAFACTOR_CPU, _ADAFACTOR_CUDA, _factors)},
-    "Adagrad": {"": _Row(1, (1, 0), _loop(1, 1), _Update(2))},
-    "Adam": _ADAM,
+    "Adagrad": {"": _Row(1, (1, 0), _loop(1, 1), _Update(2), trainer_name="adagrad")},
+    "Adam": _adam() | _bitsandbytes((1, 1), (24, 16)),
     "Adamax": {"": _Row(2, (1, 0), _loop(1), _Update(1))},
-    "AdamW": _ADAM,
+    "AdamW": _adam("adamw_torch", "adamw_torch_fused")
+    | _bitsandbytes((1, 1), (24, 16), ("adamw_bnb_8bit", "paged_adamw_32bit", "paged_adamw_8bit")),
+    "AdEMAMix": _bitsandbytes(
+        (2, 1), (42, 20), ("ademamix_8bit", "paged_ademamix_32bit", "paged_ademamix_8bit")
+    ),
     "ASGD": {"": _Row(1, (3, 3), _Update(in_turn=lambda *_: 2 * [_SCALAR_BYTES]), _FOREACH)},
+    "Lion": _bitsandbytes((1,), (24, 16), ("lion_8bit", "paged_lion_32bit", "paged_lion_8bit")),
     "Muon": {"": _Row(1, (0, 0), _MUON, _MUON)},
     "NAdam": {"": _Row(2, (2, 0), _loop(2, 1), _Update(1))},
     "RAdam": {"": _Row(2, (1, 0), _loop(5), _Update(1))},
-    "RMSprop": {"": _Row(1, (1, 0), _loop(1, 1), _Update(1))},
+    "RMSprop": {"": _Row(1, (1, 0), _loop(1, 1), _Update(1), trainer_name="rmsprop")},
     "Rprop": {"": _Row(2, (1, 0), _loop(3), _RPROP)},
     "SGD": {
-        "": _Row(0, (0, 0), _Update(), _Update()),
+        "": _Row(0, (0, 0), _Update(), _Update(), trainer_name="sgd"),
         "momentum": _Row(1, (0, 0), _Update(), _Update()),
     },
     "SparseAdam": {"": _Row(2, (0, 0), _SPARSE, _SPARSE)},
@@ -150,7 +194,7 @@ _TABLE: dict[str, dict[str, _Row]] = {
 
 
 class OptimizerChoice(NamedTuple):
-    cls: str | None  # its name in torch.optim, or None for no optimizer
+    cls: str | None  # its name in torch.optim or bitsandbytes, or None for no optimizer
     form: str
     keywords: dict[str, Any]  # the user's own
 
@@ -165,11 +209,25 @@ class OptimizerChoice(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         """All the keywords for its class."""
-        return _FORMS[self.form] | self.keywords
+        return _FORMS.get(self.form, {}) | self.keywords
+
+    @property
+    def bitsandbytes_class(self) -> str | None:
+        return _BITSANDBYTES[self.form].format(self.cls) if self.form in _BITSANDBYTES else None
+
+    @property
+    def is_8bit(self) -> bool:
+        return self.form.endswith("8bit")
+
+    @property
+    def trainer_name(self) -> str | None:
+        """The `optim` of transformers' TrainingArguments that makes it, if there is one."""
+        return _TABLE[self.cls][self.form].trainer_name if self.cls else None
 
     def takes(self, form: str) -> bool:
-        """Whether its class also comes in this other form."""
-        return form != self.form and self.cls is not None and form in _TABLE[self.cls]
+        """Whether its class also comes in this other form. None needs less than a paged one."""
+        is_final = self.cls is None or self.form.startswith("paged")
+        return not is_final and form != self.form and form in _TABLE[str(self.cls)]
 
     @property
     def least_copies(self) -> int:
@@ -190,6 +248,7 @@ class OptimizerChoice(NamedTuple):
             return sum(map(size_of, sizes))
 
         state = sum(total(row.other_state(each) + counters * [_COUNTER_BYTES]) for each in weights)
+        state += 0 if on_cuda else sum(total(row.paged_state(each)) for each in weights)
         pairs = itertools.pairwise([Weight(0, (0,)), *weights])
         scratch = max((total(update.in_turn(each, last)) for last, each in pairs), default=0)
         scratch += sum(sorted(total(update.left_over(each)) for each in weights)[-2:])
@@ -201,13 +260,14 @@ class OptimizerChoice(NamedTuple):
         """The lines that make it, given a variable `model` and the user's own `lr`."""
         assert self.cls
         options = "".join(f", {key}={value!r}" for key, value in self.options.items())
-        maker = f"torch.optim.{self.cls}"
-        if self.form == "8bit":
-            maker = f"bitsandbytes.optim.{self.cls}8bit"
+        library, cls = "torch", self.cls
+        if self.bitsandbytes_class:
+            library, cls = "bitsandbytes", self.bitsandbytes_class
         return (
-            f"import {maker.partition('.')[0]}\n"
+            f"import {library}{', torch' if self.is_8bit else ''}\n"
             "trained = [weight for weight in model.parameters() if weight.requires_grad]\n"
-            f"optimizer = {maker}(trained, lr=lr{options})"
+            f"optimizer = {library}.optim.{cls}(trained, lr=lr{options})"
+            f"{_FLOAT32_EMBEDDINGS if self.is_8bit else ''}"
         )
 
 
@@ -225,7 +285,9 @@ def find_optimizer(name: str, keywords: dict[str, Any] | None = None) -> Optimiz
     if typed == "lbfgs":
         raise InspectorError("L-BFGS calls the model itself. Use inspector.track in your own loop.")
     for each in all_optimizers():
-        if typed in (each.family + each.form, each.form + each.family):
+        words = [each.family, *each.form.split("-"), *(["32bit"] if each.form == "paged" else [])]
+        orders = itertools.permutations(words)
+        if typed in (each.family + each.form, each.form + each.family, *map("".join, orders)):
             return each._replace(keywords=keywords or {})
     known = [each.name for each in all_optimizers()]
     raise InspectorError(

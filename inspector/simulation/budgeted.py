@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 
 from inspector.results.budget import BudgetCoverage, Overheads
@@ -42,13 +43,30 @@ class BudgetedStep(Simulation):
 
     def optimizer_memory(self, name: str | None) -> OptimizerMemory:
         if name is not None and name not in self._optimizers:
-            weights = [_weight(each) for each in self.storages if each["trained"]]
             # The step has no tensors of these sizes, so nothing tells how well their blocks fit.
             size_of = self.blocks.allocator.most_taken if self.blocks else int
             self._optimizers[name] = find_optimizer(name).memory(
-                weights, self.blocks is not None, size_of
+                self._weights, self.blocks is not None, size_of
             )
         return self._optimizers[name]
+
+    @functools.cached_property
+    def _weights(self) -> list[Weight]:
+        """The trained weights. An embedding's is looked up in, or belongs to an `nn.Embedding`."""
+        looked_up = {
+            number
+            for node, call in zip(self.nodes, self.calls, strict=True)
+            if call["op"] == "embedding"
+            for numbers, _ in node["operands"]
+            for number in numbers
+        }
+        modules = self.document["modules"]
+        names = {f"{row['module']}.weight" for row in modules if row["type"] == "Embedding"}
+        return [
+            _weight(each)._replace(is_embedding=number in looked_up or each["name"] in names)
+            for number, each in enumerate(self.storages)
+            if each["trained"]
+        ]
 
     def overheads(self, coverage: BudgetCoverage) -> Overheads:
         plain = coverage.overheads(*self.sums(), self.optimizer_memory(coverage.optimizer))

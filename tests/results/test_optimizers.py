@@ -18,6 +18,7 @@ from tests.support.steps import minimum_budget
 
 NAMES = [each.name for each in all_optimizers()]
 DENSE = [name for name in NAMES if name != "sparseadam"]
+pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers are not supported")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 STEPS = 7  # RAdam takes another branch from its sixth on
 SHAPES = [(), (1,), (300,), (9000,), (5000, 1), (16, 8, 3, 3), (80, 64, 1, 1)]
@@ -25,7 +26,7 @@ MATRICES = [(3, 5), (64, 64), (700, 40), (40, 700), (200, 200)]
 
 
 def made(name, model):
-    if name.endswith("8bit"):
+    if find_optimizer(name).bitsandbytes_class:
         pytest.importorskip("bitsandbytes")
     return make_optimizer(find_optimizer(name), model)
 
@@ -42,7 +43,8 @@ def peak_of(run, device):
 
 def test_the_table_has_all_of_torchs_optimizers():
     classes = {name for name, each in vars(torch.optim).items() if isinstance(each, type)}
-    assert {each.cls for each in all_optimizers()} == classes - {"Optimizer", "LBFGS"}
+    torchs = {each.cls for each in all_optimizers() if not each.bitsandbytes_class}
+    assert torchs == classes - {"Optimizer", "LBFGS"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -148,6 +150,66 @@ def test_the_largest_width_fits_though_small_weights_have_no_8bit_state():
     assert (
         0.8 * budget < measured(scaling.largest("width", budget, optimizer="adamw-8bit")) <= budget
     )
+
+
+def state_bytes(optimizer, model):
+    """Of each weight after a step, by its name."""
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    return {
+        name: sum(each.nbytes for each in optimizer.state[weight].values() if torch.is_tensor(each))
+        for name, weight in model.named_parameters()
+    }
+
+
+def tiny_language_model():
+    return MeanSquare(nn.Sequential(nn.Embedding(500, 64), nn.Linear(64, 500)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "choice", [each for each in all_optimizers() if each.trainer_name], ids=lambda each: each.name
+)
+def test_what_is_measured_what_is_printed_and_a_trainer_agree(choice, tmp_path, monkeypatch):
+    transformers, optim = map(pytest.importorskip, ("transformers", "bitsandbytes.optim"))
+
+    def fresh_model():
+        monkeypatch.setattr(optim.GlobalOptimManager, "_instance", None)
+        return tiny_language_model()
+
+    arguments = transformers.TrainingArguments(tmp_path, optim=choice.trainer_name, use_cpu=True)
+    trainer = transformers.Trainer(model := fresh_model(), arguments)
+    expected = state_bytes(trainer.create_optimizer(), model)
+    names = {"model": fresh_model(), "lr": 1e-3}
+    exec(choice.code(), names)
+    assert state_bytes(names["optimizer"], names["model"]) == expected
+    model = fresh_model()
+    assert state_bytes(made(choice.trainer_name, model), model) == expected
+    assert optim.GlobalOptimManager.get_instance().index2config == {}
+
+
+def test_a_budget_has_an_embeddings_state_in_float32():
+    model, tokens = tiny_language_model(), torch.arange(4)
+    made("adamw-8bit", model)
+    budget = minimum_budget(inspector.inspect(model, tokens), optimizer="adamw-8bit")
+    assert budget / 1.15 <= device_peak("adamw-8bit", model, tokens) <= budget
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("paged_adamw_32bit", "adamw-paged"),
+        ("PagedAdamW", "adamw-paged"),
+        ("paged_adamw_8bit", "adamw-paged-8bit"),
+        ("adamw-8bit-paged", "adamw-paged-8bit"),
+        ("adamw_8bit", "adamw-8bit"),
+        ("adamw_torch_fused", "adamw-fused"),
+        ("paged_lion_32bit", "lion-paged"),
+    ],
+)
+def test_other_libraries_spellings(typed, name):
+    assert find_optimizer(typed).name == name
 
 
 def test_a_plan_takes_a_trainers_spelling_and_opens_again(tmp_path):

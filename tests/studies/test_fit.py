@@ -94,7 +94,11 @@ def test_weights_that_are_too_large_stop_it_early(tmp_path, llama):
     ("flags", "weights", "state"),
     [
         ([], 2 * (LINEAR + OTHERS), 4 * (LINEAR + OTHERS)),
-        (["--optimizer", "adamw-8bit"], 2 * (LINEAR + OTHERS), 2.03 * (LINEAR + OTHERS)),
+        (
+            ["--optimizer", "adamw-8bit"],
+            2 * (LINEAR + OTHERS),
+            2.03 * (LINEAR + OTHERS) + 6 * 32768 * 1024,
+        ),
         (["--ranks", 4, "--shard", "fsdp"], (LINEAR + OTHERS) / 2, LINEAR + OTHERS),
         # A scale of 4 bytes for every 64 weights, and adapters in float32.
         (

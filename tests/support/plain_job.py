@@ -86,9 +86,14 @@ def _built(job, torch):
     ]
 
 
-def _optimizer(job, weights, torch):
+def _optimizer(job, model, weights, torch):
     if job.optimizer == "adamw-8bit":
-        return importlib.import_module("bitsandbytes").optim.AdamW8bit(weights)
+        optim = importlib.import_module("bitsandbytes").optim
+        manager = optim.GlobalOptimManager.get_instance()
+        for module in model.modules():  # as transformers' Trainer does
+            if isinstance(module, torch.nn.Embedding):
+                manager.register_module_override(module, "weight", {"optim_bits": 32})
+        return optim.AdamW8bit(weights)
     return {
         "adamw": lambda: torch.optim.AdamW(weights),
         "adamw-fused": lambda: torch.optim.AdamW(weights, fused=True),
@@ -134,7 +139,7 @@ def _train(job, code):
     model = names["model"]
     if not paste("your optimizer"):
         names["optimizer"] = _optimizer(
-            job, [w for w in model.parameters() if w.requires_grad], torch
+            job, model, [w for w in model.parameters() if w.requires_grad], torch
         )
     pasted = re.search(r"number % (\d+)", code)
     for number in range(1, (3 * int(pasted[1]) if pasted else STEPS * job.accumulate) + 1):

@@ -20,6 +20,7 @@ from inspector.runtime.compiled.pools import pool_notices
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.headroom import is_out_of_memory, refused_bytes
 from inspector.runtime.meters.cuda import pinned_bytes
+from inspector.runtime.paging import paging_notices
 from inspector.runtime.ranks.joining import describe_rank
 from inspector.runtime.ranks.playing import played_rank
 from inspector.runtime.settings import SettingsLog
@@ -69,6 +70,8 @@ def assemble(
     device, types = recording.device, recording.owners.module_types
     main, played = results[device], played_rank()
     environment = describe_environment(device, on_meta=False) | describe_rank(device)
+    if paged_bytes := recording.owners.paged.bytes_on(device):
+        environment["paged_bytes"] = paged_bytes
     document = schema.RunDocument(
         format="inspector-run",
         version=2,
@@ -90,6 +93,10 @@ def assemble(
         cause = next(filter(is_out_of_memory, causes_of(error)))
         document["out_of_memory"] = _out_of_memory(main, cause, recording.failure)
     add_notices(document, [*main.log.notices, *last_notices, *(played.notices() if played else [])])
+    if paged_bytes:
+        outside = sum(int(environment.get(f"{key}_bytes") or 0) for key in ("gpu_context", "nccl"))
+        free = torch.cuda.mem_get_info(device)[1] - outside - main.log.reserved_bytes
+        add_notices(document, paging_notices(paged_bytes, free))
     makers = (block.maker.name for block in main.log.blocks if block.maker)
     add_notices(document, cpu_notices(environment, makers))
     for other, result in results.items():

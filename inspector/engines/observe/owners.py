@@ -16,6 +16,7 @@ from inspector.engines.observe.annotations import Label, Labels, RangeAnnotation
 from inspector.engines.observe.names import module_types, named_modules
 from inspector.engines.observe.storage_watcher import StorageWatcher
 from inspector.runtime import devices
+from inspector.runtime.paging import PagedState
 from inspector.runtime.tensors import contents, find_tensors
 from inspector.torch_compat import distributed, zero
 from inspector.torch_compat.calls import announces_its_steps
@@ -40,6 +41,7 @@ class Owners:
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self.module_types: dict[str, str] = {}
         self.has_fsdp = False
+        self.paged = PagedState()
         # By the prefix of their names.
         self._roots = {} if model is None else {"": weakref.ref(model)}
         self._modules: dict[int, tuple[weakref.ref[Module], str]] = {}
@@ -117,6 +119,7 @@ class Owners:
 
     def count_optimizer(self, optimizer: Optimizer) -> None:
         self._note(self._of_optimizer(optimizer))
+        self.paged.note(optimizer)
 
     def count_zero(self, optimizer: object) -> None:
         self._note(shards.zeros_storages(optimizer))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from inspector.present.screen import text
+from inspector.present.screen.script import PAGED_MEANING
 from inspector.present.screen.text import Cells, Numeric
 from inspector.results.fit_schema import FitDocument, RemedyRow
 from inspector.results.provenance import device_text, is_emulated, rank_text
@@ -38,6 +39,8 @@ def verdict_parts(document: FitDocument) -> text.Parts:
         text.Term("cached", format_size(cached), "reserved by torch's allocator beyond that"),
         text.Term("outside", format_size(document["outside_bytes"]), outside),
     ]
+    if paged := environment.get("paged_bytes"):
+        rows.append(("paged", format_size(int(paged)), PAGED_MEANING))
     at_peak = sorted((document["at_peak"] or {}).items(), key=lambda pair: -pair[1])
     total = sum(size for _, size in at_peak)
     cells = [{**text.size_cells("size", n, total), "category": name} for name, n in at_peak if n]

@@ -7,6 +7,7 @@ from inspector.present.screen.peak import peak_tables, place_text
 from inspector.present.screen.rank_tables import spread_tables
 from inspector.present.screen.script import (
     NCCL_MEANING,
+    PAGED_MEANING,
     failure_rows,
     script_parts,
     script_totals,
@@ -68,6 +69,8 @@ def run_totals(document: RunDocument, trace: Trace) -> text.Figures:
     if (reserved := document["reserved_bytes"]) is not None:
         meaning = "max_memory_reserved: with the blocks that the allocator has cached"
         rows.append((Figure.RESERVED, format_size(reserved), meaning))
+    if paged := environment.get("paged_bytes"):
+        rows.append(("paged", format_size(int(paged)), PAGED_MEANING))
     codes = {each["code"] for each in document["notice_codes"]}
     ending = next((words for code, words in _ENDINGS.items() if code in codes), "")
     return text.Figures(f"{document['model']} on {device}{ending}: {tensors:,} storages", rows)

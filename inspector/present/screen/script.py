@@ -20,6 +20,7 @@ _ENDINGS = {
     "out_of_memory": "ran OUT OF MEMORY",
 }
 NCCL_MEANING = "an allowance for its buffers, which are outside the allocator"
+PAGED_MEANING = "optimizer state on top of that, which moves to the host if there is no room"
 _RESIDENT_MEANING = "weights from outside torch's allocator, included"
 _CAPACITY_MEANING = "of the GPU, of which CUDA's context also takes a part"
 _STEPS_FOR_LEAKS = 3
@@ -60,6 +61,7 @@ def script_totals(document: RunDocument, trace: Trace) -> text.Figures:
             document["reserved_bytes"],
             "at most, with the allocator's cached blocks",
         ),
+        ("paged", environment.get("paged_bytes"), PAGED_MEANING),
         ("NCCL", environment.get("nccl_bytes"), NCCL_MEANING),
         (Figure.CAPACITY, environment.get("gpu_total_bytes"), _CAPACITY_MEANING),
     ):

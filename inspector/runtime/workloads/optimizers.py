@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from typing import Any
+
 import torch
 from torch.optim import Optimizer
 
@@ -20,8 +23,8 @@ def make_optimizer(choice: OptimizerChoice, model: torch.nn.Module) -> Optimizer
             "No parameter of the model requires a gradient, so there is nothing to optimize. "
             "Unfreeze one, or use --optimizer none."
         )
-    if choice.form == "8bit":
-        cls = getattr(library("bitsandbytes", "8-bit optimizers").optim, f"{choice.cls}8bit")
+    if name := choice.bitsandbytes_class:
+        cls = getattr(library("bitsandbytes", "8-bit and paged optimizers").optim, name)
     else:
         cls = getattr(torch.optim, choice.cls)
     # One foreach kernel cannot take both sharded and whole weights.
@@ -33,4 +36,18 @@ def make_optimizer(choice: OptimizerChoice, model: torch.nn.Module) -> Optimizer
             f"Making the optimizer {choice.name} raised {describe(error)}. Check --optimizer and "
             "--optimizer-set."
         ) from error
+    if choice.is_8bit:
+        _keep_embeddings_in_float32(optimizer, model)
     return optimizer
+
+
+def _keep_embeddings_in_float32(optimizer: Any, model: torch.nn.Module) -> None:
+    """Do as `OptimizerChoice.code` does, but on a copy of bitsandbytes' global manager.
+
+    That one remembers weights by their position, and would apply this to later optimizers too.
+    """
+    manager = optimizer.mng = copy.copy(optimizer.mng)
+    vars(manager).update({name: copy.copy(value) for name, value in vars(manager).items()})
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            manager.register_module_override(module, "weight", {"optim_bits": 32})

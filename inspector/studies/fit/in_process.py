@@ -21,6 +21,7 @@ from inspector.runtime.devices import parse_device
 from inspector.runtime.environment import describe_environment
 from inspector.runtime.headroom import is_out_of_memory
 from inspector.runtime.meters.cuda import CudaAllocatorMeter, pinned_bytes
+from inspector.runtime.paging import PagedState, paging_notices
 from inspector.runtime.ranks.playing import played_rank
 from inspector.runtime.ranks.targets import step_of
 from inspector.runtime.tensors import find_tensors
@@ -87,6 +88,10 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
             if played := played_rank():
                 outside += played.nccl_bytes
                 notices += played.notices()
+            if optimizer:
+                (paged := PagedState()).note(optimizer)
+                room = capacity - outside - steady.reserved_bytes
+                notices += paging_notices(paged.bytes_on(device), room)
             notices += [*steady.notices, *emulated.notices()]
             if conditions.is_tracked:
                 with track(step.model, optimizer) as run:
