@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from inspector.emulation.calls import KernelCall
-from inspector.results.notices import Notice, notice, texts
+from inspector.emulation.decisions import Read, decision_by
+from inspector.emulation.values.supplied import Origin
+from inspector.results.notices import SHOWN_FIRST, Notice, notice, texts
 from inspector.torch_compat.autograd import is_computing_gradients
 from inspector.torch_compat.source_lines import current_line
 
@@ -17,27 +19,44 @@ _RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 
 
 class Caveats:
-    def __init__(self) -> None:
-        self._supplied: dict[str, None] = {}  # lines, as an ordered set
+    def __init__(self, *, is_read: bool = True) -> None:
+        self._is_read = is_read
+        self._supplied: dict[str, dict[str, None]] = {}  # by a notice's code, a set of lines
         self.unsized: dict[str, str] = {}  # the first line of each kind of call
 
-    def note_supplied(self) -> None:
-        self._supplied[_line()] = None
+    def note_supplied(self, read: Read, origin: Origin) -> None:
+        """Note that the program is reading made-up values, if they decide anything."""
+        if self._is_read and (decision := decision_by(read)):
+            if origin is Origin.LOST:
+                code = "uncomputed_values"
+            else:  # however a router chooses, the work that it shares out stays the same
+                is_unbounded = decision.is_size and origin is Origin.WEIGHTS
+                code = "unknown_size" if is_unbounded else "supplied_values"
+            self._note_line(code, decision.line)
+
+    def note_unanswered_copy(self, *, is_extension: bool) -> None:
+        """Note that compiled code has read a value for itself, as it does to size a result."""
+        self._note_line("unknown_size" if is_extension else "supplied_values", _line())
+
+    def _note_line(self, code: str, line: str) -> None:
+        self._supplied.setdefault(code, {})[Path(line).name] = None
 
     def note_unsized(self, call: KernelCall) -> None:
         name = _users_name(call)
         if name and name not in self.unsized:
             self.unsized[name] = _line()
 
-    def supplied_notice(self) -> Notice | None:
-        if not (lines := list(self._supplied)):
-            return None
-        first = ", ".join(lines[:_MAX_LINES])
-        more = f" and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
-        return notice("supplied_values", sources=first + more)
+    def supplied_notices(self) -> list[Notice]:
+        notices = []
+        for code in filter(self._supplied.__contains__, SHOWN_FIRST):
+            lines = list(self._supplied[code])
+            more = f" and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
+            unbounded = {} if code == "supplied_values" else {"missing_bytes": None}
+            notices.append(notice(code, sources=", ".join(lines[:_MAX_LINES]) + more, **unbounded))
+        return notices
 
     def notices(self) -> list[Notice]:
-        return [*filter(None, [self.supplied_notice()]), *workspace_notices(self.unsized)]
+        return [*self.supplied_notices(), *workspace_notices(self.unsized)]
 
 
 def workspace_notices(first_lines: Mapping[str, str]) -> list[Notice]:
@@ -78,9 +97,9 @@ def current() -> Caveats:
 
 
 @contextlib.contextmanager
-def collected() -> Iterator[Caveats]:
+def collected(*, is_read: bool = True) -> Iterator[Caveats]:
     """The block's caveats go here and nowhere else. There are none without an emulated GPU."""
-    caveats = Caveats()
+    caveats = Caveats(is_read=is_read)
     try:
         _COLLECTING.append(caveats)
         yield caveats
@@ -90,7 +109,7 @@ def collected() -> Iterator[Caveats]:
 
 def ignored() -> contextlib.AbstractContextManager[object]:
     """Drop the caveats of Inspector's own use of the device, which decides nothing in a step."""
-    return collected()
+    return collected(is_read=False)
 
 
 def print_uncollected() -> None:

@@ -31,7 +31,6 @@ from inspector.torch_compat.dispatcher import (
     Kernel,
     cuda_operators,
     kernel_of,
-    unobserved,
 )
 from inspector.torch_compat.tensors import overrides_off
 
@@ -81,12 +80,14 @@ class Kernels:
             if thread.is_hidden:
                 return run()
             call, unsized = KernelCall(operator, args, kwargs), self._runtime.unsized_calls.value
-            self._note_unanswered_copies()
+            if thread.depth or self._foreign.has_launched():
+                self._note_unanswered_copies(is_extension=not thread.depth)
+            else:  # a storage was written to a file or a pickle
+                self._answered_copies = self._runtime.copies_to_host.value
             if not thread.depth:
                 self._foreign.before_kernel()
             if operator.name == "_local_scalar_dense":
-                with unobserved():
-                    return reading.values_of(args[0]).item()
+                return reading.number_in(args[0])
             writing = OutputValueTracker(call)
             thread.depth += 1
             try:
@@ -105,11 +106,11 @@ class Kernels:
                     caveats.current().note_unsized(call)
             return result
 
-    def _note_unanswered_copies(self) -> None:
+    def _note_unanswered_copies(self, *, is_extension: bool = False) -> None:
         """Note that a kernel has copied a value to the host by itself, and so got zeros."""
         if (copies := self._runtime.copies_to_host.value) != self._answered_copies:
             self._answered_copies = copies
-            caveats.current().note_supplied()
+            caveats.current().note_unanswered_copy(is_extension=is_extension)
 
     def _run(self, call: KernelCall, run: functools.partial[Any]) -> Any:
         name = call.operator.name

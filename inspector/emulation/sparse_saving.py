@@ -1,6 +1,7 @@
 """Saving an emulated GPU's tensors as holes in a file, which cost nothing and read as zeros.
 
-Values that a script may depend on are kept: all on the CPU, and the GPU's small integer tensors.
+Values that a script may depend on are kept: all on the CPU, all that no weight has touched, and
+the GPU's small integer tensors.
 """
 
 from __future__ import annotations
@@ -41,10 +42,12 @@ def install() -> None:
 def _values(storage: Any, is_float: bool) -> Any:
     """The storage on the CPU, or None for a hole."""
     if storage.device.type != "cpu":
-        is_kept = (
-            not is_float and storage.nbytes() <= _SMALL_BYTES and storage.device.type != "meta"
-        )
-        return storage.cpu() if is_kept else None
+        from inspector.emulation import caveats
+        from inspector.emulation.values.reading import is_true
+
+        is_counter = not is_float and storage.nbytes() <= _SMALL_BYTES
+        with caveats.ignored():
+            return storage.cpu() if storage.is_cuda and (is_counter or is_true(storage)) else None
     data = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     return storage if sys.modules["numpy"].frombuffer(data, "u1").any() else None
 

@@ -20,13 +20,13 @@ from pathlib import Path
 from typing import Any
 
 from inspector.emulation import emulated_gpu
-from inspector.jobs.host import cores, free_host_bytes
 from inspector.jobs.isolation import end_session
 from inspector.jobs.job import Job
 from inspector.jobs.preloading import LIBRARIES
 from inspector.jobs.server import CANNOT_FORK
 from inspector.jobs.tasks import Outcome, Task, perform
 from inspector.sandbox import cache_folder
+from inspector.sandbox.host import cores, free_host_bytes
 
 CAN_FORK = hasattr(os, "fork")
 LOOK_SECONDS = 0.1

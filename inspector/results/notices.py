@@ -23,9 +23,18 @@ SENTENCES = {
     # The emulated GPU
     "estimated_times": "Times are estimates, from each kernel's FLOPs and bytes at the GPU's peak "
     "rates. A real step is slower.",
-    "supplied_values": "The code at {sources} reads values that an emulated GPU does not compute, "
-    "such as those that depend on weights. Valid ones were supplied: floats lie between 0 and 1, "
-    "and experts are chosen evenly. If they decide a size or a branch, a real step can differ.",
+    "uncomputed_values": "The memory that this job needs is UNKNOWN. A size or a branch at "
+    "{sources} depends on data that this machine could not compute, so made-up values were "
+    "supplied. It needs more RAM or room for temporary files, too much time, or a kernel that the "
+    "CPU lacks. Prepare that data on the CPU, and move it to the GPU.",
+    "unknown_size": "The memory that this job needs is UNKNOWN. A size at {sources} depends on "
+    "weights or on an extension's kernel, so made-up values were supplied. The figures hold only "
+    "for the size that those gave. To measure the worst case, put the largest size there.",
+    "blank_weights": "The code at {sources} computes on the CPU with weights whose files are not "
+    "on this machine, so zeros were supplied. If its results decide a size, the figures are wrong. "
+    "Download that model first, with `hf download`.",
+    "supplied_values": "A size or a branch at {sources} depends on weights, so made-up values were "
+    "supplied: floats lie between 0 and 1, and experts are chosen evenly. A real step can differ.",
     "missing_workspace": "The workspace of {calls} is missing, because only cuDNN or another of "
     "NVIDIA's libraries can size it. The peak on a real GPU can be higher.",
     "missing_rnn_reserve": "What cuDNN keeps for the backward of {ops} is missing too, and that is "
@@ -226,6 +235,9 @@ SENTENCES = {
     "estimated_rows": "Rows whose measurement is itself an estimate: {count}.",
 }
 
+# These can make every figure wrong, so they come before the figures. The gravest is first.
+SHOWN_FIRST = ("uncomputed_values", "unknown_size", "blank_weights", "supplied_values")
+
 
 class Notice(NamedTuple):
     """A code with its fields and sentence. It is hashable, so a dict of them is an ordered set."""
@@ -242,6 +254,13 @@ def notice(code: str, **fields: str | float | None) -> Notice:
 
 def texts(notices: Iterable[Notice]) -> list[str]:
     return [each.text for each in notices]
+
+
+def first_and_other_texts(document: Any) -> tuple[list[str], list[str]]:
+    """A document's notices: those to show before its figures, and the rest."""
+    records = document["notice_codes"]
+    first = [each["text"] for code in SHOWN_FIRST for each in records if each["code"] == code]
+    return first, [text for text in document["notices"] if text not in first]
 
 
 def add_notices(document: Any, notices: Iterable[Notice]) -> None:

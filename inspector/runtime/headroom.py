@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from inspector.jobs.host import free_host_bytes
 from inspector.results.errors import InspectorError
 from inspector.results.sizes import format_size
+from inspector.sandbox.host import free_host_bytes
 
 # NVIDIA's libraries allocate outside torch's allocator, and each has its own words for failing.
 _SIGNS_OF_NO_MEMORY = re.compile(

@@ -66,6 +66,11 @@ def is_installed(filename: str) -> bool:
     return _rank(filename) > 0 or "-packages" + os.sep in filename or filename == "<built-in>"
 
 
+def only_passes_calls(filename: str) -> bool:
+    """Whether a file is ours, the standard library's, or one of torch's thin wrappers."""
+    return _rank(filename) > 1 or filename == _TORCH + "functional.py"
+
+
 def is_users(filename: str) -> bool:
     return _rank(filename) == 0
 

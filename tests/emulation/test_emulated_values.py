@@ -1,4 +1,4 @@
-"""What no weight has touched has the CPU's values, and all else has valid ones and a notice."""
+"""What no weight has touched has the CPU's values, and all else has valid ones."""
 
 import gc
 import pickle
@@ -60,7 +60,7 @@ def test_values_are_the_cpus_and_nothing_lingers(expression):
         assert torch.cuda.memory_allocated() == before
     finally:
         gc.enable()
-    assert not noted.supplied_notice()
+    assert not noted.supplied_notices()
 
 
 STATEMENTS = [
@@ -100,15 +100,6 @@ def test_a_copy_keeps_the_values_that_it_was_given():
     assert device.tolist() == [0, 1, 2, 3]
 
 
-def test_large_data_does_not_crowd_out_a_mask():
-    images = [torch.empty(2**24).cuda() for _ in range(5)]  # 320 MiB
-    with caveats.collected() as noted:
-        assert torch.ones(64, 4096, dtype=torch.int64).cuda().all()
-        assert not noted.supplied_notice()
-        images[-1].sum().item()
-    assert noted.supplied_notice()
-
-
 def test_draws_follow_the_devices_generator_and_leave_the_hosts():
     host, state = torch.get_rng_state(), torch.cuda.get_rng_state()
     first, second = (torch.randperm(50, device="cuda") for _ in range(2))
@@ -132,11 +123,10 @@ def test_draws_follow_the_devices_generator_and_leave_the_hosts():
 )
 def test_experts_are_chosen_evenly(choose):
     scores = nn.Linear(4, 8).cuda()(torch.ones(32, 4, device="cuda"))
-    with caveats.collected() as noted:
+    with caveats.collected():
         chosen = choose(scores).cpu()
     assert chosen.flatten().bincount().tolist() == [chosen.numel() // 8] * 8
     assert all(len(set(row)) == len(row) for row in chosen.tolist())
-    assert "test_emulated_values.py" in noted.notices()[0].text
 
 
 def test_a_mask_from_the_top_values_has_as_many_experts_for_each_token():
@@ -151,15 +141,15 @@ def test_what_pickle_reads_back_is_not_taken_for_known():
     with caveats.collected():
         copy = pickle.loads(pickle.dumps(torch.tensor([1, 2, 3], device="cuda")))
     with caveats.collected() as noted:
-        assert copy.tolist() == [0, 0, 0]
-    assert noted.supplied_notice()
+        copy.unique()
+    assert noted.supplied_notices()
 
 
 def test_a_write_from_a_weight_makes_a_known_tensor_unknown():
     total = torch.zeros(4, device="cuda")
     total += nn.Linear(4, 4).cuda().bias.detach()
     with caveats.collected() as noted:
-        assert total.isfinite().all()
+        total.nonzero()
     assert "supplied" in noted.notices()[0].text
 
 
@@ -223,7 +213,7 @@ def test_a_loss_scaler_takes_its_step():
     assert optimizer.state[model.weight]["step"] == 2
     with caveats.collected():
         assert scaler.get_scale() == 2 * 2**16
-    assert ["supplied" in text for text in run.notices] == [True]
+    assert run.notices == []
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inspector.emulation.values.supplied import plausible
+from inspector.emulation.values import host_copies
+from inspector.emulation.values.supplied import Origin, plausible
+from inspector.sandbox.host import free_host_bytes
 from inspector.torch_compat.tensors import base_or_self, storage_key_of
 
 _FEW = 64
@@ -21,11 +23,13 @@ class StorageValues(NamedTuple):
     missing_bytes: int = 0  # nothing known has been written to these yet
 
     @property
-    def is_supplied(self) -> bool:
-        return self.computation.is_supplied or self.missing_bytes > 0
+    def origin(self) -> Origin:
+        return self.computation.origin or (Origin.WEIGHTS if self.missing_bytes else Origin.DATA)
 
-    def data(self) -> Tensor:
-        return self.computation.results()[self.position]
+    def data(self) -> Tensor | None:
+        """The storage's bytes, or None if they cannot be computed."""
+        results = self.computation.results()
+        return results[self.position] if results else None
 
 
 class TensorValues(NamedTuple):
@@ -44,17 +48,24 @@ class TensorValues(NamedTuple):
         )
 
     @property
-    def is_supplied(self) -> bool:
-        """Whether the values are made up. Computing them can make it so."""
-        return self.contents is None or self.contents.is_supplied
+    def origin(self) -> Origin:
+        """Where the values come from. They can turn out to be lost when they are computed."""
+        return self.contents.origin if self.contents else Origin.WEIGHTS
+
+    def computed(self) -> Tensor | None:
+        data = self.contents.data() if self.contents else None
+        return None if data is None else self.over(data)
 
     def values(self) -> Tensor:
-        if self.contents is None:
-            return plausible(self.shape, self.dtype)
-        return self.over(self.contents.data())
+        values = self.computed()
+        return plausible(self.shape, self.dtype) if values is None else values
 
     def over(self, data: Tensor) -> Tensor:
-        """This view over `data`, which grows if it has to, as `resize_` may have on the device."""
+        """This view over `data`, or over a longer copy if `resize_` has grown the storage."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        if (nbytes := (self.offset + last + 1) * self.dtype.itemsize) > data.nbytes:
+            host_copies.fill(grown := host_copies.zeroed(nbytes), data)
+            data = grown
         empty = torch.empty(0, dtype=self.dtype)
         return empty.set_(data.untyped_storage(), self.offset, self.shape, self.stride)
 
@@ -66,51 +77,95 @@ class KernelOutput(NamedTuple):
 
 
 class Computation:
-    """A kernel's call. `compute` gets its outputs on the CPU, as they were, and fills them in."""
+    """A kernel's call. `compute` gets its outputs on the CPU, as they were, and fills them in.
+
+    Without `compute`, it stands for values that cannot be had.
+    """
 
     def __init__(
         self,
-        compute: Callable[[list[Tensor]], object],
+        compute: Callable[[list[Tensor]], object] | None,
         operands: list[TensorValues],
         outputs: list[KernelOutput],
         cost: float,
-        is_supplied: bool,
+        origin: Origin,
+        uploaded_bytes: int = 0,
     ) -> None:
-        self._compute: Callable[[list[Tensor]], object] | None = compute
-        self._sources = [view.contents.computation for view in operands if view.contents]
-        self._sources += [each.view.contents.computation for each in outputs if each.view.contents]
-        self._outputs = outputs
+        self._compute = compute
+        views = (*operands, *(each.view for each in outputs))
+        self._sources = [view.contents.computation for view in views if view.contents]
+        self._outputs, self._uploaded_bytes = outputs, uploaded_bytes
         self._results: list[Tensor] = []
-        self.is_supplied: bool = is_supplied or any(source.is_supplied for source in self._sources)
+        self.is_top_values = False  # as of `topk` or `amax`
+        # Whoever may still need the results. The last may overwrite them, in place of a copy.
+        self.readers: weakref.WeakSet[object] = weakref.WeakSet()
+        for source in self._sources:
+            source.readers.add(self)
+        self.origin: Origin = max([origin, *(source.origin for source in self._sources)])
         # Both along the longest chain of computations that have yet to run.
         self.depth: int = 1 + max((source.depth for source in self._sources), default=0)
         self.cost: float = cost + max((source.cost for source in self._sources), default=0)
 
     def results(self) -> list[Tensor]:
-        """The whole storage of each output. Call it under `unobserved`."""
-        if compute := self._compute:
-            storages = {each.storage: _storage_before(each) for each in self._outputs}
-            results = [storages[each.storage] for each in self._outputs]
-            try:
-                compute([each.view.over(storages[each.storage]) for each in self._outputs])
-            except Exception:  # the CPU lacks the kernel, or its results have other shapes
-                self.is_supplied = True
-            self.is_supplied |= any(source.is_supplied for source in self._sources)
-            self._results, self._compute, self._sources, self._outputs = results, None, [], []
-            self.depth, self.cost = 0, 0
+        """Each output's whole storage, or none if that fails. Call it under `unobserved`."""
+        waiting = [self] if self._compute else []
+        while waiting:
+            if source := next((each for each in waiting[-1]._sources if each._compute), None):
+                waiting.append(source)
+            else:
+                waiting.pop()._run()
         return self._results
 
+    def retained_bytes(self) -> int:
+        """The size of the uploads and results that are kept until it has run."""
+        seen, waiting = {self}, [self]
+        while waiting:
+            found = set(waiting.pop()._sources) - seen
+            seen |= found
+            waiting += found
+        return sum(each._uploaded_bytes + sum(r.nbytes for r in each._results) for each in seen)
 
-def _storage_before(output: KernelOutput) -> Tensor:
-    view = output.view
-    if view.contents:
-        return torch.empty(0, dtype=torch.uint8).set_(
-            view.contents.data().untyped_storage().clone()
-        )
-    count = -(-output.storage_bytes // view.dtype.itemsize)
-    if view.shape.numel() >= count:
-        return torch.zeros(count, dtype=view.dtype)
-    return plausible((count,), view.dtype).contiguous()
+    def _run(self) -> None:
+        assert self._compute
+        self.origin = max([self.origin, *(source.origin for source in self._sources)])
+        try:
+            _check_room(
+                sum(each.view.shape.numel() * each.view.dtype.itemsize for each in self._outputs)
+            )
+            outputs = {each.storage: each for each in self._outputs}
+            storages = {key: self._storage_before(each) for key, each in outputs.items()}
+            self._compute([each.view.over(storages[each.storage]) for each in self._outputs])
+            self._results = [storages[each.storage] for each in self._outputs]
+        except Exception:  # no room, the CPU lacks the kernel, or its results have other shapes
+            self.origin = self.origin or Origin.LOST
+        for each in (self, *self._sources):
+            each.readers.discard(self)
+            for result in each._results:
+                host_copies.page_out(result)
+        self._compute, self._sources, self._outputs = None, [], []
+        self.depth, self.cost, self._uploaded_bytes = 0, 0, 0
+
+    def _storage_before(self, output: KernelOutput) -> Tensor:
+        view, nbytes = output.view, output.storage_bytes
+        before = view.contents.data() if view.contents else None
+        if view.contents and before is not None:
+            is_last_reader = len(view.contents.computation.readers) == 1
+            if is_last_reader and before.nbytes >= nbytes > host_copies.SMALL_BYTES:
+                return before
+            storage = host_copies.zeroed(max(nbytes, before.nbytes))
+            host_copies.fill(storage, before)
+            return storage
+        count = -(-nbytes // view.dtype.itemsize)
+        storage = host_copies.zeroed(count * view.dtype.itemsize)
+        if view.shape.numel() < count and view.dtype.is_floating_point:
+            storage.view(view.dtype).copy_(plausible((count,), view.dtype))
+        return storage
+
+
+def _check_room(nbytes: int) -> None:
+    """Raise before a kernel that would have Linux end the process. It may need scratch space."""
+    if nbytes > 64 * host_copies.SMALL_BYTES and 1.5 * nbytes > free_host_bytes():
+        raise MemoryError
 
 
 # By storage, with the weak reference that removes it.

@@ -27,8 +27,11 @@ class ForeignLaunches:
         self._launches, self._accounted_for = launches, 0
         self._zeroed: collections.deque[int] = collections.deque(maxlen=_RECENT_KERNELS)
 
+    def has_launched(self) -> bool:
+        return self._launches.value != self._accounted_for
+
     def before_kernel(self) -> None:
-        if self._launches.value != self._accounted_for:
+        if self.has_launched():
             while self._zeroed:
                 forget_storage(self._zeroed.pop())
 

@@ -10,48 +10,71 @@ from torch import Tensor
 
 from inspector.emulation import caveats
 from inspector.emulation.calls import KernelCall, results_of
+from inspector.emulation.decisions import Read
+from inspector.emulation.values import host_copies, uploads
 from inspector.emulation.values.contents import TensorValues, contents_of
+from inspector.emulation.values.supplied import Origin
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.tensors import coo_parts
-
-# A larger tensor of unknown values comes back as zeros, which take no RAM.
-_MAX_SUPPLIED_BYTES = 2**20
 
 COUNTING = frozenset(
     "nonzero _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive".split()
 )
 
 
-def values_of(tensor: Tensor) -> Tensor:
-    """A device tensor's values, on the CPU. The caller must not write to them."""
-    view = TensorValues.of(tensor, contents_of(tensor))
+def _view(tensor: Tensor) -> TensorValues:
+    return TensorValues.of(tensor, contents_of(tensor))
+
+
+def _values_of(tensor: Tensor, read: Read) -> Tensor:
+    """A device tensor's values, on the CPU. The caller must neither keep nor write to them."""
+    view = _view(tensor)
     with unobserved():
         values = view.values()
-    if view.is_supplied and tensor.numel():
-        caveats.current().note_supplied()
+    if view.origin and tensor.numel():
+        caveats.current().note_supplied(read, view.origin)
     return values
+
+
+def number_in(tensor: Tensor) -> Any:
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    read = Read.TRUTH if tensor.dtype is torch.bool else Read.FLOATS if is_float else Read.INTEGER
+    with unobserved():
+        return _values_of(tensor, read).item()
 
 
 def are_equal(first: Tensor, second: Tensor) -> bool:
     if contents_of(first) or contents_of(second):
         with unobserved():
-            return torch.equal(values_of(first), values_of(second))
-    caveats.current().note_supplied()  # equal shapes get the same values
+            return torch.equal(_values_of(first, Read.TRUTH), _values_of(second, Read.TRUTH))
+    caveats.current().note_supplied(Read.TRUTH, Origin.WEIGHTS)  # equal shapes get the same values
     return first.shape == second.shape
 
 
 def copy_to_host(destination: Tensor, source: Tensor) -> None:
     """Put the values in a copy on the host, where the kernel has left zeros."""
-    if contents_of(source) or source.nbytes <= _MAX_SUPPLIED_BYTES:
-        with unobserved():
-            destination.copy_(values_of(source))
-    else:
-        caveats.current().note_supplied()
+    is_float = source.is_floating_point() or source.is_complex()
+    read = Read.MASK if source.dtype is torch.bool else Read.FLOATS if is_float else Read.INDICES
+    view = _view(source)
+    with unobserved():
+        if source.nbytes <= host_copies.SMALL_BYTES or view.computed() is not None:
+            destination.copy_(values := _values_of(source, read))
+            host_copies.page_out(values)
+            return
+    uploads.note_blank(destination)  # the zeros take no RAM, and these may be a model's weights
+    caveats.current().note_supplied(read, view.origin)
+
+
+def is_true(storage: torch.UntypedStorage) -> bool:
+    """Whether no weight has touched the values in a storage on the device."""
+    with unobserved():
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return not _view(whole).origin
 
 
 def distinct_indices(sparse: Tensor) -> int:
     with unobserved():
-        indices = values_of(coo_parts(sparse)[0])
+        indices = _values_of(coo_parts(sparse)[0], Read.COUNT)
         return indices.unique(dim=1).shape[1] if indices.numel() else 0
 
 
@@ -60,12 +83,17 @@ def run_counting(call: KernelCall, run: Callable[[int], Any]) -> Any:
     arguments = {name: value for name, value in call.arguments.items() if name != "out"}
     source = arguments["self"]
     with unobserved():
-        arguments["self"] = values_of(source)
-        if source.dtype is torch.bool and contents_of(source) is None:
-            arguments["self"] = ~arguments["self"]  # the largest result, not an empty one
-        expected = results_of(call.operator.op.overloadpacket(**arguments))
-    result = run(expected[0].shape[arguments.get("dim") or 0])
-    for output, twin in zip(results_of(result), expected, strict=True):
-        if output is not None and output.shape != twin.shape and twin.numel() and output.numel():
-            output.resize_(twin.shape)  # as after unique on booleans, which counts something else
+        values = _values_of(source, Read.COUNT)
+        is_blank = source.dtype is torch.bool and _view(source).computed() is None
+        if call.operator.name == "nonzero":  # whose result may be too large for the host
+            count = source.numel() if is_blank else int(values.count_nonzero())  # or the most
+            shapes = [torch.Size((count, source.dim()))]
+        else:
+            arguments["self"] = values
+            shapes = [r.shape for r in results_of(call.operator.op.overloadpacket(**arguments))]
+        host_copies.page_out(values)
+    result = run(shapes[0][arguments.get("dim") or 0])
+    for output, shape in zip(results_of(result), shapes, strict=True):
+        if output is not None and output.shape != shape and shape.numel() and output.numel():
+            output.resize_(shape)  # as after unique on booleans, which counts something else
     return result

@@ -5,6 +5,7 @@ They depend only on the shape, so a checkpoint's recomputation takes the same pa
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,15 @@ import torch
 from torch import Tensor
 
 _MAX_DISTINCT = 2**22
+
+
+class Origin(enum.IntEnum):
+    """Where values come from. Only `DATA` is true, and a result has its operands' highest."""
+
+    DATA = 0
+    WEIGHTS = 1
+    ROUTING = 2  # even choices, which share a fixed amount of work out
+    LOST = 3  # no weight has touched them, but this machine cannot compute them
 
 
 def plausible(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

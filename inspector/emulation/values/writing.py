@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
-import weakref
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,44 +13,36 @@ from torch import Tensor
 from inspector.emulation import roofline
 from inspector.emulation.calls import KernelCall, results_of
 from inspector.emulation.values import contents as store
+from inspector.emulation.values import host_copies, uploads
 from inspector.emulation.values.contents import (
     Computation,
     KernelOutput,
     StorageValues,
     TensorValues,
 )
-from inspector.emulation.values.supplied import even_choices
+from inspector.emulation.values.supplied import Origin, even_choices
 from inspector.torch_compat.autograd import is_computing_gradients
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.tensors import storage_key_of
 
 # A cost is in bytes moved, and the CPU does about this many FLOPs while it moves one.
 _FLOPS_PER_BYTE = 16
-_MAX_COST = 2**32
-# A longer chain, such as a counter's, is computed at once if that is cheap, and otherwise dropped.
-_MAX_DEPTH, _CHEAP = 48, 2**28
-# Tensors from the host are copied. Large ones may be weights that are not parameters yet.
-_SMALL_BYTES, _MAX_COPIED_BYTES = 2**20, 2**28
+# True values are worth minutes of the CPU's time, and made-up ones a second.
+_MAX_COST, _MAX_SUPPLIED_COST = 2**38, 2**32
+# A chain, such as a running sum's, is computed at each multiple of this depth if that is cheap, or
+# if it keeps many batches. At the greatest depth its own records would take too much RAM.
+_LONG, _MAX_DEPTH = 48, 48 * 64
+_CHEAP, _MAX_RETAINED_BYTES = 2**28, 2**30
+# Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones.
+_SLOW_IN_16_BITS = 2**30
 
 _SELECTIONS = frozenset("topk sort argmax argmin max min kthvalue multinomial".split())
+_TOP_VALUES, _RANKING = _SELECTIONS | {"amax", "amin"}, frozenset({"ge", "eq", "lt"})
 # With these a router puts its weights where its choices say, and zeros elsewhere.
 _GATES = frozenset("scatter scatter_ mul mul_ div div_ where masked_fill_".split())
 _LOSS_SCALERS_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 _DISTRIBUTIONS_CHECK = "_is_all_true"  # of their arguments, such as probabilities that add up to 1
-
-# By dtype, so that images do not crowd out masks.
-_COPIED_BYTES: collections.Counter[torch.dtype] = collections.Counter()
-_UNFOLLOWED: list[None] = []
-
-
-@contextlib.contextmanager
-def uploads_unfollowed() -> Iterator[None]:
-    """Keep no copy of large tensors from the host, since they are weights or come of them."""
-    _UNFOLLOWED.append(None)
-    try:
-        yield
-    finally:
-        _UNFOLLOWED.pop()
+_CHECKS = frozenset({_DISTRIBUTIONS_CHECK, "isnan", "isposinf", "eq", "ne"})
 
 
 class OutputValueTracker:
@@ -67,9 +57,12 @@ class OutputValueTracker:
                 self._before[id(tensor)] = contents = store.contents_of(tensor)
                 if contents is None and tensor.numel():
                     self._unknown.append(tensor)
-            elif not (tensor.is_cpu and _can_copy(tensor)):
+            elif not (tensor.is_cpu and uploads.is_data(tensor)):
                 self._unknown.append(tensor)
         self._seed = _seed(call) if call.operator.is_random else None
+        # The kernels that this one calls must leave its operands' values as they are.
+        for contents in filter(None, self._before.values()):
+            contents.computation.readers.add(self)
 
     def finish(self, outputs: list[Tensor], positions: list[int]) -> None:
         """`outputs` are the tensors that it wrote to, then its results at those `positions`."""
@@ -78,14 +71,33 @@ class OutputValueTracker:
             store.forget(tensor)
         if self._is_selection(outputs):
             if len(outputs) > 1 and self._is_computable(outputs):
-                self._record_kernel(outputs, positions)  # for `scores >= top_values`
+                self._record_kernel(outputs, positions)
             self._choose_evenly(outputs[-1])
         elif call.operator.name == _LOSS_SCALERS_CHECK:
-            self._record(lambda _: None, [], [call.arguments["found_inf"]], 0, is_supplied=True)
-        elif call.operator.name == _DISTRIBUTIONS_CHECK and self._view(call.reads[0]).is_supplied:
-            self._record(lambda passed: passed[0].fill_(True), [], outputs, 0, is_supplied=False)
+            self._record(lambda _: None, [], [call.arguments["found_inf"]], 0, Origin.DATA)
+        elif (answer := self._healthy_answer()) is not None:
+            self._record(
+                lambda out: out[0].fill_(answer), [], outputs, outputs[0].nbytes, Origin.DATA
+            )
         elif call.is_dense and self._is_computable(outputs):
             self._record_kernel(outputs, positions)
+
+    def _healthy_answer(self) -> bool | None:
+        """The answer of a check on made-up values, in a run with no NaN, infinity or bad argument.
+
+        It counts as true, so that a branch on it gets no notice.
+        """
+        name, arguments = self._call.operator.name, self._call.arguments
+        if name not in _CHECKS or not self._call.reads or not self._call.reads[0].is_cuda:
+            return None
+        if not self._view(self._call.reads[0]).origin:
+            return None
+        if name not in ("eq", "ne"):
+            return name == _DISTRIBUTIONS_CHECK
+        other = arguments["other"]  # as in `isfinite` and `isinf`
+        if other is arguments["self"]:
+            return name == "eq"
+        return name == "ne" if isinstance(other, float) and other == math.inf else None
 
     def _is_selection(self, outputs: list[Tensor]) -> bool:
         if self._call.operator.name not in _SELECTIONS:
@@ -93,7 +105,7 @@ class OutputValueTracker:
         scores = self._call.reads[0]
         if not (scores.is_floating_point() and scores.dim() and outputs[-1].dtype is torch.int64):
             return False
-        return scores.numel() > 0 and self._view(scores).is_supplied
+        return scores.numel() > 0 and self._view(scores).origin is not Origin.DATA
 
     def _choose_evenly(self, indices: Tensor) -> None:
         arguments, scores = self._call.arguments, self._call.reads[0]
@@ -105,7 +117,8 @@ class OutputValueTracker:
         def compute(outputs: list[Tensor]) -> None:
             outputs[0].copy_(even_choices(shape, dim, options).reshape(outputs[0].shape))
 
-        self._record(compute, [], [indices], indices.nbytes, is_supplied=True)
+        origin = max(self._view(scores).origin, Origin.ROUTING)
+        self._record(compute, [], [indices], indices.nbytes, origin)
 
     def _is_computable(self, outputs: list[Tensor]) -> bool:
         has_floats = any(t.is_floating_point() or t.is_complex() for t in outputs)
@@ -120,17 +133,17 @@ class OutputValueTracker:
 
     def _is_routing(self, output: Tensor) -> bool:
         """Whether its floats are worth computing from supplied ones, since masks come of them."""
-        if self._call.operator.name in (*_SELECTIONS, "amax", "amin"):
+        if self._call.operator.name in _TOP_VALUES:
             return output.dim() > 0
         if self._call.operator.name not in _GATES:
             return False
         known = [(t, contents) for t in self._call.reads if (contents := self._before.get(id(t)))]
-        return any(contents.is_supplied for _, contents in known) and any(
+        return any(contents.origin for _, contents in known) and any(
             tensor.shape == output.shape for tensor, _ in known
         )
 
     def _record_kernel(self, outputs: list[Tensor], positions: list[int]) -> None:
-        call, operands = self._call, []
+        call, operands, copies = self._call, [], []
         written = {id(tensor): position for position, tensor in enumerate(call.writes)}
 
         def describe(value: Any) -> Any:
@@ -139,15 +152,31 @@ class OutputValueTracker:
             if id(value) in written:
                 return _Written(written[id(value)])
             if not value.is_cuda:
-                return _copy(value)
+                with unobserved():
+                    copies.append(host_copies.copy_of(value))
+                return copies[-1]
             operands.append(self._view(value))
             return operands[-1]
 
-        arguments = _mapped(describe, call.arguments)
-        compute = functools.partial(_run, call.operator.op, arguments, positions, self._seed)
-        cost = roofline.bytes_of(call, outputs) + roofline.flops_of(call, outputs) / _FLOPS_PER_BYTE
-        is_supplied = any(view.is_supplied and view.shape.numel() for view in operands)
-        self._record(compute, operands, outputs, cost, is_supplied or bool(self._unknown))
+        try:
+            arguments = _mapped(describe, call.arguments)
+        except OSError:  # the disk is full
+            _lose(outputs)
+            return
+        flops = roofline.flops_of(call, outputs)
+        widens = flops > _SLOW_IN_16_BITS and not call.writes
+        compute = functools.partial(
+            _run, call.operator.op, arguments, positions, self._seed, widens
+        )
+        cost = roofline.bytes_of(call, outputs) + flops / _FLOPS_PER_BYTE
+        origins = [view.origin for view in operands if view.shape.numel()]
+        origin = max([*origins, Origin.WEIGHTS if self._unknown else Origin.DATA])
+        if origin and call.operator.name in _RANKING and len(operands) == 2:
+            sources = (view.contents.computation for view in operands if view.contents)
+            if any(each.is_top_values for each in sources):  # as in `scores >= top_values`
+                origin = max(origin, Origin.ROUTING)
+        uploaded = sum(each.untyped_storage().nbytes() for each in copies)
+        self._record(compute, operands, outputs, cost, origin, uploaded)
 
     def _view(self, tensor: Tensor) -> TensorValues:
         return TensorValues.of(tensor, self._before[id(tensor)])
@@ -158,7 +187,8 @@ class OutputValueTracker:
         operands: list[TensorValues],
         tensors: list[Tensor],
         cost: float,
-        is_supplied: bool,
+        origin: Origin,
+        uploaded_bytes: int = 0,
     ) -> None:
         outputs, missing = [], []
         for tensor in tensors:
@@ -175,15 +205,30 @@ class OutputValueTracker:
             else:
                 filled = 0 if is_read else tensor.nbytes
                 missing.append(max((before.missing_bytes if before else size) - filled, 0))
-            cost += max(size - tensor.nbytes, 0)
-        computation = Computation(compute, operands, outputs, cost, is_supplied)
-        if computation.cost > (_MAX_COST if computation.depth < _MAX_DEPTH else _CHEAP):
+            if origin or not before:
+                cost += max(size - tensor.nbytes, 0)
+        computation = Computation(compute, operands, outputs, cost, origin, uploaded_bytes)
+        computation.is_top_values = self._call.operator.name in _TOP_VALUES
+        is_long = computation.depth % _LONG == 0
+        supplied_limit = _CHEAP if is_long else _MAX_SUPPLIED_COST
+        if computation.cost > (supplied_limit if computation.origin else _MAX_COST):
+            if computation.origin in (Origin.DATA, Origin.LOST):
+                _lose(tensors)
             return
-        if computation.depth >= _MAX_DEPTH:
+        if is_long and (
+            computation.cost <= _CHEAP
+            or computation.depth >= _MAX_DEPTH
+            or computation.retained_bytes() > _MAX_RETAINED_BYTES
+        ):
             with unobserved():
                 computation.results()
         for position, tensor in enumerate(tensors):
             store.remember(tensor, StorageValues(computation, position, missing[position]))
+
+
+def _lose(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        store.remember(tensor, StorageValues(Computation(None, [], [], 0, Origin.LOST), 0))
 
 
 class _Written(int):
@@ -195,11 +240,13 @@ def _run(
     arguments: dict[str, Any],
     positions: list[int],
     seed: int | None,
+    widens: bool,
     outputs: list[Tensor],
 ) -> None:
     def on_cpu(value: Any) -> Any:
         if isinstance(value, TensorValues):
-            return value.values()
+            is_half = value.dtype in (torch.float16, torch.bfloat16)
+            return value.values().float() if is_half and widens else value.values()
         return outputs[value] if isinstance(value, _Written) else value
 
     values = _mapped(on_cpu, arguments)
@@ -235,23 +282,3 @@ def _seed(call: KernelCall) -> int | None:
     if torch.cuda.is_current_stream_capturing():
         return 0  # its state cannot be read then
     return hash((generator.initial_seed(), generator.get_offset())) % 2**63
-
-
-def _can_copy(tensor: Tensor) -> bool:
-    if store.is_weight(tensor):
-        return False
-    room = 0 if _UNFOLLOWED else _MAX_COPIED_BYTES - _COPIED_BYTES[tensor.dtype]
-    return tensor.nbytes <= max(room, _SMALL_BYTES)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """Copy a tensor to memory that is not torch's, so that it is not in the figures of the CPU."""
-    with unobserved():
-        if not tensor.nbytes:
-            return tensor.clone()
-        memory = torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype)
-        copy = memory.view(tensor.shape).copy_(tensor)
-    if copy.nbytes > _SMALL_BYTES:
-        _COPIED_BYTES[copy.dtype] += copy.nbytes
-        weakref.finalize(copy, _COPIED_BYTES.subtract, {copy.dtype: copy.nbytes})
-    return copy

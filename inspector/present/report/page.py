@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.resources
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ from inspector.present.screen.run import gap_figures
 from inspector.present.screen.script import leaks_text
 from inspector.results.files import write_files
 from inspector.results.names import line_text
+from inspector.results.notices import first_and_other_texts
 from inspector.results.provenance import is_emulated, is_from_snapshot
 from inspector.results.schema import AuditDocument
 from inspector.results.sizes import format_size
@@ -53,7 +55,7 @@ def page_of(contents: Contents, frontier: bool | None) -> str:
         "curve": curve.points,
         "estimatesTimes": bool(profile and is_emulated(profile["environment"])),
     }
-    notices = [notice for each in contents.documents for notice in each["notices"]]
+    first_texts, other_texts = zip(*map(first_and_other_texts, contents.documents), strict=True)
     return _template().render(
         model=first["model"],
         environment={k: value for k, value in first["environment"].items() if value is not None},
@@ -64,7 +66,8 @@ def page_of(contents: Contents, frontier: bool | None) -> str:
         totals=totals_of(contents),
         use=gpu_use(contents),
         unmeasured=profile["unmeasured"] if profile else [],
-        notices=dict.fromkeys([*contents.notices, *notices]),
+        warnings=dict.fromkeys(itertools.chain(*first_texts)),
+        notices=dict.fromkeys(itertools.chain(contents.notices, *other_texts)),
         fit=fit,
         largest=fit and largest_text(fit),
         has_profile=bool(profile),

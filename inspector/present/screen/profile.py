@@ -33,8 +33,8 @@ def profile_parts(
         **(brief_peak_table(trace) if trace else {}),
     }
     unmeasured = text.messages("NOT MEASURED", document["unmeasured"], "the profile's 'unmeasured'")
-    notices = text.messages("Note", document["notices"], "the profile's 'notices'")
-    return [profile_totals(document, trace), tables, unmeasured, notices]
+    notices = text.messages("Note", text.notes(document), "the profile's 'notices'")
+    return [text.warnings(document), profile_totals(document, trace), tables, unmeasured, notices]
 
 
 def profile_totals(document: ProfileDocument, trace: Trace | None) -> text.Figures:

@@ -35,7 +35,7 @@ def run_parts(document: RunDocument, trace: Trace) -> text.Parts:
         spread_tables(document),
         {"The peak of each phase": _phase_cells(trace), **peak_tables(trace)},
         gap_figures(document),
-        text.messages("Note", document["notices"], "the run's 'notices'"),
+        text.messages("Note", text.notes(document), "the run's 'notices'"),
     ]
 
 

@@ -40,7 +40,7 @@ def script_parts(document: RunDocument, trace: Trace) -> text.Parts:
             "Leaks": _leak_cells(leaks),
         },
         leaks_text(document),
-        *(f"Note: {each}" for each in document["notices"]),
+        *(f"Note: {each}" for each in text.notes(document)),
     ]
 
 

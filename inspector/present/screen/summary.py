@@ -9,7 +9,7 @@ from inspector.present.screen.fit import answer_parts, verdict_parts
 from inspector.present.screen.notebook import render_html
 from inspector.present.screen.profile import profile_parts
 from inspector.present.screen.run import run_parts
-from inspector.present.screen.text import Parts, render
+from inspector.present.screen.text import Parts, render, warnings
 from inspector.results import profile, run
 from inspector.results.advised import advice_of
 from inspector.results.fit import Fit
@@ -31,7 +31,7 @@ def summary_parts(result: Any) -> Parts:
         if result._finished is None:
             return ["<Run without results>"]
         totals, *details = run_parts(document_of(result), run.trace_of(result))
-        return [totals, advice_table(advice_of(result)), *details]
+        return [warnings(document_of(result)), totals, advice_table(advice_of(result)), *details]
     if isinstance(result, Fit):
         return [*verdict_parts(document_of(result)), *answer_parts(document_of(result))]
     return _analysis_parts(result)

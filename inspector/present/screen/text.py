@@ -6,9 +6,10 @@ import enum
 import io
 import random
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from inspector.results.names import tensor_text
+from inspector.results.notices import first_and_other_texts
 from inspector.results.schema import SavedRow
 from inspector.results.sizes import format_size
 
@@ -115,6 +116,15 @@ def _table(title: str, rows: list[Cells], width: int) -> Group:
     for row in rows:
         table.add_row(*(Text(row.get(name, "")) for name in headers))
     return Group(Text(title), table) if title else Group(table)
+
+
+def warnings(document: Any) -> str:
+    """The notices that come before a result's figures."""
+    return "\n".join(f"WARNING: {each}" for each in first_and_other_texts(document)[0])
+
+
+def notes(document: Any) -> list[str]:
+    return first_and_other_texts(document)[1]
 
 
 def messages(label: str, texts: list[str], where: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from inspector.emulation.values.writing import uploads_unfollowed
+from inspector.emulation.values.uploads import uploads_unfollowed
 from inspector.jobs.job import Job
 from inspector.remedies.combination import Combination
 from inspector.remedies.edits import applied

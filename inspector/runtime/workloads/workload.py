@@ -16,7 +16,7 @@ from torch import Tensor
 
 from inspector.emulation import caveats, emulated_at
 from inspector.emulation.values.contents import is_weight
-from inspector.emulation.values.writing import uploads_unfollowed
+from inspector.emulation.values.uploads import uploads_unfollowed
 from inspector.jobs.importing import exit_error, load_function
 from inspector.jobs.job import Job, dtype_name
 from inspector.results.errors import InspectorError, describe, suggestion

@@ -94,11 +94,10 @@ def _supplied_values_noted(graph: Graph) -> Iterator[None]:
         try:
             yield
         except InspectorError as error:
-            if supplied := emulation.supplied_notice():  # they may be why it failed
+            for supplied in emulation.supplied_notices():  # they may be why it failed
                 error.args = (f"{error} {supplied.text}",)
             raise
-    if supplied := emulation.supplied_notice():
-        graph.notices[supplied] = None
+    graph.notices.update(dict.fromkeys(emulation.supplied_notices()))
 
 
 def _note_garbage(graph: Graph, numbers: set[int]) -> None:

@@ -1,0 +1,90 @@
+"""Whether a made-up value that the program is reading decides a size or a branch.
+
+The program gets a plain number, list or tensor, and so behaves as it would without Inspector. What
+becomes of the value is read from the program's source, starting at the expression that is running.
+That also tells what a branch would have done if it had been taken.
+
+    lengths = stop.argmax(1).tolist()     # read here
+    print(lengths)                        # nothing
+    if max(lengths) > 9: print("long")    # nothing, since the branch does no work
+    x = x[:, : max(lengths)]              # a size
+"""
+
+from __future__ import annotations
+
+import enum
+import sys
+from types import CodeType, FrameType
+
+import torch
+
+from inspector.emulation.decisions.flow import Caller, Decision, Flow, Form, Taint
+from inspector.emulation.decisions.syntax import source_of
+from inspector.torch_compat.compiler import locals_of
+from inspector.torch_compat.source_lines import current_line, is_installed, only_passes_calls
+
+_PRINTING = ("__format__", "__repr__", "__str__")
+_MAX_CALLERS = 12
+
+
+class Read(enum.Enum):
+    """How a value leaves the device."""
+
+    FLOATS = enum.auto()
+    TRUTH = enum.auto()
+    INTEGER = enum.auto()
+    INDICES = enum.auto()
+    MASK = enum.auto()
+    COUNT = enum.auto()  # as the size of a kernel's result
+
+
+# By the kind of read and the callers' places. Each keeps its code, so that no id is used again.
+_ANSWERS: dict[tuple[object, ...], tuple[Decision | None, list[CodeType]]] = {}
+
+
+def decision_by(read: Read) -> Decision | None:
+    """What the value decides, or None if it only reaches a log."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(frames) < _MAX_CALLERS:
+        if frame.f_code.co_name in _PRINTING:
+            return None
+        if not only_passes_calls(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    key = (read, *((id(each.f_code), each.f_lasti) for each in frames))
+    if key not in _ANSWERS:
+        _ANSWERS[key] = _decide(read, frames), [each.f_code for each in frames]
+    return _ANSWERS[key][0]
+
+
+def _decide(read: Read, frames: list[FrameType]) -> Decision | None:
+    owner = _library_owner(frames)
+    if not frames or (hasattr(type(owner), "update") and hasattr(type(owner), "compute")):
+        return None  # a backward repeats what its forward decided, and a metric is a log
+    callers = [_caller(frame) for frame in frames]
+    if callers[0] is None:
+        is_size = read is Read.COUNT
+        return None if read is Read.FLOATS else Decision(is_size, current_line())
+    flow = Flow(callers, libraries_decide=owner is not None)
+    if read is Read.COUNT:
+        return flow.of_count(current_line())
+    taint = Taint(Form.MASK if read is Read.MASK else Form.VALUE)
+    return flow.of_value(taint, is_integer=read is Read.INTEGER)
+
+
+def _library_owner(frames: list[FrameType]) -> object:
+    """The module or optimizer whose code in a library is reading. A trainer's has none."""
+    for frame in frames:
+        if not is_installed(frame.f_code.co_filename):
+            break
+        owner = locals_of(frame).get("self")
+        if issubclass(type(owner), torch.nn.Module | torch.optim.Optimizer):
+            return owner
+    return None
+
+
+def _caller(frame: FrameType) -> Caller | None:
+    source = source_of(frame.f_code.co_filename, frame.f_globals)
+    node = source.node_at(frame.f_code, frame.f_lasti) if source else None
+    return Caller(source, node, frame) if source and node else None
