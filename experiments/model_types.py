@@ -27,13 +27,13 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from experiments.common import RESULTS, write_text
-from experiments.small_configs import attempts, small_images
 from inspector import InspectorError
 from inspector.engines.inspect import inspect_step
 from inspector.jobs.job import Job
 from inspector.results.errors import describe
 from inspector.runtime.workloads.workload import build
 from inspector.runtime.workloads.zoo.hf.configuration import configured
+from inspector.runtime.workloads.zoo.hf.small_configs import attempts, small_images
 
 # The auto classes that are counted, after "AutoModelFor".
 TASKS = {

@@ -8,7 +8,18 @@ from typing import Any, ClassVar, NamedTuple
 
 from inspector.jobs.job import Job
 from inspector.remedies.edits import ModelEdit
+from inspector.remedies.weighting import Weighting
 from inspector.results.optimizers import find_optimizer
+
+
+class Comparison(NamedTuple):
+    """What a small copy of the job showed on the CPU. By default nothing was compared."""
+
+    # By `Remedy.compared_as`: what differs, in words, or None if the results are the same.
+    differences: Mapping[str, str | None] = {}
+    obstacle: str | None = None  # why some are missing
+    weighting: Weighting = Weighting()  # of the losses of a batch's parts
+    suits_trainer: bool = False  # whether transformers' Trainer weighs them rightly too
 
 
 class ModelStructure(NamedTuple):
@@ -21,9 +32,11 @@ class ModelStructure(NamedTuple):
     head_width: int = 1
     tokenwise: Sequence[str] = ()  # parts of blocks that treat each token by itself
     tokenwise_width: int = 1  # of the widest layer in them
+    slice_tokens: int | None = None  # in place of what suits the GPU
     cache_owners: Sequence[str] = ()  # those whose `config.use_cache` makes a key-value cache
     is_float32: bool | None = None
-    mixes_examples: bool = False  # as batch norm does
+    has_batch_norm: bool = False
+    comparison: Comparison = Comparison()
     checkpointing_switch: str | None = None  # the method that ends its own, if that is on
     checkpointing_argument: str | None = None  # of TrainingArguments, for a transformers model
     # Of the GPU that the model is on.
@@ -50,6 +63,7 @@ class Section(enum.Enum):
     FIRST = ""
     AT_THE_TOP = "# Before torch is imported:"
     IN_LOADING = "# Load the model with these keywords of from_pretrained:"
+    BEFORE_LORA = "# Once `model` is loaded, and before LoRA is added:"
     AFTER_LOADING = "# Once `model` is loaded:"
     WRAPPING = None  # at the end of the section before
     FOR_THE_OPTIMIZER = "# In place of your optimizer, with your `lr`:"
@@ -58,6 +72,11 @@ class Section(enum.Enum):
 
 
 Code = dict[Section, list[str]]
+
+
+def section_for_base_model(job: Job) -> Section:
+    """Where a line goes that is meant for the model as it was loaded."""
+    return Section.BEFORE_LORA if "lora" in job.keywords else Section.AFTER_LOADING
 
 
 class Remedy:
@@ -93,8 +112,20 @@ class Remedy:
         return self.phrase
 
     def changes_results(self, job: Job) -> bool:
-        """Whether training gives other results, by more than rounding."""
-        return Tried.CHANGING_RESULTS in self.tried
+        """Whether training is known to give other results, by more than rounding."""
+        return Tried.CHANGING_RESULTS in self.tried or bool(self.difference(job))
+
+    def compared_as(self, job: Job) -> str | None:
+        """The comparison that has to show that it keeps the results, if it needs one."""
+        return self.name if self.edits(job) else None
+
+    def difference(self, job: Job) -> str | None:
+        return self.structure.comparison.differences.get(self.compared_as(job) or "")
+
+    def is_unchecked(self, job: Job) -> bool:
+        """Whether it should keep the results, but they could not be compared."""
+        is_compared = self.compared_as(job) in (None, *self.structure.comparison.differences)
+        return not (is_compared or self.changes_results(job))
 
     def edits(self, job: Job) -> list[ModelEdit]:
         """What is done to the live model. A trial applies these, and the code prints them."""
@@ -103,6 +134,10 @@ class Remedy:
     def code(self, job: Job) -> Code:
         """The lines for what `change` does to the job's other fields."""
         return {}
+
+    def suits_trainer(self, job: Job) -> bool:
+        """Whether transformers' Trainer would get the same results as the lines."""
+        return True
 
     def training_arguments(self, job: Job) -> dict[str, Any]:
         """The keywords of `TrainingArguments` for `edits`. None takes one out."""

@@ -189,6 +189,9 @@ SENTENCES = {
     "checkpointing can help, so they were not tried by themselves.",
     "too_large_unmeasured": "The {what} alone do not fit. No smaller batch and no checkpointing "
     "can help, so they were not tried by themselves.",
+    "results_differ": "With {remedy}, {difference} in a small copy of the job on the CPU.",
+    "results_unchecked": "Some remedies may keep the results, but are listed as changing them, "
+    "because a small copy of the job could not be compared on the CPU. {reason}",
     "remedy_failed": "Could not try {remedy}. {reason}",
     # Plans
     "rough_budget": "The process meter's peak is rough, so leave room in the budget.",

@@ -68,9 +68,7 @@ def test_plain_scripts_do_what_it_says(tmp_path, llama):
         assert job.reserved_bytes(tmp_path, row["code"]) + context == pytest.approx(
             row["needed_bytes"], abs=2 * MIB
         )
-        assert row["training_arguments"].startswith(
-            "TrainingArguments(per_device_train_batch_size="
-        )
+        assert (row["training_arguments"] is not None) == (words == "accumulation")
     assert [r["settings"]["gpu"] for r in answer["remedies"] if "gpu" in r["settings"]] == ["t4"]
     stored = inspector.load(tmp_path / "out" / "fit.json")
     assert (stored.largest, len(stored.remedies)) == (answer["largest"], len(answer["remedies"]))
@@ -100,10 +98,10 @@ def test_weights_that_are_too_large_stop_it_early(tmp_path, llama):
             2.03 * (LINEAR + OTHERS) + 6 * 32768 * 1024,
         ),
         (["--ranks", 4, "--shard", "fsdp"], (LINEAR + OTHERS) / 2, LINEAR + OTHERS),
-        # A scale of 4 bytes for every 64 weights, and adapters in float32.
+        # A scale of 4 bytes for every 64 weights, and all that is not quantized in float32.
         (
             ["--quantize", "nf4", "--lora", 8],
-            2 * OTHERS + LINEAR * (1 / 2 + 4 / 64) + 4 * 8 * 2 * 22016,
+            4 * OTHERS + LINEAR * (1 / 2 + 4 / 64) + 4 * 8 * 2 * 22016,
             8 * 8 * 2 * 22016,
         ),
         (["--quantize", "int8", "--optimizer", "sgd"], 2 * OTHERS + LINEAR, 0),

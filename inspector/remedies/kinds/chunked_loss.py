@@ -2,7 +2,7 @@
 
 from inspector.jobs.job import Job
 from inspector.remedies.edits import FunctionCall, ModelEdit
-from inspector.remedies.remedy import Remedy, Tried
+from inspector.remedies.remedy import ModelStructure, Remedy, Tried
 
 _SLICES, _MIN_TOKENS, _MAX_TOKENS = 16, 16, 512  # beyond the most, matmuls get no quicker
 _SLICES_IN_A_GPU, _MIN_TOKENS_ON_A_GPU = 48, 128
@@ -18,7 +18,7 @@ class ChunkedLoss(Remedy):
 
     def edits(self, job: Job) -> list[ModelEdit]:
         head, width = self.structure.head, self.structure.head_width
-        return [self.call(head, slice_for_gpu(self.structure.gpu_bytes, width))] if head else []
+        return [self.call(head, slice_for_gpu(self.structure, width))] if head else []
 
     @staticmethod
     def call(head: str | None, tokens: int) -> FunctionCall:
@@ -30,7 +30,7 @@ def slice_for_step(tokens: int) -> int:
     return min(max((1 << tokens.bit_length() - 1) // _SLICES, _MIN_TOKENS), _MAX_TOKENS)
 
 
-def slice_for_gpu(gpu_bytes: int, width: int) -> int:
+def slice_for_gpu(structure: ModelStructure, width: int) -> int:
     """The tokens in a slice for any batch: its widest tensor gets a small share of the GPU."""
-    tokens = max(gpu_bytes // _SLICES_IN_A_GPU // (4 * width), _MIN_TOKENS_ON_A_GPU)
-    return 1 << tokens.bit_length() - 1
+    tokens = max(structure.gpu_bytes // _SLICES_IN_A_GPU // (4 * width), _MIN_TOKENS_ON_A_GPU)
+    return structure.slice_tokens or 1 << tokens.bit_length() - 1

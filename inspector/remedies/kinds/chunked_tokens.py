@@ -15,6 +15,6 @@ class ChunkedTokens(Remedy):
         return self.trains and bool(self.structure.tokenwise)
 
     def edits(self, job: Job) -> list[ModelEdit]:
-        tokens = slice_for_gpu(self.structure.gpu_bytes, self.structure.tokenwise_width)
+        tokens = slice_for_gpu(self.structure, self.structure.tokenwise_width)
         paths = self.structure.tokenwise
         return [FunctionCall("inspector.remedies.chunk_tokens", paths, arguments=[tokens])]

@@ -14,5 +14,11 @@ class ExpandableSegments(Remedy):
         return not self.structure.has_expandable_segments
 
     def code(self, job: Job) -> Code:
-        line = f'os.environ["{self.variable}"] = "{self.value}"'
-        return {Section.AT_THE_TOP: ["import os", line]}
+        # torch reads only the first of these variables that is set, and an option's last value.
+        lines = [
+            "import os",
+            'conf = os.getenv("PYTORCH_CUDA_ALLOC_CONF", os.getenv("PYTORCH_ALLOC_CONF", ""))',
+            'conf = f"{conf.rstrip(\',\')},expandable_segments:True".lstrip(",")',
+            'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = conf',
+        ]
+        return {Section.AT_THE_TOP: lines}

@@ -34,13 +34,21 @@ class Fsdp(Remedy):
 
     def words(self, job: Job) -> str:
         words = f"{self.phrase} over {job.ranks} GPUs"
-        if self._splits_batch(job):
+        if self._splitting.splits_batch(job):
             words += f", each at batch {job.keywords['batch']}"
         growth = _examples(job) // _examples(self.base)
         return f"{words} ({growth} times the whole batch)" if growth > 1 else words
 
     def changes_results(self, job: Job) -> bool:
-        return self.structure.mixes_examples and self._splits_batch(job)
+        is_split = self._splitting.splits_batch(job)
+        grows = _examples(job) > _examples(self.base)
+        return grows or (is_split and self._splitting.changes_results(job))
+
+    def compared_as(self, job: Job) -> str | None:
+        return self._splitting.compared_as(job)
+
+    def suits_trainer(self, job: Job) -> bool:
+        return self._splitting.suits_trainer(job)
 
     def code(self, job: Job) -> Code:
         lines = [f"# Start it on {job.ranks} GPUs."]
@@ -52,10 +60,11 @@ class Fsdp(Remedy):
                     [FunctionCall(shard, self.structure.fsdp_units), FunctionCall(shard, [""])]
                 ),
             ]
-        return {**MicroBatches(self.base, self.structure).code(job), Section.WRAPPING: lines}
+        return {**self._splitting.code(job), Section.WRAPPING: lines}
 
-    def _splits_batch(self, job: Job) -> bool:
-        return job.keywords.get("batch") != self.base.keywords.get("batch")
+    @property
+    def _splitting(self) -> MicroBatches:
+        return MicroBatches(self.base, self.structure)
 
 
 def _examples(job: Job) -> int:

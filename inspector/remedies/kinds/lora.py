@@ -4,6 +4,8 @@ from inspector.jobs.job import Job
 from inspector.remedies.remedy import Code, Remedy, Section, Tried
 
 _RANK = 16
+# Checkpointing is a remedy of its own.
+PREPARING = "model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)"
 
 
 class Lora(Remedy):
@@ -28,4 +30,5 @@ class Lora(Remedy):
     def code(self, job: Job) -> Code:
         config = f'peft.LoraConfig(r={job.keywords["lora"]}, target_modules="all-linear")'
         line = f"model = peft.get_peft_model(model, {config})"
-        return {Section.AFTER_LOADING: ["import peft", line]}
+        preparing = [PREPARING] if "quantize" in job.keywords else []
+        return {Section.AFTER_LOADING: ["import peft", *preparing, line]}

@@ -1,7 +1,7 @@
 """The linear layers' weights in four bits. Those cannot train, so training also takes LoRA."""
 
 from inspector.jobs.job import Job, dtype_name
-from inspector.remedies.kinds.lora import Lora
+from inspector.remedies.kinds.lora import PREPARING, Lora
 from inspector.remedies.remedy import Code, Remedy, Section, Tried
 
 
@@ -29,4 +29,7 @@ class Quantizing(Remedy):
             ")",
             f"keywords = dict(quantization_config=four_bits, dtype={dtype}, device_map=0)",
         ]
-        return {Section.IN_LOADING: lines}
+        code = {Section.IN_LOADING: lines}
+        if "lora" in self.base.keywords and "quantize" not in self.base.keywords:
+            code[Section.BEFORE_LORA] = ["import peft", PREPARING]
+        return code

@@ -89,6 +89,7 @@ class Fitting:
         rows = [(remedy, self._row(remedy, found)) for remedy, found in reversed(remedies)][::-1]
         rows.sort(key=lambda pair: _cost(*pair))
         self.document["remedies"] = [row for _, row in rows]
+        notices += dict.fromkeys(each for remedy, _ in rows for each in remedy.notices())
         self.document["not_enough"] = [
             fit_schema.ShortRemedyRow(remedy=self._words(job), needed_bytes=trial.needed_bytes)
             for job, trial in search.short.values()

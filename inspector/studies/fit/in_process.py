@@ -13,13 +13,13 @@ from inspector.emulation import caveats
 from inspector.engines.observe.block import track
 from inspector.jobs.job import Job
 from inspector.remedies.live.process import remedied
-from inspector.remedies.remedy import ModelStructure
+from inspector.remedies.remedy import Comparison, ModelStructure
 from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import notice
 from inspector.results.optimizers import find_optimizer
 from inspector.runtime.devices import parse_device
 from inspector.runtime.environment import describe_environment
-from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.headroom import failing_allocations, is_out_of_memory
 from inspector.runtime.meters.cuda import CudaAllocatorMeter, pinned_bytes
 from inspector.runtime.paging import PagedState, paging_notices
 from inspector.runtime.ranks.playing import played_rank
@@ -30,6 +30,8 @@ from inspector.runtime.workloads.optimizers import make_optimizer
 from inspector.runtime.workloads.workload import load_factory
 from inspector.runtime.workloads.zoo.common import BATCH
 from inspector.runtime.workloads.zoo.hf.text import TOKENS
+from inspector.studies.fit.gradients.comparing import compare, obstacle_of
+from inspector.studies.fit.gradients.small_copy import small_copy
 from inspector.studies.fit.job import Conditions, JobOutcome, TargetFacts
 from inspector.studies.fit.steady import SteadyRun
 from inspector.studies.fit.structure import structure_of
@@ -60,6 +62,15 @@ def survey(job: Job) -> ModelStructure:
             return structure_of(step, parse_device("cuda"))
     except Exception as error:
         raise _explained(error) from error
+
+
+def compare_results(job: Job) -> Comparison:
+    try:
+        small = small_copy(job)
+        with failing_allocations(torch.device("cpu")):
+            return compare(small, job)
+    except Exception as error:
+        return Comparison(obstacle=obstacle_of(error))
 
 
 def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None) -> JobOutcome:

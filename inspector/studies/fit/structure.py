@@ -65,7 +65,7 @@ def structure_of(step: Step, device: torch.device) -> ModelStructure:
         tokenwise_width=_widest(model, tokenwise),
         cache_owners=owners,
         is_float32=max(model.parameters(), key=_float_bytes).dtype is torch.float32,
-        mixes_examples=any(isinstance(m, _BATCH_NORMS) and m.training for m in model.modules()),
+        has_batch_norm=any(isinstance(m, _BATCH_NORMS) and m.training for m in model.modules()),
         checkpointing_switch=_checkpointing_switch(model),
         checkpointing_argument=next(arguments, None) if is_transformers else None,
     )
@@ -123,7 +123,8 @@ def _unrepeatable(step: Step, blocks: list[str], forward: Callable[[], Any]) -> 
             else:
                 stack.callback(delattr, block, "forward")
             block.forward = functools.partial(observe, path, block.forward)
-        judge = Repeatability(step.model)
+        # A block's own hooks run outside its checkpoint. transformers collects outputs with them.
+        judge = Repeatability(step.model, allows_hooks=True)
         judge.note_inputs((step.args, step.kwargs))
         forward()
         for path in judge.changed_modules().intersection(blocks):

@@ -13,7 +13,7 @@ from inspector.jobs.job import Job
 from inspector.jobs.runner import Runner
 from inspector.jobs.tasks import Task
 from inspector.remedies.kinds.expandable_segments import ExpandableSegments
-from inspector.remedies.remedy import ModelStructure
+from inspector.remedies.remedy import Comparison, ModelStructure
 from inspector.results.errors import InspectorError
 from inspector.studies.fit.job import MAX_STEPS, Conditions, JobOutcome, TargetFacts
 from inspector.studies.fit.largest import NEXT_SHARE, Largest, find_largest
@@ -96,7 +96,19 @@ class Trials:
                 return self._run("survey", small)
             return self._run("survey", whole)
 
-        return self._once(("survey", whole.key), surveyed)
+        structure: ModelStructure = self._once(("survey", whole.key), surveyed)
+        return structure._replace(comparison=self.comparison())
+
+    def comparison(self) -> Comparison:
+        """Which remedies keep the results of the user's job."""
+
+        def compared() -> Comparison:
+            try:
+                return self._run("compare_results", self.job)
+            except InspectorError as error:  # its process died
+                return Comparison(obstacle=str(error))
+
+        return Comparison() if self.job.generate else self._once("comparison", compared)
 
     def _trial(self, job: Job, conditions: Conditions) -> JobOutcome:
         def tried() -> JobOutcome:

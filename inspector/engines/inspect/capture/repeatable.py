@@ -42,8 +42,8 @@ class StateAtEntry(NamedTuple):
 class Repeatability:
     """Judges whether module calls can be run again. It keeps no recorded tensor alive."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._modules = dict(model.named_modules())
+    def __init__(self, model: torch.nn.Module, allows_hooks: bool = False) -> None:
+        self._modules, self._allows_hooks = dict(model.named_modules()), allows_hooks
         self._first = {name: module_state(module) for name, module in self._modules.items()}
         self._settings = _settings()
         self._changed: set[str] = set()
@@ -59,7 +59,7 @@ class Repeatability:
     def enter(self, name: str, arguments: Any, under_users_hooks: bool) -> StateAtEntry:
         module, obstacle = self._modules[name], None
         self._compare(name)
-        if has_forward_hooks(module):
+        if has_forward_hooks(module) and not self._allows_hooks:
             obstacle = "has hooks of its own"
         elif under_users_hooks or _settings() != self._settings:
             obstacle = "runs under settings that backward would not have"

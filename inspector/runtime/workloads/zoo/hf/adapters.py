@@ -66,12 +66,19 @@ class Adapters:
         return new
 
     def add_lora(self, model: nn.Module) -> nn.Module:
-        """Add LoRA to every linear layer but the output layer."""
+        """Add LoRA to every linear layer but the output layer.
+
+        For QLoRA, PEFT first raises the weights that are not quantized to float32.
+        """
         if not self.lora:
             return model
         peft = library("peft", "--lora's adapters")
         config = peft.LoraConfig(r=self.lora, target_modules="all-linear")
         try:
+            if self.quantize:
+                model = peft.prepare_model_for_kbit_training(
+                    model, use_gradient_checkpointing=False
+                )
             return peft.get_peft_model(model, config).train()
         except Exception as error:
             raise InspectorError(

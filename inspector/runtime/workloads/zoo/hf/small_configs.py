@@ -1,4 +1,4 @@
-"""The settings that make a default configuration of transformers small.
+"""The settings that make a configuration of transformers small.
 
 They go by the names of fields, and know no model.
 """
@@ -86,7 +86,8 @@ def short_stages(config: Any) -> dict[str, Any]:
     """One block in each stage, and one layer for each feature map that a neck reads."""
     settings: dict[str, Any] = {}
     for path, part in parts(config):
-        fields, own = vars(part), {}
+        fields = vars(part)
+        own: dict[str, Any] = {}
         if isinstance(fields.get("depths"), list | tuple):
             own["depths"] = [1] * len(part.depths)
         elif "num_hidden_layers" in fields:
@@ -134,7 +135,8 @@ def few_tokens(config: Any) -> dict[str, Any]:
 
 def narrow(config: Any) -> dict[str, Any]:
     """Fewer heads of the same size. Widths that were equal stay equal, in all parts."""
-    fields, settings, widths = numbers(config), {}, {}
+    fields, settings = numbers(config), {}
+    widths: dict[int, int] = {}
     for _, part in parts(config):
         width, heads = (
             vars(part).get(part.attribute_map.get(n, n))
