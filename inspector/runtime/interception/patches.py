@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 import torch
@@ -136,6 +136,15 @@ def peak_statistics_shared(on_read: Handler, on_reset: Handler) -> Iterator[None
             for owner, name in places:
                 if hasattr(owner, name):
                     replace.attribute(owner, name, handler)
+        yield
+
+
+@contextlib.contextmanager
+def functions_replaced(places: Iterable[tuple[Any, str, Handler]]) -> Iterator[None]:
+    """Route each owner's function of that name through its handler, also in backward's thread."""
+    with Replacements(all_threads=True) as replace:
+        for owner, name, handler in places:
+            replace.attribute(owner, name, handler)
         yield
 
 

@@ -43,8 +43,8 @@ class Replacements(contextlib.AbstractContextManager["Replacements"]):
             self._thread = None  # for anyone who took a reference to a replacement
 
     def attribute(self, owner: Any, name: str, handler: Handler) -> None:
-        assign = functools.partial(setattr, owner, name)
-        self._change(assign, vars(owner)[name], self._routed(getattr(owner, name), handler))
+        assign = functools.partial(_assign_attribute, owner, name)
+        self._change(assign, vars(owner).get(name), self._routed(getattr(owner, name), handler))
 
     def class_method(self, cls: type, name: str, original: Function, handler: Handler) -> None:
         assign = functools.partial(_assign_attribute, cls, name)

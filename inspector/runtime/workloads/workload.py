@@ -26,6 +26,7 @@ from inspector.runtime.workloads import zoo
 from inspector.runtime.workloads.step import Step, step_from
 from inspector.runtime.workloads.zoo.common import OWN_FACTORY
 from inspector.runtime.workloads.zoo.hf.adapters import ADAPTER_OPTIONS, Adapters
+from inspector.runtime.workloads.zoo.hf.pretrained import kept_in_float32, stored_dtype
 from inspector.torch_compat.compiler import compile_in_place
 from inspector.torch_compat.source_lines import line_of
 from inspector.torch_compat.tensors import convert_module
@@ -47,7 +48,7 @@ def build(
         function: From `load_factory`, if it has been imported.
         is_blank: A library's model needs no values, and its weights need not fit.
     """
-    dtype, autocast = parse_dtype(job.dtype), parse_autocast(job.autocast)
+    dtype, autocast = weights_dtype(job), parse_autocast(job.autocast)
     device = parse_device(job.device) if job.device else None
     factory, adapters, is_users = _factory_of(job, function)
     meta, step = job.meta, None
@@ -73,7 +74,9 @@ def build(
         inputs = [t.device for t in (*step.args, *step.kwargs.values()) if isinstance(t, Tensor)]
         device = next((d for d in inputs if d.type == "cuda"), torch.device("cpu"))
     adapters.quantize_layers(step.model, dtype)
-    step = _convert(step, dtype, device or (torch.device("cpu") if adapters.quantize else None))
+    kept = set() if is_users else kept_in_float32(step.model, dtype)
+    home = device or (torch.device("cpu") if adapters.quantize else None)
+    step = _convert(step, dtype, home, kept)
     if is_blank and not (is_users or meta or emulated_at(device)):
         fill_randomly(step.model.parameters())
     step = dataclasses.replace(step, model=adapters.add_lora(step.model), autocast=autocast)
@@ -115,6 +118,14 @@ def _with_blank_weights(step: Step, dtype: torch.dtype | None) -> Step:
                 vars(blank[weight]).update(vars(weight))
             setattr(module, name, blank.get(weight, weight))
     return step
+
+
+def weights_dtype(job: Job) -> torch.dtype | None:
+    """The dtype that the job's model is converted to. None leaves it as it is built."""
+    source, _, name = job.target.partition(":")
+    if job.dtype is None and source == "hf" and name:
+        return stored if (stored := stored_dtype(name)) is not torch.float32 else None
+    return parse_dtype(job.dtype)
 
 
 def parse_autocast(name: str | None) -> torch.dtype | None:
@@ -246,7 +257,9 @@ def _weights_fit(
     return all(size <= _LARGEST_SHARE_FOR_WEIGHTS * available_bytes(d) for d, size in needs)
 
 
-def _convert(step: Step, dtype: torch.dtype | None, device: torch.device | None) -> Step:
+def _convert(
+    step: Step, dtype: torch.dtype | None, device: torch.device | None, in_float32: set[Tensor]
+) -> Step:
     if dtype is None and device is None:
         return step
     converted: dict[int, Tensor] = {}
@@ -254,9 +267,10 @@ def _convert(step: Step, dtype: torch.dtype | None, device: torch.device | None)
     is_placed = emulated_at(device) is not None and device in input_devices(step)
 
     def tensor_to(tensor: Tensor, stays: bool = False) -> Tensor:
+        kind = torch.float32 if tensor in in_float32 else dtype
         return tensor.to(
             device=None if tensor.is_meta or stays else device,
-            dtype=dtype if tensor.is_floating_point() else None,
+            dtype=kind if tensor.is_floating_point() else None,
         )
 
     def convert(value: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from inspector.results.errors import InspectorError, describe, suggestion
+from inspector.runtime.interception.patches import functions_replaced
 from inspector.runtime.workloads.zoo.common import OWN_FACTORY, library
 
 Key = tuple[str, ...]  # the names that lead to a field
@@ -28,7 +30,7 @@ _PER_LAYER = re.compile(r"layer|block|pattern|window|intermediate_size|heads|com
 
 
 def configured(name: str, settings: Mapping[str, Any]) -> Any:
-    config, written = _load(name)
+    config, written = load(name)
     for key in settings:
         _check_field(name, config, key)
     switches = {key: v for key, v in settings.items() if key.rpartition(".")[2] in _SWITCHES}
@@ -107,20 +109,48 @@ def quiet() -> Iterator[None]:
         logger.setLevel(before)
 
 
-def _load(name: str) -> tuple[Any, dict[str, Any]]:
+def load(name: str) -> tuple[Any, dict[str, Any]]:
     """The configuration, and the fields that its file gives."""
     transformers, path = library("transformers", "hf: targets"), Path(name).expanduser()
     if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise InspectorError(f"There is no folder {name}. Give one that holds a config.json.")
     source = path if path.exists() else name
     try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        return config, config.get_config_dict(source, local_files_only=True)[0]
+        with functions_replaced([(json, "loads", _lenient)]):
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+            return config, config.get_config_dict(source, local_files_only=True)[0]
     except Exception as error:
-        raise InspectorError(
-            f"Cannot load the configuration of {name!r} ({describe(error)}). Give the name of a "
-            "model on huggingface.co, or a folder with a config.json."
-        ) from error
+        raise _unreadable(name, error) from error
+
+
+def _lenient(loads: Any, args: Any, kwargs: Any) -> Any:
+    """Parse text as bytes, which may start with the byte order mark that Windows' editors add."""
+    text, *others = args
+    return loads(text.encode() if isinstance(text, str) else text, *others, **kwargs)
+
+
+def _unreadable(name: str, error: BaseException) -> InspectorError:
+    causes = [error]
+    while cause := causes[-1].__cause__ or causes[-1].__context__:
+        causes.append(cause)
+    remedy = "Give the name of a model on huggingface.co, or a folder with a config.json."
+    for cause in causes:
+        if type(cause).__name__ == "GatedRepoError":
+            return InspectorError(
+                f"{name} is a gated model. Accept its terms at https://huggingface.co/{name} and "
+                "run `hf auth login`, or give a folder with its config.json."
+            )
+        if type(cause).__name__ == "RepositoryNotFoundError":
+            remedy += " For a private model, run `hf auth login` first."
+        if isinstance(cause, json.JSONDecodeError | UnicodeDecodeError):
+            fault = cause if isinstance(cause, json.JSONDecodeError) else "it is not in UTF-8"
+            return InspectorError(
+                f"The config.json of {name} is not valid JSON: {fault}. Mend it, and save it as "
+                "UTF-8."
+            )
+    return InspectorError(
+        f"Cannot load the configuration of {name!r} ({describe(error)}). {remedy}"
+    )
 
 
 def _is_config(value: Any) -> bool:
