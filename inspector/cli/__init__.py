@@ -6,6 +6,7 @@ import contextlib
 import importlib.metadata
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
@@ -16,7 +17,7 @@ from inspector.cli.audit import audit
 from inspector.cli.compare import compare
 from inspector.cli.emulate import emulate, gpus
 from inspector.cli.export import export
-from inspector.cli.fit import fit
+from inspector.cli.fit import ERROR_STATUS, fit
 from inspector.cli.plan import plan
 from inspector.cli.report import report
 from inspector.cli.run import run
@@ -37,6 +38,25 @@ def _around_users_code() -> Iterator[None]:
             yield
     except SystemExit as error:
         raise exit_error("Your code", error) from error
+
+
+@contextlib.contextmanager
+def _errors_apart_from_verdicts() -> Iterator[None]:
+    """Status 1 of `fit` means that the job does not fit, so its errors have another."""
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except InspectorError as error:
+        _show(error)
+        raise typer.Exit(ERROR_STATUS) from error
+    except Exception as error:
+        traceback.print_exc()
+        raise typer.Exit(ERROR_STATUS) from error
+
+
+def _show(error: InspectorError) -> None:
+    typer.echo(f"error: {error}", err=True)
 
 
 _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
@@ -71,6 +91,8 @@ for command in itertools.chain(*_GROUPS.values()):
     if command in (watch, emulate):
         # The flags of what they run are not ours, with or without the two dashes.
         app.command(context_settings={"allow_interspersed_args": False})(command)
+    elif command is fit:
+        app.command()(_errors_apart_from_verdicts()(_around_users_code()(command)))
     else:
         app.command()(_around_users_code()(command))
 
@@ -94,5 +116,5 @@ def main() -> None:
     try:
         app(prog_name="inspector")
     except InspectorError as error:
-        typer.echo(f"error: {error}", err=True)
+        _show(error)
         sys.exit(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,11 @@ from inspector.cli.output import printing, progress
 from inspector.cli.report import write_page
 from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
+from inspector.results.sizes import parse_percent
 from inspector.runtime.ranks.placement import choose_placement
+
+_STATUSES = {True: 0, False: 1, None: 3}
+ERROR_STATUS = 2
 
 
 @options.with_target_options
@@ -26,6 +31,12 @@ def fit(
         int | None,
         typer.Option(min=1, metavar="TOKENS", help="Generate so many tokens, instead of training."),
     ] = None,
+    margin: Annotated[
+        str,
+        typer.Option(
+            metavar="PERCENT", help="The share of the GPU that remedies and sizes leave free."
+        ),
+    ] = "5%",
     remedies: Annotated[bool, typer.Option(help="If it does not fit, try remedies.")] = True,
     out: Annotated[
         Path | None, options.out_folder("Write fit.json, remedies.csv and the step's run.json.")
@@ -45,18 +56,20 @@ def fit(
     job = flags.training_job(target, played, has_launcher=False).changed(generate=generate)
     varied = largest and largest.strip().lower()
     _check(job, varied)
+    margin_percent = _parse_margin(margin)
     options.check_outputs(out, "fit.json remedies.csv run.json", html)
     share_sandbox(job)
     with printing(as_json) as printer, Runner(job.changed(device="cuda")) as runner:
         with progress("Running the job"):
-            fitting = Fitting(runner, job, varied)
+            fitting = Fitting(runner, job, varied, margin_percent)
         document = fitting.document
         printer.show(verdict_parts(document), document)
-        tries_remedies = remedies and not document["fits"]
+        tries_remedies = remedies and not document["fits"] and fitting.can_search
         with progress() as report:
             if tries_remedies:
                 fitting.begin_remedies()
-            fitting.find_largest(report)
+            if fitting.can_search:
+                fitting.find_largest(report)
             if tries_remedies:
                 fitting.find_remedies(report)
         printer.show(answer_parts(document), document)
@@ -65,8 +78,16 @@ def fit(
             printer.write(out, results.files_of(results.Fit(document)) | step)
         if html is not None:
             write_page([results.Fit(document), *filter(None, [fitting.run])], html, printer)
-    if not document["fits"]:
-        raise typer.Exit(1)
+    raise typer.Exit(_STATUSES[document["fits"]])
+
+
+def _parse_margin(text: str) -> float:
+    """A bare 5 is a percentage. A bare 0.05 could be a share, and needs its sign."""
+    is_bare = re.fullmatch(r"[1-9]\d*(\.\d*)?", text.strip())
+    percent = parse_percent(f"{text}%" if is_bare else text, "--margin")
+    if percent >= 100:
+        raise InspectorError(f"--margin {text} leaves no memory to use. Give less than 100%.")
+    return float(percent)
 
 
 def _check(job: Job, varied: str | None) -> None:

@@ -142,8 +142,8 @@ def _plan_faults(document: schema.PlanDocument) -> Iterator[str]:
 
 
 def _fit_faults(document: fit_schema.FitDocument) -> Iterator[str]:
-    needed = document["needed_bytes"]
-    if needed is not None and document["fits"] != (needed <= document["capacity_bytes"]):
+    needed, fits = document["needed_bytes"], document["fits"]
+    if needed is not None and fits is not None and fits != (needed <= document["capacity_bytes"]):
         yield "its verdict contradicts its figures"
 
 

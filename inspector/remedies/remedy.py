@@ -68,6 +68,7 @@ class Section(enum.Enum):
     WRAPPING = None  # at the end of the section before
     FOR_THE_OPTIMIZER = "# In place of your optimizer, with your `lr`:"
     AROUND_FORWARD = "# Around forward and the loss:"
+    BEFORE_BACKWARD = "# Once you have the loss, before backward:"
     IN_THE_LOOP = "# In place of backward and the update, with `number` counting batches from 1:"
 
 

@@ -18,7 +18,8 @@ class Fit(MeasuredResult[FitDocument]):
     """Whether a job fits, as `inspector fit --out` wrote it. Sizes are in bytes."""
 
     @property
-    def fits(self) -> bool:
+    def fits(self) -> bool | None:
+        """None if what could not be measured could decide it."""
         return self._document["fits"]
 
     @property
@@ -34,6 +35,11 @@ class Fit(MeasuredResult[FitDocument]):
     def at_peak(self) -> dict[str, int] | None:
         at_peak = self._document["at_peak"]
         return at_peak and dict(at_peak)
+
+    @property
+    def recommended(self) -> int | None:
+        """The largest batch, or sequence, that leaves the margin free. 0 if none does."""
+        return self._document["recommended"]
 
     @property
     def largest(self) -> int | None:

@@ -5,15 +5,18 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
 
-from inspector.results.schema import Bytes, Environment, Int64, WithNotices
+from inspector.results.schema import Bytes, Environment, Int64, OrNone, WithNotices
 
 FIT_FORMAT = "inspector-fit"
 FIT_VERSION = 1
+
+LossKind = Literal["own", "cross_entropy", "sum"]
 
 
 class RemedyRow(TypedDict):
     remedy: str
     needed_bytes: Bytes
+    recommended: OrNone[Int64]
     largest: Int64 | None
     extra_time_percent: float | None
     changes_results: bool
@@ -28,12 +31,29 @@ class ShortRemedyRow(TypedDict):
     needed_bytes: Bytes | None
 
 
+class JobRecord(TypedDict):
+    """The job that was measured. What it does not have, or did not get to show, is missing."""
+
+    dtype: str | None  # of most of the weights' bytes
+    autocast: str | None
+    batch: NonNegativeInt | None
+    seq: NonNegativeInt | None
+    accumulate: NonNegativeInt
+    optimizer: str | None
+    loss: LossKind | None
+    classes: NonNegativeInt | None  # of a cross-entropy
+    lora: NonNegativeInt | None
+    quantize: str | None
+    generate: NonNegativeInt | None
+
+
 class FitDocument(WithNotices):
     format: Literal["inspector-fit"]
     version: Literal[1]
     model: str
     environment: Environment
-    fits: bool
+    job: OrNone[JobRecord]
+    fits: bool | None  # None if what could not be measured could decide it
     needed_bytes: NonNegativeInt | None
     capacity_bytes: NonNegativeInt
     allocated_bytes: NonNegativeInt | None
@@ -42,6 +62,8 @@ class FitDocument(WithNotices):
     at_peak: dict[Any, NonNegativeInt] | None
     varied: str | None
     size: NonNegativeInt | None
+    margin_percent: OrNone[float]
+    recommended: OrNone[NonNegativeInt]
     largest: NonNegativeInt | None
     remedies: list[RemedyRow]
     not_enough: list[ShortRemedyRow]

@@ -5,6 +5,7 @@ A field whose name ends in `bytes` is shown as a size.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -176,6 +177,14 @@ SENTENCES = {
     # Fitting a GPU
     "ran_out": "Memory ran out at {source}. A real GPU cannot tell how much more the job needs, "
     "nor how long it would take. An emulated one can: add --gpu NAME.",
+    "smaller_does_not_fit": "The job was not built at its full size, since it already does not fit "
+    "at {sizes}.",
+    "assumed_cross_entropy": "The model returns no loss, and its output looks like scores for "
+    "{classes:,} classes, so a cross-entropy was measured. To measure your own loss, return it.",
+    "assumed_sum": "The model returns no loss, so the sum of its outputs was measured. A real loss "
+    "usually needs a few more copies of them. To measure yours, return it from the model.",
+    "forced_draws": "The model chooses its path at random, as with layer drop. These are the "
+    "figures of its costliest path, which some step of a long run takes.",
     "not_steady": "Memory still grew by {bytes} in step {steps}, so a long run needs more. "
     "`inspector watch` finds leaks.",
     "skipped_tokens": "Only the first and the last tokens were generated, and the cache was grown "
@@ -253,6 +262,12 @@ class Notice(NamedTuple):
 def notice(code: str, **fields: str | float | None) -> Notice:
     shown = {k: format_size(int(v or 0)) if k.endswith("bytes") else v for k, v in fields.items()}
     return Notice(code, tuple(fields.items()), SENTENCES[code].format(**shown))
+
+
+def missing_bytes(notices: Iterable[Notice]) -> float:
+    """The most that the figures could lack, by these notices. Infinite if nothing bounds it."""
+    bounds = [dict(each.fields).get("missing_bytes", 0) for each in notices]
+    return math.inf if None in bounds else sum(bounds)
 
 
 def texts(notices: Iterable[Notice]) -> list[str]:

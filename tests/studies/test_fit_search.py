@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import inspector
 from inspector import InspectorError
+from inspector.results.notices import Notice
 from inspector.results.optimizers import find_optimizer
 from inspector.runtime.workloads.optimizers import make_optimizer
 from inspector.studies.fit.job import JobOutcome
@@ -39,10 +40,38 @@ def test_the_largest_fits_and_the_next_does_not(each, square, waste, start, shar
         tried.append(size)
         return trial_of(1000 + each * size + square * size**2, waste)
 
-    size = find_largest(attempt, start, attempt(start), CAPACITY, share).size
+    size = find_largest(attempt, {start: attempt(start)}, CAPACITY, share).size
     assert len(tried) == len(set(tried)) < 45
     assert size == 0 or attempt(size).fits
     assert not attempt(max(size + 1, math.ceil(size * share))).fits
+
+
+@given(each=st.integers(10**5, CAPACITY), waste=st.floats(1, 1.5), percent=st.integers(1, 50))
+def test_the_recommended_size_leaves_the_margin_and_the_next_does_not(each, waste, percent):
+    def attempt(size):
+        reserved = int(each * size * waste)
+        return JobOutcome(reserved <= CAPACITY, 0, CAPACITY, each * size, reserved, 0, each * size)
+
+    size = find_largest(attempt, {1: attempt(1)}, CAPACITY, 1.0, percent / 100).size
+    room = (1 - percent / 100) * CAPACITY
+    assert int(each * size * waste) <= room < int(each * (size + 1) * waste)
+
+
+@pytest.mark.parametrize(
+    ("reserved", "lasting", "missing", "verdict"),
+    [
+        (900, 100, 100, True),
+        (900, 100, 101, None),
+        (900, 100, None, None),
+        (1001, 100, 100, False),
+        (1001, 100, None, None),
+        (2000, 1001, None, False),
+    ],
+)
+def test_no_verdict_where_a_missing_part_could_decide(reserved, lasting, missing, verdict):
+    doubt = Notice("any", (("missing_bytes", missing),), "")
+    trial = JobOutcome(reserved <= 1000, 0, 1000, reserved, reserved, lasting, notices=(doubt,))
+    assert trial.verdict is verdict
 
 
 def test_an_exact_law_takes_that_size_and_the_next():
@@ -52,7 +81,7 @@ def test_an_exact_law_takes_that_size_and_the_next():
         tried.append(size)
         return trial_of(1000 + 47_000_000 * size)
 
-    assert find_largest(attempt, 2, trial_of(94_001_000), CAPACITY, 1.002) == (21, None)
+    assert find_largest(attempt, {2: trial_of(94_001_000)}, CAPACITY, 1.002) == (21, None)
     assert tried == [21, 22]
 
 
@@ -62,12 +91,12 @@ def test_a_size_that_the_model_refuses_is_found_exactly():
             raise InspectorError("too long")
         return trial_of(1000 + size)
 
-    assert find_largest(attempt, 100, attempt(100), CAPACITY, 1.01) == (1024, "too long")
+    assert find_largest(attempt, {100: attempt(100)}, CAPACITY, 1.01) == (1024, "too long")
 
 
 def test_a_size_that_memory_does_not_depend_on_ends():
     flat = trial_of(1000)
-    assert find_largest(lambda _: flat, 1, flat, CAPACITY, 1.01).obstacle
+    assert find_largest(lambda _: flat, {1: flat}, CAPACITY, 1.01).obstacle
 
 
 @pytest.mark.parametrize("typed", ["adamw-fused", "adamw_torch_fused", "FusedAdamW"])
@@ -80,6 +109,8 @@ def test_an_optimizer_as_users_name_it(typed):
     ("flags", "words"),
     [
         (["--gpu", "h101"], "The names are t4, l4"),
+        (["--margin", "0.05"], "Write a percentage with its sign"),
+        (["--margin", "100"], "Give less than 100%"),
         (["--largest", "width"], "Use --largest batch or seq"),
         (["--device", "cpu"], "For the CPU, use `inspector scale`"),
         (["--shard", "fsdp"], "--shard needs a number of ranks"),
@@ -88,13 +119,13 @@ def test_an_optimizer_as_users_name_it(typed):
 )
 def test_bad_flags(run, flags, words):
     status, _, error = run("mine.py:build", *flags, command="fit")
-    assert status == 1 and words in error
+    assert status == 2 and words in error
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_without_a_gpu(run):
     status, _, error = run("mine.py:build", command="fit")
-    assert status == 1 and "as in --gpu rtx4090" in error
+    assert status == 2 and "as in --gpu rtx4090" in error
 
 
 def test_a_stored_answer_opens(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 
 from inspector.present.report.contents import Contents
+from inspector.present.screen.fit import doubts
 from inspector.results.fit_schema import FitDocument
 from inspector.results.holdings import held_tensors, holds_by_calls
 from inspector.results.names import line_text
@@ -27,6 +28,8 @@ def _fit_sentence(document: FitDocument) -> str:
     size = f" at {document['varied']} {document['size']:,}" if document["varied"] else ""
     needed, capacity = document["needed_bytes"], format_size(document["capacity_bytes"])
     verdict = f"The job{size} {'fits' if document['fits'] else 'does not fit'}"
+    if document["fits"] is None:
+        return f"Inspector cannot tell whether the job{size} fits. {' '.join(doubts(document))}"
     if needed is None:
         return f"{verdict}: it needs more than the GPU's {capacity}."
     return f"{verdict}: it needs {format_size(needed)}, and the GPU has {capacity}."

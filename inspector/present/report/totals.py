@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from inspector.present.report.contents import Contents
-from inspector.present.screen.fit import verdict_parts
+from inspector.present.screen.fit import job_lines, verdict_parts
 from inspector.present.screen.profile import profile_totals
 from inspector.present.screen.run import run_totals
 from inspector.present.screen.text import Figure, Figures, Term
@@ -30,7 +30,9 @@ def totals_of(contents: Contents) -> list[Figures]:
     if contents.fit:
         verdict = next(part for part in verdict_parts(contents.fit) if isinstance(part, Figures))
         terms = [row.name for row in verdict.rows if isinstance(row, Term)]
-        groups.append(verdict._replace(footer=f"needs = {' + '.join(terms)}" if terms else ""))
+        footer = f"needs = {' + '.join(terms)}" if terms else ""
+        # The page has its own places for warnings.
+        groups.append(verdict._replace(footer=footer, preface=job_lines(contents.fit)))
     if contents.run:
         groups.append(_run_figures(contents.run, contents.traces["run"], bool(contents.fit)))
     if contents.profile:

@@ -10,21 +10,32 @@ from inspector.results.provenance import device_text, is_emulated, rank_text
 from inspector.results.sizes import format_size
 
 _NAMES = {"batch": "largest batch", "seq": "longest sequence"}
-_PER_GPU = "With accumulation or sharding, `largest` is of one micro-batch on one GPU."
+_PER_GPU = "With accumulation or sharding, the sizes are of one micro-batch on one GPU."
+_LOSSES = {
+    "own": "the model's own loss",
+    "sum": "the outputs' sum as the loss",
+    "cross_entropy": "cross-entropy over {classes:,} classes",
+}
 
 
 def verdict_parts(document: FitDocument) -> text.Parts:
     environment, needed = document["environment"], document["needed_bytes"]
     size = f" at {document['varied']} {document['size']:,}" if document["varied"] else ""
-    verdict = "FITS" if document["fits"] else "DOES NOT FIT"
-    heading = (
-        f"{document['model']}{size} {verdict} on {device_text(environment)}{rank_text(environment)}"
-    )
+    where = f"on {device_text(environment)}{rank_text(environment)}"
+    heading = f"{document['model']}{size} {'FITS' if document['fits'] else 'DOES NOT FIT'} {where}"
+    if document["fits"] is None:
+        heading = f"CANNOT TELL whether {document['model']}{size} fits {where}"
+    preface = [
+        *filter(None, [text.warnings(document)]),
+        *(each for each in doubts(document) if each in text.notes(document)),
+        *job_lines(document),
+    ]
     rows: list[text.Row] = [
         (text.Figure.CAPACITY, format_size(document["capacity_bytes"]), "of the GPU")
     ]
     if needed is None or (allocated := document["allocated_bytes"]) is None:
-        return [text.Figures(heading, [("needs", "more", "--gpu NAME tells how much"), *rows])]
+        why = "than the GPU has" if is_emulated(environment) else "--gpu NAME tells how much"
+        return [text.Figures(heading, [("needs", "more", why), *rows], preface=preface)]
     outside = "CUDA's context" if is_emulated(environment) else "CUDA's context and other processes"
     if environment.get("nccl_bytes"):
         outside += ", and NCCL"
@@ -44,7 +55,34 @@ def verdict_parts(document: FitDocument) -> text.Parts:
     at_peak = sorted((document["at_peak"] or {}).items(), key=lambda pair: -pair[1])
     total = sum(size for _, size in at_peak)
     cells = [{**text.size_cells("size", n, total), "category": name} for name, n in at_peak if n]
-    return [text.Figures(heading, rows), {"Tensors at the peak": cells}]
+    return [text.Figures(heading, rows, preface=preface), {"Tensors at the peak": cells}]
+
+
+def job_lines(document: FitDocument) -> list[str]:
+    """The job that was measured, so that a user can see whether it is theirs."""
+    if (job := document["job"]) is None:
+        return []
+    facts = [
+        job["dtype"] and f"{job['dtype']} weights",
+        job["quantize"] and f"quantized to {job['quantize']}",
+        job["lora"] and f"LoRA of rank {job['lora']}",
+        job["autocast"] and f"autocast to {job['autocast']}",
+        job["batch"] and f"batch {job['batch']:,}",
+        job["seq"] and f"length {job['seq']:,}",
+        job["accumulate"] > 1 and f"accumulation over {job['accumulate']:,}",
+        job["generate"] and f"generating {job['generate']:,} tokens",
+        job["optimizer"],
+        job["loss"] and _LOSSES[job["loss"]].format(classes=job["classes"]),
+    ]
+    return [f"The job: {', '.join(str(each) for each in facts if each)}"]
+
+
+def doubts(document: FitDocument) -> list[str]:
+    """The notices that keep `fit` from a verdict."""
+    if document["fits"] is not None:
+        return []
+    codes = document["notice_codes"]
+    return [each["text"] for each in codes if each["fields"].get("missing_bytes", 0) != 0]
 
 
 def answer_parts(document: FitDocument) -> text.Parts:
@@ -63,12 +101,16 @@ def answer_parts(document: FitDocument) -> text.Parts:
         {
             "Remedies that keep the results, cheapest first": [_cells(*each) for each in keeping],
             "Remedies that change the results": [_cells(*each) for each in changing],
-            "Not enough": short,
+            "Not enough" + _to_leave(document): short,
         },
         _PER_GPU if is_split else "",
         *(part for number, row in rows for part in _code_parts(number, row)),
         "No remedy that was tried fits. Use a smaller size." if short and not rows else "",
-        *(f"Note: {each}" for each in document["notices"] if each not in causes),
+        *(
+            f"Note: {each}"
+            for each in text.notes(document)
+            if each not in causes + doubts(document)
+        ),
     ]
 
 
@@ -77,7 +119,16 @@ def largest_text(document: FitDocument) -> str:
         return ""
     if largest == 0:
         return f"Not even {document['varied']} 1 fits as it is."
-    return f"The {_NAMES[document['varied']]} that fits as it is: {largest:,}"
+    varied, recommended = document["varied"], document["recommended"]
+    lines = [f"The {_NAMES[varied]} that fits as it is: {largest:,}"]
+    if recommended is not None and (margin := document["margin_percent"]):
+        advice = f"The recommended {varied}, which leaves {margin:g}% free: {recommended:,}"
+        lines.insert(0, advice if recommended else f"Not even {varied} 1 leaves {margin:g}% free.")
+    return "\n".join(lines)
+
+
+def _to_leave(document: FitDocument) -> str:
+    return f" to leave {margin:g}% free" if (margin := document["margin_percent"]) else ""
 
 
 def _size(nbytes: int | None) -> str:
@@ -87,10 +138,11 @@ def _size(nbytes: int | None) -> str:
 def _cells(number: int, row: RemedyRow) -> Cells:
     time = row["extra_time_percent"]
     host = f" ({format_size(row['host_bytes'])} of host memory)" if row["host_bytes"] else ""
+    sizes = {"recommended": row["recommended"], "largest": row["largest"]}
     return {
         "": str(number),
         Numeric("needs"): format_size(row["needed_bytes"]),
-        Numeric("largest"): "" if row["largest"] is None else f"{row['largest']:,}",
+        **{Numeric(name): "" if size is None else f"{size:,}" for name, size in sizes.items()},
         Numeric("time"): "" if time is None else f"{round(time):+d}%",
         "remedy": row["remedy"] + host,
     }

@@ -68,6 +68,7 @@ class Figures(NamedTuple):
     heading: str
     rows: Sequence[Row]
     footer: str = ""
+    preface: Sequence[str] = ()  # lines between the heading and the figures
 
 
 class Code(NamedTuple):
@@ -97,7 +98,7 @@ def _blocks(part: str | Figures | Code | Tables, width: int) -> Sequence[Text | 
             f"  {name:<{max(map(len, names)) + 1}}{value:>11}  {meaning}"
             for name, (_, value, meaning) in zip(names, part.rows, strict=True)
         )
-        return [Text("\n".join(filter(None, (part.heading, *lines, part.footer))))]
+        return [Text("\n".join(filter(None, (part.heading, *part.preface, *lines, part.footer))))]
     if isinstance(part, Code):
         return [Text(part.source)]
     if isinstance(part, str):

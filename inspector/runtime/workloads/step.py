@@ -104,12 +104,17 @@ def step_from(built: Any, factory: str, loss: Any = None) -> Step:
     return make_step(step.model, step.args, step.kwargs, loss)
 
 
-@stands_in_for_user
-def default_loss(output: Any) -> Any:
+def own_loss(output: Any) -> Tensor | None:
+    """The loss that a model has computed itself, if it has."""
     if isinstance(output, Tensor) and output.dim() == 0:
         return output
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if isinstance(loss, Tensor):
+    return loss if isinstance(loss, Tensor) else None
+
+
+@stands_in_for_user
+def default_loss(output: Any) -> Any:
+    if (loss := own_loss(output)) is not None:
         return loss
     total = None
     for tensor in find_tensors(output):

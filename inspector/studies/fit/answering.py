@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 
 from inspector.jobs.job import Job
 from inspector.jobs.runner import Runner
@@ -10,7 +11,7 @@ from inspector.remedies.combination import Combination
 from inspector.remedies.remedy import ModelStructure
 from inspector.results import fit_schema
 from inspector.results.errors import InspectorError
-from inspector.results.notices import add_notices, notice
+from inspector.results.notices import Notice, add_notices, missing_bytes, notice
 from inspector.results.progress import Counting, Progress
 from inspector.results.result import document_of
 from inspector.studies.fit.job import JobOutcome
@@ -22,8 +23,8 @@ from inspector.studies.fit.trials import Trials, acts_on_modules
 class Fitting:
     """One `fit`. Making it gives the verdict, and each method adds to `document`."""
 
-    def __init__(self, runner: Runner, job: Job, varied: str | None) -> None:
-        self._trials = trials = Trials(runner, job, varied)
+    def __init__(self, runner: Runner, job: Job, varied: str | None, margin_percent: float) -> None:
+        self._trials = trials = Trials(runner, job, varied, margin_percent / 100)
         self._job, self._varied = trials.job, trials.varied
         self._trial = trial = trials.measure(self._job, is_tracked=True)
         self.run = trial.run
@@ -33,7 +34,8 @@ class Fitting:
             version=1,
             model=run["module_types"].get("base_model.model", run["model"]) if run else job.target,
             environment=run["environment"] if run else trials.target.environment,
-            fits=trial.fits,
+            job=trial.record,
+            fits=trial.verdict,
             needed_bytes=trial.needed_bytes,
             capacity_bytes=trial.capacity_bytes,
             allocated_bytes=trial.allocated_bytes,
@@ -42,6 +44,8 @@ class Fitting:
             at_peak=run["at_peak"] if run else None,
             varied=self._varied,
             size=self._job.keywords[self._varied] if self._varied else None,
+            margin_percent=margin_percent,
+            recommended=None,
             largest=None,
             remedies=[],
             not_enough=[],
@@ -49,6 +53,8 @@ class Fitting:
             notice_codes=[],
         )
         add_notices(self.document, trial.notices)
+        # No size and no remedy can be vouched for if a size in the model was made up.
+        self.can_search = not math.isinf(missing_bytes(trial.notices))
 
     def begin_remedies(self) -> None:
         """Let spare cores begin the search, while the largest size is looked for."""
@@ -59,8 +65,8 @@ class Fitting:
             add_notices(self.document, [notice("no_size", remedy=no_size_remedy("batch"))])
             return
         self._count_trials(progress, f"Finding the largest {self._varied}")
-        largest = self._trials.largest(self._job, is_rough=False)
-        self.document["largest"] = largest.size
+        recommended, largest = self._trials.sizes(self._job, is_rough=False)
+        self.document["recommended"], self.document["largest"] = recommended.size, largest.size
         at_largest = self._job.with_keywords(**{self._varied: largest.size})
         tried = self._trials.measure if at_largest == self._job else self._trials.attempt
         if largest.size and tried(at_largest).is_tight:
@@ -68,8 +74,8 @@ class Fitting:
                 self.document, [notice("tight_fit", size=f"{self._varied} {largest.size:,}")]
             )
         if largest.obstacle:
-            size, reason = f"{self._varied} {largest.size:,}", largest.obstacle.rstrip(".")
-            add_notices(self.document, [notice("not_limited_by_memory", size=size, reason=reason)])
+            size = f"{self._varied} {largest.size:,}"
+            add_notices(self.document, [_not_limited(size, largest.obstacle)])
 
     def find_remedies(self, progress: Progress) -> None:
         self._count_trials(progress, "Trying remedies")
@@ -94,6 +100,11 @@ class Fitting:
             fit_schema.ShortRemedyRow(remedy=self._words(job), needed_bytes=trial.needed_bytes)
             for job, trial in search.short.values()
         ]
+        for remedy, found in remedies if self._varied else ():
+            _, largest = self._trials.sizes(found.job)
+            if largest.obstacle:
+                size = f"{self._varied} {largest.size:,} with {remedy.words()}"
+                notices.append(_not_limited(size, largest.obstacle))
         reasons = {reason: job for job, reason in reversed(search.failures.values())}
         notices += (
             notice("remedy_failed", remedy=self._words(job), reason=reason)
@@ -128,10 +139,12 @@ class Fitting:
     def _row(self, remedy: Combination, finding: TriedRemedy) -> fit_schema.RemedyRow:
         job, trial = finding
         assert trial.needed_bytes
+        recommended, largest = self._trials.sizes(job) if self._varied else (None, None)
         return fit_schema.RemedyRow(
             remedy=remedy.words(),
             needed_bytes=trial.needed_bytes,
-            largest=self._trials.largest(job).size if self._varied else None,
+            recommended=recommended and recommended.size,
+            largest=largest and largest.size,
             extra_time_percent=None
             if remedy.needs_other_hardware
             else self._extra_time(job, trial),
@@ -150,6 +163,10 @@ class Fitting:
             self._job.keywords.get("batch", 1) / job.keywords.get("batch", 1) if job.generate else 1
         )
         return round(100 * (turns * trial.seconds / self._trial.seconds - 1), 1)
+
+
+def _not_limited(size: str, obstacle: str) -> Notice:
+    return notice("not_limited_by_memory", size=size, reason=obstacle.rstrip("."))
 
 
 def _cost(remedy: Combination, row: fit_schema.RemedyRow) -> tuple[object, ...]:

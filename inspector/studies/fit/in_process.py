@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -15,7 +18,7 @@ from inspector.jobs.job import Job
 from inspector.remedies.live.process import remedied
 from inspector.remedies.remedy import Comparison, ModelStructure
 from inspector.results.errors import InspectorError, describe
-from inspector.results.notices import notice
+from inspector.results.notices import Notice, notice
 from inspector.results.optimizers import find_optimizer
 from inspector.runtime.devices import parse_device
 from inspector.runtime.environment import describe_environment
@@ -24,15 +27,19 @@ from inspector.runtime.meters.cuda import CudaAllocatorMeter, pinned_bytes
 from inspector.runtime.paging import PagedState, paging_notices
 from inspector.runtime.ranks.playing import played_rank
 from inspector.runtime.ranks.targets import step_of
-from inspector.runtime.tensors import find_tensors
+from inspector.runtime.tensors import dtype_name, find_tensors
 from inspector.runtime.workloads.generation import check_generates
+from inspector.runtime.workloads.losses import AssumedLoss
 from inspector.runtime.workloads.optimizers import make_optimizer
-from inspector.runtime.workloads.workload import load_factory
+from inspector.runtime.workloads.step import Step
+from inspector.runtime.workloads.workload import load_factory, weights_dtype
 from inspector.runtime.workloads.zoo.common import BATCH
+from inspector.runtime.workloads.zoo.hf.pretrained import cache_settings
 from inspector.runtime.workloads.zoo.hf.text import TOKENS
 from inspector.studies.fit.gradients.comparing import compare, obstacle_of
 from inspector.studies.fit.gradients.small_copy import small_copy
 from inspector.studies.fit.job import Conditions, JobOutcome, TargetFacts
+from inspector.studies.fit.record import loss_notices, record_of
 from inspector.studies.fit.steady import SteadyRun
 from inspector.studies.fit.structure import structure_of
 from inspector.torch_compat.source_lines import line_of
@@ -46,19 +53,34 @@ def describe_target(job: Job) -> TargetFacts:
         )
     function, device = load_factory(job.target), parse_device("cuda")
     CudaAllocatorMeter(device).check_backend()
+    is_hf = function is None and job.target.startswith("hf:")
     if function is None:
-        sizes = (
-            {"batch": BATCH, "seq": TOKENS} if job.target.startswith("hf:") else {"batch": BATCH}
-        )
+        sizes = {"batch": BATCH, "seq": TOKENS} if is_hf else {"batch": BATCH}
     else:
         parameters = inspect.signature(function).parameters.values()
         sizes = {each.name: each.default for each in parameters if type(each.default) is int}
-    return TargetFacts(sizes, function is not None, describe_environment(device, False))
+    dtype = weights_dtype(job)
+    return TargetFacts(
+        sizes,
+        function is not None,
+        describe_environment(device, False),
+        dtype_name(dtype) if dtype else None,
+        cache_settings(job.target.removeprefix("hf:")) if is_hf else {},
+    )
+
+
+@contextlib.contextmanager
+def fit_step(
+    job: Job, function: Callable[..., Any] | None = None
+) -> Iterator[tuple[Step, list[Notice]]]:
+    """The job's step, with the loss that a script would use if the model returns none."""
+    with step_of(job, function, is_blank=True) as (step, notices):
+        yield dataclasses.replace(step, loss=AssumedLoss(step)), notices
 
 
 def survey(job: Job) -> ModelStructure:
     try:
-        with emulation.unlimited(), caveats.ignored(), step_of(job, is_blank=True) as (step, _):
+        with emulation.unlimited(), caveats.ignored(), fit_step(job) as (step, _):
             return structure_of(step, parse_device("cuda"))
     except Exception as error:
         raise _explained(error) from error
@@ -78,6 +100,7 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
     function, device = load_factory(job.target), parse_device("cuda")
     free, capacity = torch.cuda.mem_get_info(device)
     outside, steady, run = capacity - free - torch.cuda.memory_reserved(device), None, None
+    step = None
     try:
         with contextlib.ExitStack() as stack:
             if conditions.is_unlimited:
@@ -85,7 +108,7 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
             apply_remedies = stack.enter_context(remedied(job, structure))
             emulated = stack.enter_context(caveats.collected())
             with caveats.ignored():
-                step, notices = stack.enter_context(step_of(job, function, is_blank=True))
+                step, notices = stack.enter_context(fit_step(job, function))
             apply_remedies(step.model)
             choice = find_optimizer(job.optimizer, dict(job.optimizer_keywords))
             optimizer = None if job.generate else make_optimizer(choice, step.model)
@@ -103,7 +126,11 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
                 (paged := PagedState()).note(optimizer)
                 room = capacity - outside - steady.reserved_bytes
                 notices += paging_notices(paged.bytes_on(device), room)
-            notices += [*steady.notices, *emulated.notices()]
+            notices += [
+                *emulated.notices(),
+                *steady.notices,
+                *loss_notices(step, function is not None),
+            ]
             if conditions.is_tracked:
                 with track(step.model, optimizer) as run:
                     steady.step()
@@ -115,9 +142,15 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
         # Without a first step, the weights alone may be what does not fit.
         lasting = steady.lasting_bytes if steady else capacity
         return JobOutcome(
-            False, outside, capacity, lasting_bytes=lasting, notices=(where,), run=run
+            False,
+            outside,
+            capacity,
+            lasting_bytes=lasting,
+            input_bytes=_input_bytes(step) if step else 0,
+            notices=(where,),
+            run=run,
+            record=record_of(job, step) if step else None,
         )
-    inputs = find_tensors((step.args, step.kwargs))
     return JobOutcome(
         fits=steady.reserved_bytes + outside <= capacity,  # a real GPU has not given NCCL its share
         outside_bytes=outside,
@@ -126,14 +159,20 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
         reserved_bytes=steady.reserved_bytes,
         lasting_bytes=steady.lasting_bytes,
         pass_bytes=steady.pass_bytes,
-        input_bytes=sum(each.nbytes for each in inputs if each.layout is torch.strided),
+        input_bytes=_input_bytes(step),
         host_bytes=pinned_bytes() if "offload" in job.remedies else 0,
         is_tight=steady.is_tight,
         # Triton's kernels have no estimate.
         seconds=None if job.compile and emulation.emulated_gpu() else steady.seconds,
         notices=tuple(notices),
         run=run,
+        record=record_of(job, step),
     )
+
+
+def _input_bytes(step: Step) -> int:
+    inputs = find_tensors((step.args, step.kwargs))
+    return sum(each.nbytes for each in inputs if each.layout is torch.strided)
 
 
 def _explained(error: Exception) -> InspectorError:

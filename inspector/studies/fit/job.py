@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
-from inspector.results.notices import Notice
+from inspector.results.fit_schema import JobRecord
+from inspector.results.notices import Notice, missing_bytes
 from inspector.results.run import Run
 from inspector.results.schema import Environment
 
@@ -17,6 +19,8 @@ class TargetFacts(NamedTuple):
     default_sizes: dict[str, int]
     is_users: bool  # and not a library's model
     environment: Environment
+    dtype: str | None  # that of an hf: model's files, where the job names none
+    settings: dict[str, Any]  # of an hf: model, which make it as `from_pretrained` would
 
 
 class Conditions(NamedTuple):
@@ -28,7 +32,7 @@ class Conditions(NamedTuple):
 class JobOutcome(NamedTuple):
     """What a trial showed. Sizes that it did not get far enough to show are None."""
 
-    fits: bool
+    fits: bool  # as far as it was measured. `verdict` also allows for the rest
     outside_bytes: int  # the context, NCCL, and on a real GPU other processes
     capacity_bytes: int = 0
     allocated_bytes: int | None = None
@@ -41,7 +45,25 @@ class JobOutcome(NamedTuple):
     seconds: float | None = None  # of a step
     notices: tuple[Notice, ...] = ()
     run: Run | None = None  # if it was tracked
+    record: JobRecord | None = None
+    smaller: dict[str, int] | None = None  # the sizes that were run, in place of absurd ones
 
     @property
     def needed_bytes(self) -> int | None:
         return None if self.reserved_bytes is None else self.reserved_bytes + self.outside_bytes
+
+    @property
+    def verdict(self) -> bool | None:
+        """Whether the job fits. None if what could not be measured could decide that."""
+        missing, room = missing_bytes(self.notices), self.capacity_bytes - self.outside_bytes
+        if self.fits:
+            return True if not missing or (self.reserved_bytes or 0) + missing <= room else None
+        # A size that was made up may also have been too large. The weights' was not.
+        return None if math.isinf(missing) and (self.lasting_bytes or 0) <= room else False
+
+    def leaves(self, margin: float) -> bool:
+        """Whether the job surely fits, with this share of the GPU's memory to spare."""
+        if not (self.verdict and margin):
+            return bool(self.verdict)
+        most = (self.needed_bytes or 0) + missing_bytes(self.notices)
+        return not self.is_tight and most <= (1 - margin) * self.capacity_bytes

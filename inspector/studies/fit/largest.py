@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from inspector.results.errors import InspectorError
 from inspector.studies.fit.job import JobOutcome
 
 NEXT_SHARE = 1.03  # of a large size, the next that counts
-_MAX_SIZE = 2**24
+MAX_SIZE = 2**24
 _MAX_INPUT_BYTES = 2**31  # they are made on the host
 _MAX_GROWTH = 64  # from one guess to the next
 
@@ -26,18 +26,22 @@ def next_size(size: int, share: float = NEXT_SHARE) -> int:
 
 def find_largest(
     attempt: Callable[[int], JobOutcome],
-    size: int,
-    trial: JobOutcome,
+    known: Mapping[int, JobOutcome],
     capacity_bytes: int,
     share: float,
+    margin: float = 0,
+    most: int = MAX_SIZE,
 ) -> Largest:
-    """Find a size that fits while one at most `share` times as large does not, given one trial.
+    """Find a size that leaves `margin` free while one at most `share` times as large does not.
+
+    `known` has one trial or more, by size. No size above `most` is run.
 
     Below the usual `share`, its `next_size` is run too, and does not fit either. The allocator can
     fail at one size and fit a larger.
     """
-    search = _Search(attempt, capacity_bytes)
-    search.note(size, trial)
+    search = _Search(attempt, capacity_bytes, margin, most)
+    for size, trial in sorted(known.items()):
+        search.note(size, trial)
     while True:
         low, high = search.bracket()
         if high is None and low >= search.most:
@@ -52,13 +56,16 @@ def find_largest(
 
 
 class _Search:
-    def __init__(self, attempt: Callable[[int], JobOutcome], capacity_bytes: int) -> None:
-        self._attempt, self._capacity = attempt, capacity_bytes
+    def __init__(
+        self, attempt: Callable[[int], JobOutcome], capacity_bytes: int, margin: float, most: int
+    ) -> None:
+        self._attempt, self._margin = attempt, margin
+        self._capacity = (1 - margin) * capacity_bytes
         self._fitting, self.failed = {0}, set[int]()
         self.obstacles: dict[int, str] = {}
         self._peaks: dict[int, int] = {}  # of forward and backward, with what is outside
         self._tries = self._misses = 0  # of the law, which knows nothing of fragmentation
-        self.most = _MAX_SIZE
+        self.most = self._limit = most
 
     def bracket(self) -> tuple[int, int | None]:
         low = max(self._fitting)
@@ -72,14 +79,17 @@ class _Search:
             self.obstacles[size] = str(error)
 
     def note(self, size: int, trial: JobOutcome) -> None:
-        (self._fitting if trial.fits else self.failed).add(size)
+        (self._fitting if trial.leaves(self._margin) else self.failed).add(size)
         if trial.pass_bytes is not None:
-            self._peaks[size] = trial.pass_bytes + trial.outside_bytes
+            # The allocator gives its cache back to fit, but not to leave a margin.
+            cached = (trial.reserved_bytes or 0) - (trial.allocated_bytes or 0)
+            beside = trial.outside_bytes + (cached if self._margin else 0)
+            self._peaks[size] = trial.pass_bytes + beside
             self._peaks.setdefault(
                 0, min(trial.lasting_bytes or 0, trial.pass_bytes) + trial.outside_bytes
             )
         if trial.input_bytes:
-            self.most = min(_MAX_SIZE, max(size, size * _MAX_INPUT_BYTES // trial.input_bytes))
+            self.most = min(self._limit, max(size, size * _MAX_INPUT_BYTES // trial.input_bytes))
 
     def guess(self, low: int, high: int | None, share: float) -> int:
         # A little below the law's size should fit, and the size after that should not.

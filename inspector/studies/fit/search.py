@@ -41,7 +41,8 @@ class RemedySearch:
         job = self._job = trials.job
         self._trials, self._varied = trials, trials.varied
         self._trial = trials.measure(job)
-        self._room = self._trial.capacity_bytes - self._trial.outside_bytes
+        self._margin = trials.margin
+        self._room = (1 - self._margin) * self._trial.capacity_bytes - self._trial.outside_bytes
         self.is_too_large = self._is_too_large(self._trial)
         self.fitting: dict[str, TriedRemedy] = {}
         self.short: dict[str, TriedRemedy] = {}
@@ -120,23 +121,23 @@ class RemedySearch:
 
     def _fits(self, job: Job) -> bool:
         trial = self._measure(job)
-        return trial is not None and trial.fits
+        return trial is not None and trial.leaves(self._margin)
 
     def _offer(self, job: Job, is_alone: bool = False) -> bool:
         if job == self._job or (trial := self._measure(job)) is None:
             return False
-        if trial.fits:
+        if fits := trial.leaves(self._margin):
             job = self._with_largest_micro_batch(job)
             self.fitting[job.key] = TriedRemedy(job, self._trials.measure(job))
             self._trials.ahead(self._trials.structure, job)  # for its code
             if self._varied:
-                self._trials.ahead(self._trials.largest, job)
+                self._trials.ahead(self._trials.sizes, job)
         elif is_alone:
             self.short[job.key] = TriedRemedy(job, trial)
-        return trial.fits
+        return fits
 
     def _is_too_large(self, trial: JobOutcome) -> bool:
-        return (trial.lasting_bytes or 0) > self._room
+        return (trial.lasting_bytes or 0) > trial.capacity_bytes - trial.outside_bytes
 
     def _with_largest_micro_batch(self, job: Job) -> Job:
         """Grow the micro-batches of a job that fits, which start at the smallest size."""
@@ -156,7 +157,7 @@ class RemedySearch:
             if (trial := self._measure(_with_all(start, [*chosen, remedy]))) is None:
                 continue
             chosen.append(remedy)
-            if trial.fits:
+            if trial.leaves(self._margin):
                 break
         else:
             self._offer(_with_all(start, chosen), is_alone=not self.fitting)
@@ -209,7 +210,7 @@ class RemedySearch:
     def _offer_larger_gpu(self) -> None:
         need, tries = max(self._trial.allocated_bytes or 0, self._room), 0
         for gpu in upgrades(self._trials.target.environment.get("gpu_name")):
-            if gpu.usable_bytes <= need or (tries := tries + 1) > _TRIES:
+            if (1 - self._margin) * gpu.usable_bytes <= need or (tries := tries + 1) > _TRIES:
                 continue
             job = LargerGpu(self._job, self._structure).change(self._job, gpu.name)
             if self._offer(job):

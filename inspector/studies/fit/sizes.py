@@ -1,4 +1,4 @@
-"""The size of a job that is varied."""
+"""Spelling a job out: its defaults, and the size that is varied."""
 
 from __future__ import annotations
 
@@ -7,6 +7,15 @@ from inspector.results.errors import InspectorError
 from inspector.studies.fit.job import TargetFacts
 
 _EXAMPLES = {"batch": 2, "seq": 256}
+
+
+def as_pretrained(target: TargetFacts, job: Job) -> Job:
+    """The job with what `from_pretrained` would choose, wherever the user has not chosen."""
+    is_chosen = any(key.rpartition(".")[2] == "use_cache" for key in job.keywords)
+    # transformers switches the cache off for its own checkpointing.
+    if not (is_chosen or job.keywords.get("gradient_checkpointing")):
+        job = job.with_keywords(**target.settings)
+    return job.changed(dtype=job.dtype or target.dtype)
 
 
 def with_sizes(target: TargetFacts, job: Job, asked: str | None) -> tuple[Job, str | None]:

@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from inspector.emulation import emulated_gpu, estimated_seconds
 from inspector.jobs.job import Job
+from inspector.remedies.kinds.released_outputs import ReleasedOutputs
 from inspector.results.notices import Notice, notice
+from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.workloads.draws import ForcedDraws
 from inspector.runtime.workloads.generation import generate
-from inspector.runtime.workloads.step import Step
+from inspector.runtime.workloads.step import Step, default_loss
 from inspector.studies.fit.job import MAX_STEPS
 
 _MAX_MICRO_BATCHES = 2  # the second has the gradients beside it, and so has each later one
+_SAME_PATH = 0.99  # two forwards whose requests are this close
 
 
 class SteadyRun:
     def __init__(
         self, job: Job, step: Step, optimizer: Optimizer | None, device: torch.device
     ) -> None:
-        self._job, self._step, self._optimizer, self._device = job, step, optimizer, device
+        self._job, self._optimizer, self._device = job, optimizer, device
+        self._step = dataclasses.replace(step, loss=self._loss_of)
+        self._loss_function = step.loss or default_loss
+        self._draws = ForcedDraws(step.model)
+        self._is_high: bool | None = None
         self._micro_batches = min(job.accumulate, _MAX_MICRO_BATCHES)
         self.allocated_bytes = torch.cuda.memory_allocated(device)
         self.reserved_bytes = torch.cuda.memory_reserved(device)
@@ -31,27 +41,67 @@ class SteadyRun:
         self.pass_bytes: int | None = None
         self.seconds = self._update_began = 0.0
         self._loss: torch.Tensor | None = None
+        self._outputs: Any = None
+        self._forward_ended = 0  # when so many bytes had ever been requested
         self._first_retries = self._retries()
         self.notices: dict[Notice, None] = {}
 
     def step(self) -> None:
         if self._job.generate is None:
-            self._step.train(self._device, self._optimizer, self._micro_batches, self._keep)
+            self._draws.begin_step(self._is_high)
+            with contextlib.nullcontext() if self._is_high is None else self._draws.installed():
+                self._step.train(self._device, self._optimizer, self._micro_batches, self._keep)
         elif generate(self._step, self._job.generate):
             self.notices[notice("skipped_tokens")] = None
 
+    def _loss_of(self, outputs: Any) -> Any:
+        """Keep the outputs through the next forward, as `outputs = model(**batch)` does."""
+        if ReleasedOutputs.name not in self._job.remedies:
+            self._outputs = outputs
+        return self._loss_function(outputs)
+
     def _keep(self, loss: torch.Tensor) -> torch.Tensor:
         """Keep the loss through the next forward, as a script does. It can hold a `.grad`."""
-        self._loss = loss
+        self._loss, self._forward_ended = loss, self._requested()
         return loss
+
+    def _choose_draws(self) -> bool:
+        """Run a step at each extreme of the model's random choices, and keep to the costlier.
+
+        It says whether there are any. If there are none, that was one ordinary step.
+        """
+        costs = {}
+        for self._is_high in (True, False):
+            before = self._requested()
+            try:
+                self._measured_step()
+            except Exception as error:  # with every layer dropped, there may be no gradient
+                if is_out_of_memory(error) or not self._draws.has_drawn:
+                    raise
+                continue
+            if not self._draws.has_drawn:
+                self._is_high = None
+                return False
+            costs[self._is_high] = self._forward_ended - before
+        self._is_high = max(costs, key=costs.__getitem__, default=None)
+        if len(costs) < 2 or min(costs.values()) < _SAME_PATH * max(costs.values()):
+            self.notices[notice("forced_draws")] = None
+        return True
+
+    def _requested(self) -> int:
+        return torch.cuda.memory_stats(self._device)["requested_bytes.all.allocated"]
 
     def until_steady(self, most_steps: int, hopeless_bytes: float) -> None:
         """Run steps until the blocks repeat. Above `hopeless_bytes`, two are close enough."""
         layouts: list[int] = []
         ends = []
         with self._noting_updates():
-            for _ in range(most_steps):
-                self._measured_step()
+            # A compiled model draws inside its graph, where nothing can be forced.
+            may_draw = self._job.generate is None and not self._job.compile
+            has_run = may_draw and not self._choose_draws()
+            for step in range(most_steps):
+                if step or not has_run:
+                    self._measured_step()
                 ends.append(torch.cuda.memory_stats(self._device)["requested_bytes.all.current"])
                 is_hopeless = layouts and self.allocated_bytes > hopeless_bytes
                 if (layout := self._layout()) in layouts or is_hopeless:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -16,10 +17,13 @@ from inspector.remedies.kinds.expandable_segments import ExpandableSegments
 from inspector.remedies.remedy import Comparison, ModelStructure
 from inspector.results.errors import InspectorError
 from inspector.studies.fit.job import MAX_STEPS, Conditions, JobOutcome, TargetFacts
-from inspector.studies.fit.largest import NEXT_SHARE, Largest, find_largest
-from inspector.studies.fit.sizes import with_sizes
+from inspector.studies.fit.largest import MAX_SIZE, NEXT_SHARE, Largest, find_largest
+from inspector.studies.fit.oversized import refuted
+from inspector.studies.fit.sizes import as_pretrained, with_sizes
 
 _SHARES = {"batch": 1.002, "seq": 1.01}  # the largest is exact to this factor
+# With a remedy, a batch of so many times the user's is of no use, and can take minutes in slices.
+_MAX_BATCH_GROWTH = 16
 _SURVEYED = {"batch": 2, "seq": 64}  # at most; batch norm needs two examples
 
 
@@ -35,8 +39,9 @@ class Trials:
     and so tells how much a job would need.
     """
 
-    def __init__(self, runner: Runner, job: Job, varied: str | None) -> None:
-        self._runner, self._home = runner, job
+    def __init__(self, runner: Runner, job: Job, varied: str | None, margin: float) -> None:
+        """`margin` is the share of the GPU's memory that a remedy or a size has to leave free."""
+        self._runner, self._home, self.margin = runner, job, margin
         self._lock = threading.Lock()
         self._answers: dict[Hashable, Future[Any]] = {}
         self._spare = runner.threads(runner.workers - 1) if runner.workers > 1 else None
@@ -44,7 +49,9 @@ class Trials:
         self.is_emulated = bool(job.gpu or emulation.emulated_gpu())
         self.target: TargetFacts = self._run("describe_target", job)
         anywhere = job.changed(device=None, gpu=None, gpu_memory=None)
-        self.job, self.varied = with_sizes(self.target, anywhere, varied)
+        self.job, self.varied = with_sizes(
+            self.target, as_pretrained(self.target, anywhere), varied
+        )
 
     def ahead(self, search: Callable[..., object], *arguments: Any) -> None:
         """Run a search on a spare core, so that its trials are done when it is called again."""
@@ -56,9 +63,11 @@ class Trials:
         return self._once(("measure", job.key), lambda: self._measure(job, is_tracked))
 
     def _measure(self, job: Job, is_tracked: bool) -> JobOutcome:
-        is_unlimited = self.is_emulated or job.gpu is not None
-        trial = self._trial(job, Conditions(is_unlimited, is_tracked=is_tracked))
-        if trial.fits or not is_unlimited:
+        if absurd := refuted(job, self._unhindered):
+            return absurd
+        trial = self._unhindered(job, is_tracked)
+        is_remedy = job != self.job  # which must not be tight, if there is a margin
+        if trial.fits or not self._is_unlimited(job) or (is_remedy and self.margin):
             return trial
         # When it is short of memory, the allocator gives cached blocks back and tries again.
         could_fit = (trial.allocated_bytes or 0) + trial.outside_bytes <= trial.capacity_bytes
@@ -66,23 +75,46 @@ class Trials:
             return tight._replace(run=trial.run)
         return trial
 
+    def _is_unlimited(self, job: Job) -> bool:
+        return self.is_emulated or job.gpu is not None
+
+    def _unhindered(self, job: Job, is_tracked: bool = False) -> JobOutcome:
+        return self._trial(job, Conditions(self._is_unlimited(job), is_tracked=is_tracked))
+
     def attempt(self, job: Job, steps: int = MAX_STEPS) -> JobOutcome:
         """Whether a job fits, without what it needs. One that does not fit ends early."""
         return self._trial(job, Conditions(False, steps))
 
-    def largest(self, job: Job, is_rough: bool = True) -> Largest:
-        """The largest `varied` size that fits. A rough one is within 3%, from fewer steps."""
+    def sizes(self, job: Job, is_rough: bool = True) -> tuple[Largest, Largest]:
+        """The largest `varied` size that leaves the margin free, and the largest that fits.
+
+        Rough ones are within 3%, from fewer steps.
+        """
         varied, trial = self.varied, self.measure(job)
         assert varied
         # Expandable segments are steady soonest.
         steps = (2 if ExpandableSegments.name in job.remedies else 3) if is_rough else MAX_STEPS
-        return find_largest(
-            lambda size: self.attempt(job.with_keywords(**{varied: size}), steps),
-            job.keywords[varied],
-            trial,
-            trial.capacity_bytes,
-            NEXT_SHARE if is_rough else _SHARES[varied],
-        )
+        known = {job.keywords[varied]: trial}
+        if trial.smaller is not None:  # the search must not start from an absurd size
+            start = job.with_keywords(**{varied: trial.smaller[varied]})
+            if start != job:
+                return self.sizes(start, is_rough)
+
+        def attempt(size: int) -> JobOutcome:
+            known[size] = self.attempt(job.with_keywords(**{varied: size}), steps)
+            return known[size]
+
+        share = NEXT_SHARE if is_rough else _SHARES[varied]
+        most = MAX_SIZE
+        if is_rough and varied == "batch":
+            most = _MAX_BATCH_GROWTH * max(self.job.keywords[varied], 4)
+        search = functools.partial(find_largest, attempt, known, trial.capacity_bytes, share)
+        largest = search(0, most)
+        if not (self.margin and largest.size):
+            return largest, largest
+        if largest.obstacle and known[largest.size].leaves(self.margin):
+            return largest, largest
+        return search(self.margin, most), largest
 
     def structure(self, job: Job) -> ModelStructure:
         """What the job's model is made of, found at a small size, unwrapped and uncompiled."""
