@@ -109,6 +109,15 @@ def estimated_seconds() -> float:
     return _kernels.clock.read()
 
 
+def on_kernel_recovery(callback: Callable[[], object]) -> None:
+    """An allocation has just failed. Call back if the emulated kernel that asked does without it.
+
+    A convolution does so: it tries plans until it finds one whose workspace fits.
+    """
+    if _kernels:
+        _kernels.on_recovery(callback)
+
+
 def emulated_gpu() -> GpuSpec | None:
     return _gpu
 

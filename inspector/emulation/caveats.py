@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
-from inspector.emulation.calls import KernelCall
 from inspector.emulation.decisions import Read, decision_by
 from inspector.emulation.values.supplied import Origin
+from inspector.emulation.workspaces import Kind, Site, Workspaces
 from inspector.results.notices import SHOWN_FIRST, Notice, notice, texts
 from inspector.torch_compat.autograd import is_computing_gradients
 from inspector.torch_compat.source_lines import current_line
 
 _MAX_LINES = 4
-_RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 
 
 class Caveats:
     def __init__(self, *, is_read: bool = True) -> None:
         self._is_read = is_read
         self._supplied: dict[str, dict[str, None]] = {}  # by a notice's code, a set of lines
-        self.unsized: dict[str, str] = {}  # the first line of each kind of call
+        self.workspaces = Workspaces()
 
     def note_supplied(self, read: Read, origin: Origin) -> None:
         """Note that the program is reading made-up values, if they decide anything."""
@@ -41,10 +40,9 @@ class Caveats:
     def _note_line(self, code: str, line: str) -> None:
         self._supplied.setdefault(code, {})[Path(line).name] = None
 
-    def note_unsized(self, call: KernelCall) -> None:
-        name = _users_name(call)
-        if name and name not in self.unsized:
-            self.unsized[name] = _line()
+    def note_workspace(self, kind: Kind, missing_bytes: int) -> None:
+        first = self.workspaces.sites.get(kind)
+        self.workspaces.add(kind, Site(first.line if first else _line(), missing_bytes))
 
     def supplied_notices(self) -> list[Notice]:
         notices = []
@@ -56,37 +54,11 @@ class Caveats:
         return notices
 
     def notices(self) -> list[Notice]:
-        return [*self.supplied_notices(), *workspace_notices(self.unsized)]
-
-
-def workspace_notices(first_lines: Mapping[str, str]) -> list[Notice]:
-    """The notices for the kinds of call whose workspace is missing, given each one's first line."""
-    if not first_lines:
-        return []
-    calls = ", ".join(f"{name} (first at {Path(line).name})" for name, line in first_lines.items())
-    notices = [notice("missing_workspace", calls=calls)]
-    if recurrent := [name for name in first_lines if name in _RNN_MODES]:
-        notices.append(notice("missing_rnn_reserve", ops=" and ".join(recurrent)))
-    return notices
+        return [*self.supplied_notices(), *self.workspaces.notices()]
 
 
 def _line() -> str:
     return "backward" if is_computing_gradients() else Path(current_line()).name
-
-
-def _users_name(call: KernelCall) -> str | None:
-    """The name by which users know a call. None for a backward, which its forward stands for."""
-    name, arguments = call.operator.name, call.arguments
-    if "backward" in name or name == "_cudnn_init_dropout_state":
-        return None
-    if name == "convolution":
-        kind = "conv_transpose" if arguments["transposed"] else "conv"
-        return f"{kind}{arguments['weight'].dim() - 2}d"
-    if name == "_cudnn_rnn":
-        return _RNN_MODES[arguments["mode"]]
-    if "attention" in name:
-        return "scaled_dot_product_attention"
-    return name.lstrip("_").removeprefix("cudnn_").removesuffix("_ex")
 
 
 _COLLECTING = [Caveats()]  # the first has those that no result took

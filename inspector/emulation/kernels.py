@@ -10,6 +10,7 @@ import atexit
 import functools
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from inspector.emulation.values import reading
 from inspector.emulation.values.contents import forget, forget_owner, is_weight
 from inspector.emulation.values.foreign import ForeignLaunches
 from inspector.emulation.values.writing import OutputValueTracker
+from inspector.emulation.workspaces import doubt_about
 from inspector.torch_compat.allocator import report_gpus
 from inspector.torch_compat.calls import never_compiled
 from inspector.torch_compat.dispatcher import (
@@ -47,6 +49,9 @@ class _Thread(threading.local):
     depth = 0  # kernels call each other
     is_hidden = False  # the running kernel's values are taken care of, and so are those it calls
 
+    def __init__(self) -> None:
+        self.on_recovery: list[Callable[[], object]] = []
+
 
 class Kernels:
     def __init__(self, runtime: Runtime, gpu: GpuSpec, count: int) -> None:
@@ -62,6 +67,10 @@ class Kernels:
         torch.nn.modules.module.register_module_parameter_registration_hook(_forget_weight)
         report_gpus(count)
         atexit.register(caveats.print_uncollected)
+
+    def on_recovery(self, callback: Callable[[], object]) -> None:
+        if self._thread.depth:
+            self._thread.on_recovery.append(callback)
 
     def _intercept(self, operator: Operator, key: str) -> None:
         if not (operator.op.is_view or operator.name in _LEFT_ALONE):
@@ -92,6 +101,9 @@ class Kernels:
             thread.depth += 1
             try:
                 result = self._run(call, run)
+            except BaseException:
+                thread.on_recovery.clear()
+                raise
             finally:
                 thread.depth -= 1
             self._note_unanswered_copies()
@@ -102,8 +114,11 @@ class Kernels:
                 self._foreign.after_kernel(call, outputs)
                 if self.clock.is_running:
                     self.clock.advance(call, outputs)
-                if self._runtime.unsized_calls.value != unsized:
-                    caveats.current().note_unsized(call)
+                is_unsized = self._runtime.unsized_calls.value != unsized
+                if doubt := doubt_about(call, outputs, is_unsized):
+                    caveats.current().note_workspace(*doubt)
+                while thread.on_recovery:
+                    thread.on_recovery.pop()()
             return result
 
     def _note_unanswered_copies(self, *, is_extension: bool = False) -> None:

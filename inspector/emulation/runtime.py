@@ -8,6 +8,7 @@ from pathlib import Path
 
 from inspector.emulation.catalogue import GpuSpec
 from inspector.emulation.compiling import DRIVER, NVML
+from inspector.emulation.cudnn_device import device_json
 from inspector.results.errors import InspectorError
 
 
@@ -18,6 +19,7 @@ class _Gpu(ctypes.Structure):
         ("name", ctypes.c_char * 256),
         *((name, ctypes.c_size_t) for name in ("memory_bytes", "usable_bytes")),
         *((name, ctypes.c_int) for name in ("major", "minor", "multiprocessors", "count")),
+        ("cudnn_json", ctypes.c_char * 2048),
     )
 
 
@@ -50,6 +52,12 @@ class Runtime:
             gpu.multiprocessors,
             count,
         )
+        self.gpu.cudnn_json = device_json(gpu, self._attribute).encode()
+
+    def _attribute(self, number: int) -> int:
+        value = ctypes.c_int()
+        self._library.cudaDeviceGetAttribute(ctypes.byref(value), number)
+        return value.value
 
     def set_aside(self, index: int, nbytes: int) -> None:
         self._library.inspector_set_aside(index, ctypes.c_size_t(nbytes))

@@ -36,11 +36,13 @@ SENTENCES = {
     "Download that model first, with `hf download`.",
     "supplied_values": "A size or a branch at {sources} depends on weights, so made-up values were "
     "supplied: floats lie between 0 and 1, and experts are chosen evenly. A real step can differ.",
-    "missing_workspace": "The workspace of {calls} is missing, because only cuDNN or another of "
-    "NVIDIA's libraries can size it. The peak on a real GPU can be higher.",
-    "missing_rnn_reserve": "What cuDNN keeps for the backward of {ops} is missing too, and that is "
-    "most of what such a layer holds. With torch.backends.cudnn.enabled = False, torch's own "
-    "kernels run and nothing is missing.",
+    "missing_workspace": "The workspace of {calls} is missing, because NVIDIA's library cannot "
+    "size it without a GPU. Allow up to {missing_bytes} more on a real one.",
+    "estimated_rnn_reserve": "What cuDNN keeps for the backward of {calls}, and its workspace, are "
+    "estimates from the layer's sizes. They are counted, and err high.",
+    "cudnn_benchmark": "With torch.backends.cudnn.benchmark, a real GPU keeps each convolution's "
+    "quickest plan, whose workspace can differ from that of cuDNN's first choice, counted here. "
+    "The search in the first step can fill free memory for a moment, but does not need it.",
     # Profiles and audits
     "meta_indices": "On 'meta', indices that the weights decide, such as a router's, are all zero. "
     "The times of the nodes that use them may be far off.",

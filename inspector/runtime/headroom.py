@@ -79,6 +79,9 @@ def failing_allocations(device: torch.device) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError) and "was unable to find an engine" in str(error):
+        # A convolution says so when no plan's workspace fits, but also when cuDNN is broken.
+        return torch.cuda.memory_stats().get("num_ooms", 0) > 0
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and bool(_SIGNS_OF_NO_MEMORY.search(str(error)))
     )

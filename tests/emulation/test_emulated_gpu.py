@@ -7,14 +7,11 @@ import psutil
 import pynvml
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import inspector
 from inspector.emulation.catalogue import CATALOGUE
 from tests.support import gpu_oracle
-from tests.support.models import Lambda
 from tests.support.paths import EXAMPLES
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated]
@@ -36,40 +33,6 @@ def test_memory_ends_at_the_capacity_less_the_allowance():
     torch.ones(room, dtype=torch.uint8, device="cuda").add_(1)
     assert psutil.Process().memory_info().rss - before < 64 * MIB
     torch.cuda.empty_cache()
-
-
-def cudnn_attention(model, x):
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return F.scaled_dot_product_attention(*[model.layer(x).half()] * 3)
-
-
-@pytest.mark.parametrize(
-    ("make", "shape", "name"),
-    [
-        (lambda: nn.Conv2d(3, 8, 3), (2, 3, 16, 16), "conv2d"),
-        (lambda: nn.ConvTranspose1d(3, 8, 3), (2, 3, 16), "conv_transpose1d"),
-        (
-            lambda: nn.LSTM(8, 16, 2, dropout=0.1, bidirectional=True, proj_size=4),
-            (5, 2, 8),
-            "lstm",
-        ),
-        (lambda: nn.GRU(8, 16, 2, bias=False), (5, 2, 8), "gru"),
-        (
-            lambda: Lambda(cudnn_attention, layer=nn.Linear(64, 64)),
-            (2, 4, 128, 64),
-            "scaled_dot_product_attention",
-        ),
-    ],
-)
-def test_cudnn_runs_and_its_workspace_is_called_missing(make, shape, name):
-    model, x = make().cuda(), torch.ones(shape, device="cuda")
-    profile = inspector.inspect(model, x, timing=False, verify=True)
-    assert (profile.unmeasured, profile.held_bytes) == ([], profile.verification["held_bytes"])
-    with inspector.track(model) as run:
-        model(x)
-    for result in (profile, run):
-        assert result.notices[0].startswith(f"The workspace of {name} (first at ")
-        assert len(result.notices) == 1 + (name in ("lstm", "gru"))
 
 
 def test_a_recurrent_layers_weights_fill_one_buffer():
@@ -186,7 +149,7 @@ def test_the_large_examples(run, name, weights, kind):
     options = ["--gpu", "h100", "--dtype", "bfloat16", "--no-timing", "--json"]
     profile = json.loads(run(f"hf:{EXAMPLES / name}", *options)[1])
     assert (profile["environment"]["weights"], profile["unmeasured"]) == (kind, [])
-    assert profile["notices"][0].startswith("The workspace of scaled_dot_product_attention")
+    assert not any("workspace" in text for text in profile["notices"])
     # Beside the weights: 512 token ids, and two buffers of 64 rotary frequencies.
     assert profile["resident_bytes"] == 2 * weights + 8 * 512 + 2 * 2 * 64
     assert psutil.Process().memory_info().rss - before < 1024 * MIB

@@ -15,6 +15,7 @@ struct gpu {
     size_t memory_bytes, usable_bytes;
     int major, minor, multiprocessors;
     int count; /* of such GPUs */
+    char cudnn_json[2048];
 };
 extern struct gpu inspector_gpu;
 
@@ -24,7 +25,7 @@ extern __thread int inspector_current_device;
 #define DEVICE_BOTTOM ((uintptr_t)1 << 48)
 static inline int on_device(const void *address) { return (uintptr_t)address >= DEVICE_BOTTOM; }
 
-/* Counts the calls whose workspace only the real library could size. */
+/* Counts the calls whose workspace is missing or estimated, because only a real GPU could size it. */
 extern long inspector_unsized_calls;
 
 extern __thread int inspector_last_error;

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from inspector.emulation import on_kernel_recovery
 from inspector.engines.observe.profiler import Piece
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import peak_statistics_shared
@@ -138,8 +139,13 @@ def gpu_failures_noted(failures: dict[torch.device, FailedAllocation]) -> Iterat
 
 @functools.cache  # torch cannot remove an observer, so a process gets one
 def _observe_failures() -> None:
+    def restore(failures: dict[Any, Any], earlier: dict[Any, Any]) -> None:
+        failures.clear()
+        failures.update(earlier)
+
     def note(index: int, nbytes: int) -> None:
         for failures in _noting:
+            on_kernel_recovery(functools.partial(restore, failures, dict(failures)))
             failures.pop(gpu := torch.device("cuda", index), None)
             blocks = CudaAllocatorMeter(gpu).blocks_in_use()
             failures[gpu] = FailedAllocation(blocks, nbytes, torch.cuda.memory_reserved(index))

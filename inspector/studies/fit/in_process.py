@@ -13,6 +13,7 @@ import torch
 
 from inspector import emulation
 from inspector.emulation import caveats
+from inspector.emulation.workspaces import cudnn_search_skipped
 from inspector.engines.observe.block import track
 from inspector.jobs.job import Job
 from inspector.remedies.live.process import remedied
@@ -110,6 +111,7 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
             with caveats.ignored():
                 step, notices = stack.enter_context(fit_step(job, function))
             apply_remedies(step.model)
+            stack.enter_context(cudnn_search_skipped())
             choice = find_optimizer(job.optimizer, dict(job.optimizer_keywords))
             optimizer = None if job.generate else make_optimizer(choice, step.model)
             if job.generate:

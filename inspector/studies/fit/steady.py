@@ -144,7 +144,9 @@ class SteadyRun:
         return self._retries() > self._first_retries and "expandable" not in self._job.remedies
 
     def _retries(self) -> int:
-        return torch.cuda.memory_stats(self._device)["num_alloc_retries"]
+        """Those that succeeded. A convolution can ask in vain for a workspace, and do without."""
+        statistics = torch.cuda.memory_stats(self._device)
+        return statistics["num_alloc_retries"] - statistics["num_ooms"]
 
     def _clock(self) -> float:
         torch.cuda.synchronize(self._device)

@@ -70,7 +70,8 @@ def test_the_counters_are_those_of_the_untracked_code(name):
     assert (run.allocated_bytes, run.reserved_bytes) == (allocated, reserved)
     assert tracked == [before, allocated, reserved]
     assert run.peak_bytes == allocated - before
-    assert all("cuDNN" in text or "supplied" in text for text in run.notices)
+    expected = ("cuDNN", "supplied", "pool of pinned")  # an earlier test may have filled that pool
+    assert all(any(words in text for words in expected) for text in run.notices)
 
 
 @pytest.mark.cuda

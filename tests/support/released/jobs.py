@@ -56,6 +56,7 @@ def python(folder, arguments):
     settings = ("PYTORCH_", "TORCH_", "CUBLAS", "MKL_")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     variables |= {"PYTHONPATH": str(LIBRARY), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    variables["INSPECTOR_CUDNN_WORKSPACES"] = "0"  # the release had none
     command = [sys.executable, *arguments.split()]
     return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from inspector.emulation import caveats
+from inspector.emulation.workspaces import Kind, Site, Workspaces
 from inspector.engines.inspect.capture.recording import NodeJob, Recording
 from inspector.engines.inspect.measure.inventory import MismatchError
 from inspector.engines.inspect.measure.kernels import probe_kernels
@@ -48,7 +49,7 @@ class Scheduler:
         self._live: dict[int, Cost] = {}  # by call, under a guess
         self._measured: dict[tuple[int, Incoming], Cost] = {}  # the other calls
         self.revisited: dict[int, Cost] = {}  # by node, in place of the guess
-        self._unsized: dict[str, int] = {}  # the first node of each call that lacks its workspace
+        self._doubts: list[tuple[int, Kind, int]] = []  # a node, and what its workspace may lack
         self.failed_on_made_up_operands: set[Target] = set()
 
     def measure_live(self, recording: Recording, number: int) -> Cost:
@@ -106,9 +107,10 @@ class Scheduler:
                             )
             costs.append(cost)
             report(len(costs))
-        unsized = sorted(self._unsized.items(), key=lambda item: item[1])
-        lines = {name: graph.nodes[index].source for name, index in unsized}
-        graph.notices.update(dict.fromkeys(caveats.workspace_notices(lines)))
+        workspaces = Workspaces()
+        for index, kind, nbytes in sorted(self._doubts):
+            workspaces.add(kind, Site(graph.nodes[index].source, nbytes))
+        graph.notices.update(dict.fromkeys(workspaces.notices()))
         return costs[::-1]
 
     def _measure(self, graph: Graph, job: NodeJob, index: int, context: BackwardContext) -> Cost:
@@ -123,8 +125,8 @@ class Scheduler:
                 cost = measure_memory(job, context, meter)
                 if self._timing:
                     self._time(job, incoming, cost)
-            for name in emulation.unsized:
-                self._unsized[name] = min(self._unsized.get(name, job.node), job.node)
+            for kind, site in emulation.workspaces.sites.items():
+                self._doubts.append((job.node, kind, site.missing_bytes))
             return cost
         except InspectorError:
             raise
