@@ -1,0 +1,1 @@
+"""Memory that two libraries measured on real GPUs for their own benchmarks, beside ours."""
