@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import inspector
@@ -26,11 +27,7 @@ def _run(module: str, cases: list[Case]) -> list[Outcome]:
     outcomes: list[Outcome] = []
     gc.freeze()  # so that a collection for each case does not walk the libraries
     for case in cases:
-        gc.collect()
-        torch._C._cuda_clearCublasWorkspaces()
-        torch.cuda.empty_cache()
-        if left := torch.cuda.memory_allocated():
-            raise RuntimeError(f"{left} bytes are left from the case before {case.workload}")
+        _empty_the_gpu()
         torch.manual_seed(0)
         try:
             outcomes.append(measure(case))
@@ -38,3 +35,17 @@ def _run(module: str, cases: list[Case]) -> list[Outcome]:
             outcomes.append(f"{type(error).__name__}: {str(error).partition('. ')[0]}")
         print(f"{case.workload}, {case.description}: {outcomes[-1]}", flush=True)
     return outcomes
+
+
+def _empty_the_gpu() -> None:
+    """Autograd's thread can hold the last backward's tensors for a moment after it has returned."""
+    import torch
+
+    for _ in range(100):
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        if not torch.cuda.memory_allocated():
+            return
+        time.sleep(0.05)
+    raise RuntimeError(f"{torch.cuda.memory_allocated()} bytes are left from the case before")
