@@ -15,6 +15,7 @@ from inspector.torch_compat.autograd import is_computing_gradients
 from inspector.torch_compat.source_lines import current_line
 
 _MAX_LINES = 4
+_MIN_DELAYED_BYTES = 2**20
 
 
 class Caveats:
@@ -22,6 +23,17 @@ class Caveats:
         self._is_read = is_read
         self._supplied: dict[str, dict[str, None]] = {}  # by a notice's code, a set of lines
         self.workspaces = Workspaces()
+        self._delayed = ("", 0)  # the first line that recorded a stream, and the most bytes
+
+    def note_delayed(self, line: str, nbytes: int) -> None:
+        first, most = self._delayed
+        self._delayed = first or Path(line).name, max(most, nbytes)
+
+    def _delay_notices(self) -> list[Notice]:
+        line, nbytes = self._delayed
+        if nbytes < _MIN_DELAYED_BYTES:
+            return []
+        return [notice("delayed_frees", source=line, missing_bytes=nbytes)]
 
     def note_supplied(self, read: Read, origin: Origin) -> None:
         """Note that the program is reading made-up values, if they decide anything."""
@@ -54,7 +66,7 @@ class Caveats:
         return notices
 
     def notices(self) -> list[Notice]:
-        return [*self.supplied_notices(), *self.workspaces.notices()]
+        return [*self.supplied_notices(), *self.workspaces.notices(), *self._delay_notices()]
 
 
 def _line() -> str:

@@ -19,6 +19,7 @@ from torch import Tensor
 from inspector.emulation import caveats, numbers
 from inspector.emulation.calls import KernelCall, Operator, is_dense
 from inspector.emulation.catalogue import GpuSpec
+from inspector.emulation.delayed_frees import DelayedFrees
 from inspector.emulation.roofline import EstimatedClock
 from inspector.emulation.runtime import Runtime
 from inspector.emulation.values import reading
@@ -59,11 +60,15 @@ class Kernels:
         self._runtime, self._thread = runtime, _Thread()
         self._answered_copies = 0
         self._foreign = ForeignLaunches(runtime.launches)
+        self._delayed = DelayedFrees(runtime)
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
             for op in cuda_operators(_COMPOSITES):
                 self._intercept(Operator(op), "CUDA")
             self._intercept(Operator(COALESCE), "SparseCUDA")
+            op = torch.ops.aten.record_stream.default
+            kernel = functools.partial(self._delayed.record_stream, kernel_of(op, "CUDA"))
+            self._library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
         torch.nn.modules.module.register_module_parameter_registration_hook(_forget_weight)
         report_gpus(count)
         atexit.register(caveats.print_uncollected)
@@ -95,7 +100,9 @@ class Kernels:
                 self._answered_copies = self._runtime.copies_to_host.value
             if not thread.depth:
                 self._foreign.before_kernel()
+                self._delayed.note_frees()
             if operator.name == "_local_scalar_dense":
+                self._delayed.note_host_waited()
                 return reading.number_in(args[0])
             writing = OutputValueTracker(call)
             thread.depth += 1

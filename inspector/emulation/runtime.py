@@ -41,6 +41,7 @@ class Runtime:
             ctypes.c_long.in_dll(self._library, f"inspector_{name}")
             for name in ("unsized_calls", "launches", "copies_to_host")
         )
+        self.awaited_launches = ctypes.c_long.in_dll(self._library, "inspector_awaited_launches")
 
     def configure(self, gpu: GpuSpec, count: int = 1) -> None:
         """Say which GPU this is. Torch reads that once, so call it before torch is imported."""

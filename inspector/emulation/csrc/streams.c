@@ -14,6 +14,22 @@ long inspector_launches;
 LAUNCH(cudaLaunchKernel) LAUNCH(cudaLaunchKernelExC) LAUNCH(cuLaunchKernel) LAUNCH(cuLaunchKernelEx)
 LAUNCH(__cudaLaunchKernel) LAUNCH(__cudaLaunchKernel_ptsz)
 
+/* How many of the launches the host has waited for, which delayed_frees.py reads. */
+long inspector_awaited_launches;
+static long *launches_before(void *event) {
+    static long recent[1 << 16];
+    return recent + (uintptr_t)event / 256 % (1 << 16);
+}
+static int await(long launches) {
+    if (launches > inspector_awaited_launches) inspector_awaited_launches = launches;
+    return OK;
+}
+int cudaEventRecord(void *event) { *launches_before(event) = inspector_launches; return OK; }
+int cudaEventRecordWithFlags(void *event) { return cudaEventRecord(event); }
+int cudaEventSynchronize(void *event) { return await(*launches_before(event)); }
+int cudaStreamSynchronize(void) { return await(inspector_launches); }
+int cudaDeviceSynchronize(void) { return await(inspector_launches); }
+
 int cudaEventCreate(void **event) { return inspector_new_handle(event); }
 int cudaEventCreateWithFlags(void **event) { return inspector_new_handle(event); }
 int cudaEventElapsedTime(float *ms) { *ms = 0.01f; return OK; } /* tuners divide by it */
