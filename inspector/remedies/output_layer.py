@@ -6,6 +6,7 @@ way, and all give that to `find_output_layer`.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -28,6 +29,12 @@ UNSLICEABLE = frozenset(
     "where masked_fill masked_fill_ dropout pow square sqrt abs log log1p softplus".split()
 )
 
+_WRAPPERS = re.compile(
+    r"(?:^(?:\.module|\._orig_mod|\._forward_module|\._original_module|\._fsdp_wrapped_module"
+    r"|\.base_model\.model)+|\._orig_mod|\._(?:fsdp|checkpoint)_wrapped_module"
+    r"|\.base_layer(?=\.weight$))(?![^.])"
+)
+
 _Call = TypeVar("_Call")
 
 
@@ -39,3 +46,8 @@ def find_output_layer(
     while call is not None and op_of(call) in SLICEABLE | UNSLICEABLE:
         call = maker_of(call)
     return call
+
+
+def plain_path(path: str) -> str:
+    """A module's or a weight's path from before DDP, FSDP, compile, Fabric or PEFT wrapped it."""
+    return _WRAPPERS.sub("", f".{path}").removeprefix(".")

@@ -180,3 +180,13 @@ def run_on_engine_thread(
 def is_computing_gradients() -> bool:
     """Whether backward is running, and not a checkpoint's recomputation inside it."""
     return _C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward that is running was given `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_in_custom_forward() -> bool:
+    """Whether a custom Function's forward is running, or else inference mode is on."""
+    return not torch._C._is_fwd_grad_enabled()

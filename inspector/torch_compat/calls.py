@@ -141,3 +141,8 @@ def announces_its_steps(optimizer: torch.optim.Optimizer) -> bool:
 
 def has_mode(mode: TorchFunctionMode) -> bool:
     return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def called_while_tracing(function: Any) -> None:
+    """As `torch.compiler.assume_constant_result`, without the seconds that its import takes."""
+    function._dynamo_marked_constant = True

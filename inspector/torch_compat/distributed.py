@@ -221,6 +221,11 @@ def local_part(dtensor: Any) -> Tensor:
     return dtensor._local_tensor
 
 
+def is_inside_fsdp(module: Module) -> bool:
+    """Whether either FSDP gathers this module's weights for a step, and takes them away again."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 def is_fsdp(module: Module) -> bool:
     return is_instance(module, _FSDP, "FSDPModule") or is_instance(
         module, _FSDP, "FullyShardedDataParallel"

@@ -23,6 +23,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return []
 
 
+def mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    """A nest of lists, tuples and dicts, with the function applied to each item of this type."""
+    return torch.utils._pytree.tree_map_only(kind, function, value)
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -135,3 +140,14 @@ TO_DLPACK = _C._to_dlpack
 # As `storage_key`, but it makes no Python object. One would count as a second owner of the
 # storage, and autograd would then add gradients out of place.
 storage_key_of = _C._storage_address
+
+
+def weight_slots(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """The dict and the key of each weight inside a module. FSDP 1 makes them plain attributes."""
+    return [
+        (slots, name)
+        for part in module.modules()
+        for slots in (part._parameters, vars(part))
+        for name, value in slots.items()
+        if isinstance(value, Tensor)
+    ]

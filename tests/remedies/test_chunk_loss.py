@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import warnings
+import weakref
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from inspector import InspectorError, remedies
 from inspector.remedies.live.handle import submodule
@@ -88,6 +91,12 @@ def with_penalty(x, y, model):
     return torch.autograd.grad(loss, model.lm_head.weight, create_graph=True)[0].square().sum()
 
 
+def with_metric(x, y, model):
+    with torch.no_grad():
+        shifted = x[:, :-1].contiguous()
+    return entropy(x, y) * entropy(shifted, y[:, 1:])
+
+
 CLASS_WEIGHTS = torch.linspace(0.5, 2, WORDS, dtype=torch.float64)
 SLICED = {
     "plain": lambda x, y, m: entropy(x, y),
@@ -106,6 +115,12 @@ SLICED = {
     "z-loss": lambda x, y, m: entropy(x, y) + x.logsumexp(-1).square().mean(),
     "accuracy": lambda x, y, m: entropy(x, y) + (x.argmax(-1) == y).sum(),
     "in place": scaled_in_place,
+    "split": lambda x, y, m: sum(map(entropy, x.split(4, dim=1), y.split(4, dim=1))),
+    "unbound": lambda x, y, m: sum(map(entropy, x.unbind(), y)),
+    "narrowed": lambda x, y, m: entropy(x.narrow(1, 2, 5).cpu(), y[:, 2:7]),
+    "detached": lambda x, y, m: entropy(x, y) * entropy(x.detach().float() / 2, y),
+    "data": lambda x, y, m: entropy(x, y) * x.data.amax(-1).sum(),
+    "metric": with_metric,
     "trainer": smoothed_by_trainer,
     "second derivative": with_penalty,
 }
@@ -116,6 +131,8 @@ WHOLE = {
     "soft labels": lambda x, y, m: F.cross_entropy(x[0], x[1].softmax(-1)),
     "other classes": lambda x, y, m: F.cross_entropy(x, torch.ones(BATCH, WORDS).long()),
     "joined": lambda x, y, m: entropy(torch.cat([x, x]), torch.cat([y, y])),
+    "split classes": lambda x, y, m: x.chunk(2, dim=-1)[0].logsumexp(-1),
+    "detached, then learned": lambda x, y, m: entropy(x.detach() * m.temperature, y),
     "written": written_through_a_view,
     "scaled view": scaled_through_a_view,
     "function": lambda x, y, m: entropy(Doubled.apply(x / m.temperature), y),
@@ -126,11 +143,18 @@ WHOLE = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", [*SLICED, *WHOLE])
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_loss_and_its_gradients_stay(name, tied):
+def test_a_loss_and_its_gradients_stay(name, tied, recwarn):
     model, (ids, labels), loss = Tiny(tied=tied).double(), batch(), {**SLICED, **WHOLE}[name]
     tolerance = {"rtol": 1e-5, "atol": 1e-6} if name == "trainer" else {}  # it sums in float32
     handle = compare(model, lambda: loss(model(ids), labels, model), **tolerance)
-    assert handle.whole == (name in WHOLE)
+    told = [str(each.message) for each in recwarn if "chunk_loss" in str(each.message)]
+    assert handle.whole == len(told) == (name in WHOLE)
+    assert all(f"{__file__}:" in each for each in told)
+
+
+def hooked(x, hook):
+    x.register_hook(hook)
+    return x
 
 
 STEPS = [
@@ -144,11 +168,15 @@ STEPS = [
     lambda x, y: (x[torch.tensor([0, 0])], y[torch.tensor([0, 0])]) if len(y) else (x, y),
     lambda x, y: (x.clone().add_(1), y),
     lambda x, y: (x.flip(0), y),
+    lambda x, y: (x.chunk(2)[-1], y.chunk(2)[-1]),
+    lambda x, y: (hooked(x, lambda gradient: None), y),
+    lambda x, y: (hooked(x, lambda gradient: gradient.clamp(max=0.05)), y),
     lambda x, y: (x.log_softmax(-1), y),
 ]
 
 
-@settings(max_examples=40, deadline=None)
+@pytest.mark.filterwarnings("ignore:chunk_loss")
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(STEPS), max_size=5))
 def test_any_calls_before_the_loss(steps):
     model, (ids, labels) = Tiny().double(), batch()
@@ -158,6 +186,23 @@ def test_any_calls_before_the_loss(steps):
         for step in steps:
             x, y = step(x, y)
         return entropy(x, y, reduction="sum")
+
+    compare(model, run)
+
+
+@pytest.mark.filterwarnings("ignore:chunk_loss")
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("with_loss", [False, True])
+def test_inside_a_checkpoint(is_reentrant, with_loss):
+    model, (ids, labels) = Tiny().double(), batch()
+
+    def inside(hidden):
+        logits = model.lm_head(hidden) / 2
+        return entropy(logits, labels) if with_loss else logits
+
+    def run():
+        result = checkpoint(inside, model.embedding(ids), use_reentrant=is_reentrant)
+        return result if with_loss else entropy(result, labels)
 
     compare(model, run)
 
@@ -214,16 +259,156 @@ def test_a_transformers_model_as_trainer_calls_it(adapted):
     assert (handle.sliced, handle.whole) == (1, 0)
 
 
-def test_returned_logits_can_be_read_until_the_weights_change():
-    model, (ids, labels) = gemma(), batch()
-    expected = model(ids).logits
-    with remedies.chunk_loss(model, tokens=4):
-        early, late = (model(ids, labels=labels) for _ in range(2))
-        late.loss.backward()
-        assert early.logits.shape == expected.shape and torch.equal(early.logits, expected)
-        torch.optim.AdamW(model.parameters(), fused=True).step()
+def test_a_hook_that_leaves_the_gradient_alone_costs_nothing():
+    model, (ids, labels), calls = Tiny(tied=True).double(), batch(), []
+
+    def run():
+        logits = hooked(model(ids), lambda gradient: calls.append("as FSDP") or gradient)
+        logits = hooked(logits.float(), lambda _: calls.append("as Fabric"))
+        logits.register_hook(lambda _: calls.append("removed")).remove()
+        return entropy(logits, labels) + logits.logsumexp(-1).mean()
+
+    assert compare(model, run, rtol=1e-5, atol=1e-6).whole == 0
+    assert calls == ["as Fabric", "as FSDP"] * 2
+
+
+@pytest.mark.parametrize("use", [lambda g: g, torch.clone, lambda g: g.mul_(2).clone()])
+def test_a_hook_that_uses_the_gradient_gets_it_whole(use):
+    model, (ids, labels), seen = Tiny().double(), batch(), []
+
+    def run():
+        logits = hooked(model(ids), lambda gradient: seen.append(use(gradient)))
+        return entropy(logits, labels) + (logits / model.temperature).logsumexp(-1).mean()
+
+    with pytest.warns(UserWarning, match="a hook that reads their gradient"):
+        compare(model, run)
+    assert torch.allclose(*seen)
+
+
+def test_a_loss_that_is_kept_does_not_keep_the_input_of_hooked_logits():
+    model, (ids, labels) = Tiny(), batch()
+    remedies.chunk_loss(model, tokens=4)
+    hidden = model.embedding(ids) * 2
+    loss = entropy(hooked(model.lm_head(hidden), lambda _: None), labels)
+    storage = weakref.ref(hidden.untyped_storage())
+    del hidden
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert storage() is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed"])
+@pytest.mark.parametrize("is_before_setup", [False, True])
+def test_under_fabric(precision, is_before_setup):
+    fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu", precision=precision)
+    (ids, labels), first = batch(), Tiny()
+    second = copy.deepcopy(first)
+    plain, model = fabric.setup_module(first), fabric.setup_module(second)
+    handle = remedies.chunk_loss(second if is_before_setup else model, "_forward_module.lm_head", 4)
+    for each in (plain, model):
+        fabric.backward(entropy(each(ids), labels))
+    assert (handle.sliced, handle.whole) == (1, 0)
+    gradients = (each.embedding.weight.grad for each in (first, second))
+    torch.testing.assert_close(*gradients, rtol=0.02, atol=2e-3)
+
+
+class Multiplying(Tiny):
+    def forward(self, ids):
+        return F.linear(self.embedding(ids), self.embedding.weight, bias=self.lm_head.bias)
+
+
+class Around(nn.Module):
+    """It has no forward, as a LightningModule need not."""
+
+    def __init__(self, name, inner):
+        super().__init__()
+        self.add_module(name, inner)
+
+
+WRAPPERS = ["", "module", "_orig_mod", "_forward_module.module._orig_mod", "base_model.model"]
+
+
+@pytest.mark.parametrize("around", WRAPPERS)
+@pytest.mark.parametrize("prefix", WRAPPERS)
+@pytest.mark.parametrize(("kind", "path"), [(Tiny, "lm_head"), (Multiplying, "embedding.weight")])
+def test_a_path_holds_before_and_after_wrapping(kind, path, prefix, around):
+    model = inner = kind().double()
+    for name in filter(None, around.split(".")[::-1]):
+        model = Around(name, model)
+    ids, labels = batch()
+    expected = outcome(inner, lambda: entropy(inner(ids), labels))
+    handle = remedies.chunk_loss(model, f"{prefix}.{path}".lstrip("."), 4)
+    torch.testing.assert_close(outcome(inner, lambda: entropy(inner(ids), labels)), expected)
+    assert (handle.sliced, handle.whole) == (1, 0)
+
+
+def test_a_layer_that_is_never_called_is_warned_of():
+    model, (ids, labels) = Multiplying(), batch()
+    remedies.chunk_loss(model, "lm_head", 4)
+    entropy(model(ids), labels).backward()
+    with pytest.warns(UserWarning, match="Multiplying made a step without calling"):
+        torch.optim.SGD(model.parameters()).step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "path"), [(Tiny, "lm_head"), (Multiplying, "embedding.weight")])
+def test_compiling_the_layer_is_warned_of_and_breaks_no_graph(kind, path):
+    model, (ids, _) = kind(), batch()
+    expected = model(ids)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    remedies.chunk_loss(compiled, path, 4)
+    with pytest.warns(UserWarning, match="no effect inside torch.compile"):
+        assert torch.equal(compiled(ids), expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("in_closure", [False, True])
+def test_logits_that_are_read_after_the_update_are_those_from_before_it(fused, in_closure):
+    model, (ids, labels), outputs, expected = gemma(), batch(), [], []
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=fused)
+
+    def closure():
+        with torch.inference_mode():
+            expected.append(model(ids).logits.clone())
+        outputs.append(model(ids, labels=labels))
+        outputs[-1].loss.backward()
+
+    with remedies.chunk_loss(model, tokens=4) as handle, warnings.catch_warnings():
+        warnings.filterwarnings("error", "chunk_loss")
+        for _ in range(2):
+            optimizer.step(closure if in_closure else closure())
+        weight, handle.whole = model.lm_head.weight.clone(), 0
+        for output, logits in zip(outputs, expected, strict=True):
+            assert torch.equal(output.logits.detach()[:, 1:].argmax(-1), logits[:, 1:].argmax(-1))
+        assert handle.whole == 0
         with pytest.raises(InspectorError, match=r"before optimizer\.step"):
-            late.logits.tolist()
+            outputs[0].logits.logsumexp(-1).sum().backward()
+        assert all(map(torch.equal, (each.logits for each in outputs), expected))
+    assert torch.equal(model.lm_head.weight, weight)
+
+
+def test_logits_cannot_be_read_after_a_change_by_hand():
+    model, (ids, _) = Tiny(), batch()
+    remedies.chunk_loss(model, tokens=4)
+    logits = model(ids)
+    nn.init.zeros_(model.lm_head.weight)
+    with pytest.raises(InspectorError, match="not by a torch optimizer"):
+        logits.tolist()
+
+
+@pytest.mark.cuda
+def test_logits_that_outlive_the_update_take_no_more_of_a_gpu_than_their_input():
+    words, tokens, width = 8192, 1024, 256
+    model = nn.Sequential(nn.Embedding(words, width), nn.Linear(width, words)).cuda()
+    optimizer, ids = torch.optim.SGD(model.parameters()), torch.arange(tokens, device="cuda")
+    remedies.chunk_loss(model, "1", 64)
+    entropy(logits := model(ids), ids).backward()
+    optimizer.step()
+    assert logits.argmax(-1).shape == ids.shape
+    with_logits = torch.cuda.memory_allocated()
+    del logits
+    assert with_logits - torch.cuda.memory_allocated() < 1.02 * tokens * width * 4
 
 
 def test_a_copy_of_the_model_uses_its_own_weights():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,14 @@ _MIN_TOKENS = 64
 _MIN_COPY = 0.4  # of the logits' bytes: they may be shifted by a token, or cast down
 # Of the peak. The remedy costs time, and is seldom the thing to do for a narrow output layer.
 _MIN_SHARE, _MIN_SHARE_IF_NARROW, _NARROW = 2 * MIN_SHARE, 1 / 3, 1024
+_OTHER_MODEL = re.compile(r"(<(\w+)(?: \d+)?>)\.?(.*)")  # as a run names what is beside its model
+_INSIDE_ADAPTER = re.compile(r"\.(base_layer|(lora_B|modules_to_save)\.[^.]+)$")
+
+
+class _Place(NamedTuple):
+    model: str  # "" for the main one
+    model_type: str
+    path: str
 
 
 class _Logits(NamedTuple):
@@ -36,7 +45,8 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
             "the output layer and the loss in slices, as `inspector.remedies.chunk_loss` does."
         )
         return evidence.by_op("logits", ("cross_entropy", "log_softmax", "logsoftmax"), advice)
-    largest = max(found, key=lambda each: graph.size(each.storages[0]))
+    found.sort(key=lambda each: (not each.head.has_gradient, -graph.size(each.storages[0])))
+    largest = found[0]
     tokens = slice_for_step(_tokens(graph, largest))
     for each in found:
         _slice(graph, edit, each, min(tokens / _tokens(graph, each), 1))
@@ -44,11 +54,14 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
     advice = (
         f"The logits, {tensor_text(first['shape'], first['dtype'])}, are kept whole, and so are "
         "the loss's copies and gradients of them. Compute the output layer and the loss in slices: "
-        f"`inspector.{ChunkedLoss.call(_path(evidence, largest), tokens).statement('model')}`."
+        f"{_calls_to_paste(evidence, found, tokens)}"
     )
     if whole := next((c for each in found for c in each.calls if c.op not in _SLICED), None):
         edit.is_exact = False
         advice += f" First change {whole.op} at {line_text(whole.source)}, which needs them whole."
+    if bare := next((each for each in found if _place(evidence, each) is None), None):
+        edit.is_exact = False
+        advice += f" First make the matmul at {line_text(bare.head.source)} a layer of the model."
     edit.is_exact &= all(any(call.op in _LOSSES for call in each.calls) for each in found)
     is_narrow = graph.shape(largest.storages[0])[-1] <= _NARROW
     if is_narrow and whole:
@@ -117,12 +130,41 @@ def _tokens(graph: CallGraph, logits: _Logits) -> int:
     return graph.count(logits.storages[0]) // graph.shape(logits.storages[0])[-1]
 
 
-def _path(evidence: Evidence, logits: _Logits) -> str | None:
-    """The path of the layer, or of the weight if the model multiplies by it itself."""
-    module = logits.head.module
-    if module and evidence.module_types().get(module, "").endswith("Linear"):
-        return module
-    return evidence.graph.storages[logits.weight]["parameter"] or module
+def _calls_to_paste(evidence: Evidence, found: list[_Logits], tokens: int) -> str:
+    """The calls for the model with the first logits, and the paths for the other models."""
+    main = _Place("", evidence.module_types().get("", "model"), "lm_head")
+    places = list(dict.fromkeys(filter(None, (_place(evidence, each) for each in found)))) or [main]
+    first = places[0]
+    calls = (ChunkedLoss.call(each.path, tokens) for each in places if each.model == first.model)
+    text = " and ".join(f"`inspector.{call.statement('model')}`" for call in calls)
+    text += f", where `model` is the {first.model_type}." if first.model else "."
+    for other in (each for each in places if each.model != first.model):
+        which = "the other" if other.model_type == first.model_type else "the"
+        text += f" Do the same for {which} {other.model_type}, with the path {other.path!r}."
+    return text
+
+
+def _place(evidence: Evidence, logits: _Logits) -> _Place | None:
+    """The layer, or the weight if a module multiplies by it itself. None outside any module."""
+    types, weight = evidence.module_types(), evidence.graph.storages[logits.weight]["parameter"]
+    if logits.head.module is None:
+        return None
+    model, model_type, path = _in_its_model(logits.head.module, types)
+    is_like_main = model_type == types.get("")
+    own_type = types.get(path, "") if is_like_main else "" if path else model_type
+    if own_type.endswith("Linear") or not weight or (path and weight == f"{model}.{path}.weight"):
+        path = _INSIDE_ADAPTER.sub("", path)
+    elif (owner := _in_its_model(weight, types)).model == model:
+        path = owner.path
+    else:
+        return None
+    plain = output_layer.plain_path(path)
+    return _Place(model, model_type, path if plain in types else plain)
+
+
+def _in_its_model(name: str, types: dict[str, str]) -> _Place:
+    match = _OTHER_MODEL.fullmatch(name)
+    return _Place(*match.groups()) if match else _Place("", types.get("", "model"), name)
 
 
 def _slice(graph: CallGraph, edit: Edit, logits: _Logits, share: float) -> None:

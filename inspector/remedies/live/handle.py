@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import torch
 
+from inspector.remedies.output_layer import plain_path
 from inspector.results.errors import InspectorError, suggestion
 
 
@@ -89,20 +90,30 @@ def installed(replacement: Replacement) -> Handle:
 
 
 def submodule(model: torch.nn.Module, path: str) -> torch.nn.Module:
-    """The module at a path, also behind the names that PEFT or DDP put in front of it."""
+    """The module at a path, with or without the names that wrappers such as DDP add."""
     if not isinstance(model, torch.nn.Module) or not isinstance(path, str):
         raise InspectorError(
             f"A model and the path of one of its modules are needed, not a {type(model).__name__} "
             f"and a {type(path).__name__}. An example is chunk_loss(model, 'lm_head')."
         )
     modules = dict(model.named_modules(remove_duplicate=False))
-    names = [path] if path in modules else [name for name in modules if name.endswith(f".{path}")]
+    names = names_for(path, modules)
     if len({id(modules[name]) for name in names}) == 1:
         return modules[names[0]]
     hint = f" It could be {' or '.join(names[:3])}." if names else suggestion(path, modules)
     raise InspectorError(
         f"{type(model).__name__} has no module {path!r}.{hint} Give a name from named_modules()."
     )
+
+
+def names_for(path: str, names: Collection[str]) -> list[str]:
+    """The names that a path can mean. A wrapper's shares a plain path with what it wraps."""
+    if path in names:
+        return [path]
+    plain = plain_path(path)
+    if same := [name for name in names if plain_path(name) == plain]:
+        return [max(same, key=len)]
+    return [name for name in names if plain_path(name).endswith(f".{plain}")]
 
 
 def checked_tokens(tokens: int) -> int:

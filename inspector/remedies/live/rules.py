@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,10 @@ OPERATORS |= {
     "__itruediv__": "div_",
 }
 OPERATORS |= {f"__i{name}__": f"{name}_" for name in ("mul", "add", "sub")}
+OPERATORS["data"] = "detach"
+SPLITS = ("split", "chunk", "unbind")
+_TO_DEVICE = ("cpu", "cuda")
+FOLLOWED = output_layer.SLICEABLE.union(_TO_DEVICE, ["detach", "narrow"])
 
 
 class SliceRecipe(NamedTuple):
@@ -35,6 +40,10 @@ class SliceRecipe(NamedTuple):
     axis: int  # of the classes
     steps: tuple[Callable[[Tensor], Tensor], ...] = ()
     weights: tuple[Tensor, ...] = ()  # of the steps, such as a learned temperature
+
+    def placeholder(self) -> Tensor:
+        """A tensor of its shape that takes no memory."""
+        return self.sample.new_full((), math.nan).expand(self.meta.shape)
 
 
 def first_recipe(hidden: Tensor, width: int, dtype: torch.dtype) -> SliceRecipe:
@@ -63,7 +72,9 @@ def followed(old: SliceRecipe, func: Any, name: str, args: Any, kwargs: Any) -> 
     is_last = old.axis == old.meta.dim() - 1
     if "out" in kwargs:
         return None
-    if name in output_layer.CASTS:
+    if name == "detach":
+        return old._replace(weights=())
+    if name in output_layer.CASTS or name in _TO_DEVICE:
         cast = call(old.sample)
         if not isinstance(cast, Tensor) or cast.device != old.sample.device:
             return None
@@ -89,7 +100,21 @@ def followed(old: SliceRecipe, func: Any, name: str, args: Any, kwargs: Any) -> 
         return old._replace(
             meta=meta, rows=old.rows.reshape(*meta.shape[:-1], 1), axis=meta.dim() - 1
         )
+    if name == "narrow" and len(args) == 3 and not _is_over_classes(old, args, kwargs):
+        return old._replace(meta=call(old.meta), rows=call(old.rows))
     return _indexed(old, args[0]) if name == "getitem" and is_last else None
+
+
+def split(old: SliceRecipe, call: Callable[[Tensor], Any]) -> list[SliceRecipe] | None:
+    """The recipes of the parts that one of `SPLITS` gives, if it leaves the classes together."""
+    metas = call(old.meta)
+    is_last = old.axis == old.meta.dim() - 1
+    if not is_last or any(meta.shape[-1:] != old.meta.shape[-1:] for meta in metas):
+        return None
+    if len(parts := call(old.rows)) != len(metas):
+        return None
+    pairs = zip(metas, parts, strict=True)
+    return [old._replace(meta=meta, rows=rows, axis=rows.dim() - 1) for meta, rows in pairs]
 
 
 def _then(old: SliceRecipe, step: Callable[..., Tensor]) -> SliceRecipe:

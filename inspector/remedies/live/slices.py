@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,9 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inspector.remedies.live.kept_weights import KeptWeights
 from inspector.remedies.live.tokenwise import Slicing
 from inspector.results.errors import InspectorError
 from inspector.runtime.recompute import checkpointed
+from inspector.torch_compat.autograd import is_in_custom_forward
+from inspector.torch_compat.source_lines import current_line
 from inspector.torch_compat.tensors import version_of
 
 # From a matrix of logits, and which of all the tokens they are, to a figure for each.
@@ -41,6 +45,8 @@ class HeadCall:
         self.head, self.hidden, self.dtype, self.count = head, hidden, dtype, count
         self.weights = list(head.module.parameters())
         self.has_gradients, self.is_outdated = torch.is_grad_enabled(), False
+        self.is_in_custom_forward = is_in_custom_forward()
+        self.kept: KeptWeights | None = None
         self._versions = self._state()
         self.forward = as_called(head.forward, hidden.device)
         self._on_rows = as_called(head.on_rows, hidden.device)
@@ -49,17 +55,49 @@ class HeadCall:
         tensors = [self.hidden, *self.head.module.parameters()]
         return [(id(tensor), version_of(tensor)) for tensor in tensors]
 
-    def check(self) -> None:
-        if self.is_outdated or self._state() != self._versions:
+    @property
+    def is_current(self) -> bool:
+        return not self.is_outdated and self._state() == self._versions
+
+    @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[bool]:
+        """Give the head the weights of this call. It yields whether it had them anyway."""
+        if self.is_current:
+            yield True
+            return
+        if self.kept is None or version_of(self.hidden) != self._versions[0][1]:
             raise InspectorError(
-                "These logits were never computed whole, and the output layer's weights or input "
-                "have changed since. Read them before optimizer.step(), or go without chunk_loss."
+                "These logits were never computed whole, and the output layer's input or weights "
+                "have since been changed, not by a torch optimizer. Read the logits before that, "
+                "or go without chunk_loss."
+            )
+        with self.kept.in_place(), torch.no_grad():
+            yield False
+
+    def without_backward(self, result: Tensor) -> Tensor:
+        """A result of outdated weights, which must not drop its gradient in silence."""
+        if not (self.has_gradients and result.is_floating_point()):
+            return result
+        return _Outdated.apply([result], self.hidden, *self.weights)
+
+    def note_whole(self, cause: str | None) -> None:
+        """Count that the logits are computed whole, and warn if a `cause` is given."""
+        self.count("whole")
+        if cause:
+            warnings.warn(
+                f"chunk_loss has no effect: {cause} at {current_line()} needs the logits whole. "
+                "Change that line, or go without chunk_loss.",
+                stacklevel=1,
             )
 
     def reduce(self, rows: Tensor, reduction: Reduction, plain: bool) -> Tensor:
         """Reduce these rows of the logits. `plain` says that `reduction` has no weights."""
-        self.check()
         self.count("sliced")
+        with self.as_it_was() as is_current:
+            result = self._reduce(rows, reduction, plain)
+        return result if is_current else self.without_backward(result)
+
+    def _reduce(self, rows: Tensor, reduction: Reduction, plain: bool) -> Tensor:
         module, hidden, size = self.head.module, self.hidden.flatten(end_dim=-2), self.head.tokens
         parts = [slice(start, start + size) for start in range(0, len(rows), size)]
         is_linear = type(module).forward is torch.nn.Linear.forward and not self.head.previous
@@ -72,6 +110,21 @@ class HeadCall:
 
     def _reduced(self, reduction: Reduction, rows: Tensor, part: slice) -> Tensor:
         return reduction(self._on_rows(rows, self.hidden.dim()), part)
+
+
+class _Outdated(torch.autograd.Function):
+    """The history of what was computed with weights that the model no longer has."""
+
+    @staticmethod
+    def forward(ctx: Any, result: list[Tensor], *inputs: Tensor) -> Tensor:
+        return result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> None:
+        raise InspectorError(
+            "Backward reached logits whose output layer has been updated since their forward. "
+            "Call backward before optimizer.step(), or detach the logits."
+        )
 
 
 class _Linear(torch.autograd.Function):
@@ -106,7 +159,9 @@ class _Linear(torch.autograd.Function):
         return *totals, None
 
 
-def gradients_of(result: Tensor, inputs: Any, needed: Any, gradient: Tensor) -> list[Tensor | None]:
+def gradients_of(
+    result: Tensor, inputs: Any, needed: Any, gradient: Tensor | None
+) -> list[Tensor | None]:
     """Inside a backward, the gradients of those inputs that need one."""
     wanted = [x for x, is_needed in zip(inputs, needed, strict=True) if is_needed]
     graph = torch.is_grad_enabled()

@@ -230,3 +230,62 @@ def test_a_step_that_ends_before_its_loss_tells_a_vocabulary_from_an_mlp(tmp_pat
     """
     found = watch(tmp_path, source).run.advice["cause"].tolist()
     assert [cause for cause in found if cause == "logits"] == causes
+
+
+LANGUAGE_MODEL = """
+import inspector
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix = nn.Embedding(2048, 8), nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2048, bias=False)
+        self.embed.weight = self.head.weight
+
+    def forward(self, ids):
+        hidden = self.mix(self.embed(ids))
+        return RESULT
+
+def score(logits):
+    return logits.log_softmax(-1).gather(-1, ids[..., None]).mean()
+
+ids, model, reference, backward = torch.arange(1024)[None], Net(), None, torch.Tensor.backward
+SETUP
+optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad])
+# paste
+for _ in range(3):
+    with torch.no_grad():
+        before = reference(ids) if reference else None
+    backward(score(model(ids)) - (score(before) if reference else 0))
+    optimizer.step()
+"""
+LAYER, MATMUL = "self.head(hidden)", "hidden @ self.embed.weight.T"
+FABRIC = """import lightning
+fabric = lightning.Fabric(accelerator="cpu")
+model, backward = fabric.setup_module(model), fabric.backward"""
+PEFT = """import peft
+model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["mix"]))"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "result", "path"),
+    [
+        ("reference = Net().requires_grad_(False)", LAYER, "head"),
+        ("reference = Net().requires_grad_(False)", MATMUL, "embed.weight"),
+        (FABRIC, LAYER, "head"),
+        (PEFT, MATMUL, "embed.weight"),
+    ],
+    ids=["second model", "second model with a matmul", "fabric", "peft"],
+)
+def test_the_line_for_logits_can_be_pasted(tmp_path, setup, result, path):
+    source = LANGUAGE_MODEL.replace("SETUP", setup).replace("RESULT", result)
+    before = watch(tmp_path, source).run
+    (row,) = before.advice.query("cause == 'logits'").itertuples()
+    pasted = row.advice.split("`")[1]
+    assert pasted == f"inspector.remedies.chunk_loss(model, {path!r}, 64)"
+    assert (f"the other Net, with the path {path!r}" in row.advice) == ("reference" in setup)
+    if "reference" in setup:
+        pasted += "\n" + pasted.replace("model", "reference")
+    after = watch(tmp_path, source.replace("# paste", pasted))
+    assert after.status == 0 and "no effect" not in after.stderr
+    assert before.peak_bytes - after.run.peak_bytes == pytest.approx(row.bytes, rel=0.05)
