@@ -103,9 +103,13 @@ def drain_engine() -> None:
     run_backward(root, torch.empty(0, device="cpu"))
 
 
+def current_saved_tensors_hooks() -> tuple[Any, ...]:
+    """The pack and the unpack hook in force, or nothing."""
+    return tuple(_C._autograd._top_saved_tensors_default_hooks(True) or ())
+
+
 def current_pack_hook() -> Callable[[Tensor], Any] | None:
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks[0] if hooks else None
+    return next(iter(current_saved_tensors_hooks()), None)
 
 
 def is_custom_function_node(grad_fn: GradFn) -> bool:
@@ -185,8 +189,3 @@ def is_computing_gradients() -> bool:
 def backward_keeps_graph() -> bool:
     """Whether the backward that is running was given `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def is_in_custom_forward() -> bool:
-    """Whether a custom Function's forward is running, or else inference mode is on."""
-    return not torch._C._is_fwd_grad_enabled()

@@ -7,11 +7,13 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed import fsdp
 from torch.utils.checkpoint import checkpoint
 
 from inspector import InspectorError, remedies
@@ -311,6 +313,45 @@ def test_under_fabric(precision, is_before_setup):
     assert (handle.sliced, handle.whole) == (1, 0)
     gradients = (each.embedding.weight.grad for each in (first, second))
     torch.testing.assert_close(*gradients, rtol=0.02, atol=2e-3)
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def fsdp_1(model, **options):
+    return fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:FSDP", "error:chunk_loss")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.parallel.DistributedDataParallel,
+        lambda model: fsdp.fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))),
+        fsdp_1,
+        lambda model: fsdp_1(model, use_orig_params=True),
+    ],
+)
+def test_a_loss_outside_a_distributed_model(one_rank, wrap):
+    (ids, labels), model = batch(), nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, WORDS))
+
+    def last_logits(model):
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        for _ in range(3):
+            entropy(logits := model(ids), labels).backward()
+            optimizer.step()
+        return logits
+
+    expected = last_logits(wrap(copy.deepcopy(model)))
+    handle = remedies.chunk_loss(model := wrap(model), "1", 4)
+    logits = last_logits(model)
+    assert (handle.sliced, handle.whole) == (3, 0)
+    assert torch.allclose(logits, expected, atol=1e-5)
 
 
 class Multiplying(Tiny):

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 from torch.overrides import TorchFunctionMode
 
 from inspector.remedies.live.handle import Handle, Replacement, names_for, submodule
-from inspector.remedies.live.kept_weights import KeptWeights
+from inspector.remedies.live.kept_weights import KeptWeights, weights_of
 from inspector.remedies.live.logits import Family, deferred
 from inspector.remedies.live.slices import HeadCall
 from inspector.remedies.live.tokenwise import Slicing
@@ -185,9 +185,13 @@ def _pending_calls(head: _Deferring | None) -> list[HeadCall]:
 
 
 def _keep_weights(head: _Deferring | None) -> None:
-    calls = [call for call in _pending_calls(head) if call.is_current and not call.kept]
+    calls = [
+        call
+        for call in _pending_calls(head)
+        if call.is_current and not (call.kept or call.gathered)
+    ]
     if head and calls:
-        kept = KeptWeights(head.module, with_frozen=False)
+        kept = KeptWeights(each for each in weights_of(head.module) if each.tensor.requires_grad)
         for call in calls:
             call.kept = kept
 
@@ -212,9 +216,10 @@ def _before_step(
 
 def _after_step(head: weakref.ref[_Deferring], optimizer: Optimizer, *_: Any) -> None:
     """Mark the calls whose weights were updated: a fused optimizer leaves no sign on tensors."""
-    layer = head()
+    if (layer := head()) is None:
+        return
     calls, model = _pending_calls(layer), _UNCALLED[layer]() if layer in _UNCALLED else None
-    if layer is None or (not calls and model is None):
+    if not calls and model is None:
         return
     updated = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
     for call in calls:

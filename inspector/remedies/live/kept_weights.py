@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,28 +13,43 @@ from inspector.emulation import caveats
 from inspector.torch_compat.tensors import weight_slots
 
 
+class Weight(NamedTuple):
+    slots: dict[str, Any]  # of its module
+    name: str
+    tensor: Tensor
+
+
+def weights_of(module: torch.nn.Module) -> list[Weight]:
+    return [Weight(slots, name, slots[name]) for slots, name in weight_slots(module)]
+
+
+@contextlib.contextmanager
+def in_place(weights: Iterable[Weight]) -> Iterator[None]:
+    """Give modules these weights for a while."""
+    with contextlib.ExitStack() as undo:
+        for slots, name, tensor in weights:
+            if name in slots:
+                undo.callback(slots.__setitem__, name, slots[name])
+            else:
+                undo.callback(slots.pop, name, None)
+            slots[name] = tensor
+        yield
+
+
 class KeptWeights:
     """Copies in the host's memory, so that logits which nobody reads cost the GPU nothing."""
 
-    def __init__(self, module: torch.nn.Module, with_frozen: bool) -> None:
+    def __init__(self, weights: Iterable[Weight]) -> None:
         self._copies = [
-            (slots, name, slots[name].device, _on_host(slots[name].detach()))
-            for slots, name in weight_slots(module)
-            if with_frozen or slots[name].requires_grad
+            (each._replace(tensor=_on_host(each.tensor.detach())), each.tensor.device)
+            for each in weights
         ]
 
-    @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Give the layer these weights for a while."""
-        with contextlib.ExitStack() as undo:
-            for slots, name, device, copy in self._copies:
-                if name in slots:
-                    undo.callback(slots.__setitem__, name, slots[name])
-                else:
-                    undo.callback(slots.pop, name, None)
-                with caveats.ignored():
-                    slots[name] = torch.nn.Parameter(copy.to(device, non_blocking=True), False)
-            yield
+    def restored(self) -> Iterator[Weight]:
+        for copy, device in self._copies:
+            with caveats.ignored():
+                tensor = copy.tensor.to(device, non_blocking=True)
+            yield copy._replace(tensor=torch.nn.Parameter(tensor, requires_grad=False))
 
 
 def _on_host(weight: Tensor) -> Tensor:

@@ -22,9 +22,8 @@ from inspector.remedies.live.kept_weights import KeptWeights
 from inspector.remedies.live.slices import HeadCall, as_called, gradients_of
 from inspector.remedies.output_layer import IN_PLACE
 from inspector.results.errors import InspectorError
-from inspector.torch_compat.autograd import is_in_custom_forward
+from inspector.torch_compat.calls import is_inside_function_forward
 from inspector.torch_compat.dispatcher import operator_name
-from inspector.torch_compat.distributed import is_inside_fsdp
 from inspector.torch_compat.tensors import overrides_off
 
 # Answered by the stand-in itself.
@@ -80,9 +79,8 @@ class Family:
     def _on_backward(reference: weakref.ref[Family], _: Tensor) -> None:
         if family := reference():
             family._awaits_backward, call = False, family.call
-            if is_inside_fsdp(call.head.module) and not family.is_computed and not call.kept:
-                call.kept = KeptWeights(call.head.module, with_frozen=True)
-                call.is_outdated = True
+            if call.gathered and call.is_current and not family.is_computed:
+                call.kept, call.is_outdated = KeptWeights(call.gathered), True
 
     def compute(self, name: str) -> None:
         """Compute all stand-ins at once, because a write to one may or may not reach the others."""
@@ -177,13 +175,15 @@ class Logits(Tensor):
         family, (value,) = self.family, self.cell
         if name in _OWN.split():
             return func(value.recipe.sample if "new_" in name else self, *args, **kwargs)
+        if name == "_base":  # FSDP asks, to warn of outputs that are views
+            return None
         if name in _OF_LAYOUT.split():
             return func(value.recipe.meta, *args, **kwargs)
         if self.requires_grad and not value.has_gradients:
             return NotImplemented  # as from a reentrant checkpoint: see `_Valued`
         if name == "register_hook" and self.requires_grad:
             handle = RemovableHandle(value.hooks)
-            (value.hooks[handle.id],) = (*args, *kwargs.values())
+            value.hooks[handle.id] = args[0] if args else kwargs["hook"]
             return handle
         others = [each for each in _leaves([args, kwargs]) if isinstance(each, Tensor)]
         if any(isinstance(each, Logits) for each in others):
@@ -193,7 +193,7 @@ class Logits(Tensor):
             return NotImplemented
         if (result := family.reduced(value, func, name, args, kwargs)) is not None:
             return result
-        if is_in_custom_forward() and not family.call.is_in_custom_forward:
+        if is_inside_function_forward() and not family.call.is_inside_function:
             return NotImplemented  # autograd would give a new stand-in the Function's history
         has_gradients = is_on and value.has_gradients and name != "detach"
         if name in rules.SPLITS:

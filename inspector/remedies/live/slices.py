@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inspector.remedies.live.kept_weights import KeptWeights
+from inspector.remedies.live.kept_weights import KeptWeights, in_place, weights_of
 from inspector.remedies.live.tokenwise import Slicing
 from inspector.results.errors import InspectorError
 from inspector.runtime.recompute import checkpointed
-from inspector.torch_compat.autograd import is_in_custom_forward
+from inspector.torch_compat.calls import is_inside_function_forward
+from inspector.torch_compat.distributed import is_inside_fsdp
 from inspector.torch_compat.source_lines import current_line
 from inspector.torch_compat.tensors import version_of
 
@@ -43,9 +44,11 @@ class HeadCall:
         self, head: Slicing, hidden: Tensor, dtype: torch.dtype, count: Callable[[str], None]
     ) -> None:
         self.head, self.hidden, self.dtype, self.count = head, hidden, dtype, count
-        self.weights = list(head.module.parameters())
+        # FSDP takes the whole weights away after forward, though a root unit does not free them.
+        self.gathered = weights_of(head.module) if is_inside_fsdp(head.module) else []
+        self.weights = [each.tensor for each in self.gathered] or list(head.module.parameters())
         self.has_gradients, self.is_outdated = torch.is_grad_enabled(), False
-        self.is_in_custom_forward = is_in_custom_forward()
+        self.is_inside_function = is_inside_function_forward()
         self.kept: KeptWeights | None = None
         self._versions = self._state()
         self.forward = as_called(head.forward, hidden.device)
@@ -57,28 +60,31 @@ class HeadCall:
 
     @property
     def is_current(self) -> bool:
+        if self.gathered and not self.is_outdated:
+            return all(weight.untyped_storage().nbytes() for weight in self.weights)
         return not self.is_outdated and self._state() == self._versions
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[bool]:
         """Give the head the weights of this call. It yields whether it had them anyway."""
         if self.is_current:
-            yield True
+            with in_place(self.gathered):
+                yield True
             return
         if self.kept is None or version_of(self.hidden) != self._versions[0][1]:
             raise InspectorError(
                 "These logits were never computed whole, and the output layer's input or weights "
-                "have since been changed, not by a torch optimizer. Read the logits before that, "
-                "or go without chunk_loss."
+                "have since been changed or resharded, not by a torch optimizer. Read the logits "
+                "before that, or go without chunk_loss."
             )
-        with self.kept.in_place(), torch.no_grad():
+        with in_place(self.kept.restored()), torch.no_grad():
             yield False
 
     def without_backward(self, result: Tensor) -> Tensor:
         """A result of outdated weights, which must not drop its gradient in silence."""
         if not (self.has_gradients and result.is_floating_point()):
             return result
-        return _Outdated.apply([result], self.hidden, *self.weights)
+        return _Outdated.apply([result], result.new_empty(0, requires_grad=True))
 
     def note_whole(self, cause: str | None) -> None:
         """Count that the logits are computed whole, and warn if a `cause` is given."""
@@ -109,14 +115,15 @@ class HeadCall:
         return torch.cat([run(x, part) for x, part in zip(slices, parts, strict=True)])
 
     def _reduced(self, reduction: Reduction, rows: Tensor, part: slice) -> Tensor:
-        return reduction(self._on_rows(rows, self.hidden.dim()), part)
+        with in_place(self.gathered if torch.is_grad_enabled() else ()):  # also when recomputed
+            return reduction(self._on_rows(rows, self.hidden.dim()), part)
 
 
 class _Outdated(torch.autograd.Function):
     """The history of what was computed with weights that the model no longer has."""
 
     @staticmethod
-    def forward(ctx: Any, result: list[Tensor], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, result: list[Tensor], leaf: Tensor) -> Tensor:
         return result[0].detach()
 
     @staticmethod
