@@ -62,7 +62,7 @@ SENTENCES = {
     "guessed_gradients": "The forward did not reach {op} at {source} in the same way twice, so its "
     "backward was measured with a guess of its gradients. The peak can be too high or too low.",
     "kept_otherwise": "Run again, {op} at {source} kept other tensors than it did in the model, "
-    "as under a saved-tensor hook that counts its calls. The totals have what the model kept. "
+    "as a custom Function with state can. The totals have what the model kept. "
     "The scratch space of its backward can be larger or smaller than measured.",
     "overwritten_save": "{source} overwrites a tensor that {node} saved. A real step raises if "
     "backward reads it, and may never free it otherwise.",
@@ -124,7 +124,9 @@ SENTENCES = {
     "backward. It counts as resident from the start.",
     # Runs from torch's memory snapshots
     "snapshot_out_of_memory": "A request for {requested_bytes} at {source} ran out of memory, with "
-    "{allocated_bytes} allocated and {reserved_bytes} reserved. Allocations after it: {later:,}.",
+    "{allocated_bytes} allocated and {reserved_bytes} reserved.",
+    "snapshot_caught_failures": "Requests that failed and were caught, as when cuDNN falls back to "
+    "a smaller workspace: {count:,}. The last was for {requested_bytes} at {source}.",
     "snapshot_incomplete": "The history has gaps, as with skip_actions, so the figures may be far "
     "off. Entries and blocks that do not match the rest: {count:,}.",
     "snapshot_other_devices": "Other devices in the snapshot are not counted. Their peaks: "
@@ -147,7 +149,8 @@ SENTENCES = {
     "peak_without_detail": "The peak came while only counters were recorded. Its size is exact, "
     "but of what was alive then only older tensors are known.",
     "caught_out_of_memory": "A request for memory failed in step {step}, and the script went on. "
-    "The peak includes that attempt.",
+    "It or a library caught that, as cuDNN does to try a smaller workspace. The peak includes what "
+    "that attempt had taken.",
     "unexplained_growth": "Memory grew by {bytes} over {steps} steps, but not in the steps that "
     "were recorded in detail. Look for tensors that evaluation or logging keeps.",
     "idle_optimizer": "{optimizer} took no step before the script was stopped, so its state and "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import itertools
 import statistics
 from collections.abc import Iterator
 
@@ -109,10 +110,12 @@ def _collected_results(evidence: Evidence) -> list[Diagnosis]:
         )
         if maker and is_result and not maker.has_gradient and not _is_saved(graph, number):
             by_call[maker.module, maker.source, maker.op].append(number)
+    forwards = [] if evidence.trace.links else _forwards(graph)
     grown = {
         key: numbers
         for key, numbers in by_call.items()
         if max(len(numbers), _times_joined(graph, numbers[-1])) >= _MIN_BATCHES
+        and (evidence.trace.links or _batches(graph, numbers, forwards) >= _MIN_BATCHES)
     }
     if not grown or evidence.is_profile:
         return []
@@ -125,6 +128,36 @@ def _collected_results(evidence: Evidence) -> list[Diagnosis]:
     size = graph.trace.size_of(numbers)
     found = evidence.diagnosis_without_saving("collected_results", source, advice, size)
     return [found] if evidence.matters(size, _MIN_SHARE) else []
+
+
+def _forwards(graph: CallGraph) -> list[tuple[range, int]]:
+    """The times of each stretch of forward, and the most batches that it can have had.
+
+    It is for a trace that has no modules, where only lines tell batch after batch from layer after
+    layer: each line runs for each batch, but an embedding's does not for each layer.
+    """
+    groups = itertools.groupby(graph.calls, lambda call: call.phase in ("backward", "optimizer"))
+    stretches = [list(calls) for _, calls in groups]
+    found = []
+    for calls, following in itertools.zip_longest(stretches, stretches[1:]):
+        runs = collections.Counter[tuple[str | None, str]]()
+        for call in calls:
+            if call.phase == "forward" and call.made:
+                runs[call.source, call.op] += len(call.made)
+        is_trained = following and following[0].phase == "backward"
+        is_one = is_trained or len({source for source, _ in runs}) < 2
+        found.append(
+            (range(calls[0].start, calls[-1].stop + 1), 1 if is_one else min(runs.values()))
+        )
+    return found
+
+
+def _batches(graph: CallGraph, numbers: list[int], forwards: list[tuple[range, int]]) -> int:
+    """From how many batches these storages can be."""
+    return sum(
+        min(most, sum(graph.born[number] in times for number in numbers))
+        for times, most in forwards
+    )
 
 
 def _is_saved(graph: CallGraph, number: int) -> bool:

@@ -43,7 +43,7 @@ def _document(snapshot: SnapshotRecord, name: str) -> schema.RunDocument:
         raise UnreadableError(
             "it has no allocation, so it was taken before any tensor was on a GPU"
         )
-    index = max(used, key=lambda n: (bool(used[n].failures), used[n].allocated_bytes, -n))
+    index = max(used, key=lambda n: (bool(used[n].fatal_failure), used[n].allocated_bytes, -n))
     history, is_exported = used.pop(index), snapshot.exported is not None
     if sum(block.size for block in history.blocks) >= _MAX_BYTES:
         raise UnreadableError("its sizes add up to more than any device has")
@@ -126,10 +126,10 @@ def _storage(block: BlockLife, category: schema.Category, device: str) -> schema
 
 
 def _out_of_memory(history: DeviceHistory, trace: Trace) -> schema.OutOfMemory | None:
-    """The last failed request. Its step is unknown, as a history need not begin at the first."""
-    if not history.failures:
+    """The request that ended it. Its step is unknown, as a history need not begin at the first."""
+    if (failure := history.fatal_failure) is None:
         return None
-    entry, position, reserved = history.failures[-1]
+    entry, position, reserved = failure
     unusable = reserved - int(trace.total[position])
     return schema.OutOfMemory(
         requested_bytes=entry.size,
@@ -155,7 +155,14 @@ def _notices(
             source=failure["source"] or "an unknown line",
             allocated_bytes=history.levels()[position],
             reserved_bytes=history.failures[-1].reserved_bytes,
-            later=sum(not change.is_free for change in history.changes[position:]),
+        )
+    elif history.failures:
+        last = history.failures[-1].entry
+        yield notice(
+            "snapshot_caught_failures",
+            count=len(history.failures),
+            requested_bytes=last.size,
+            source=last.stack.source or "an unknown line",
         )
     if history.mismatches:
         yield notice("snapshot_incomplete", count=history.mismatches)

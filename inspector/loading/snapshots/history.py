@@ -62,6 +62,17 @@ class DeviceHistory:
     def older(self) -> list[BlockLife]:
         return [block for block in self.blocks if block.born is None]
 
+    @property
+    def fatal_failure(self) -> FailedRequest | None:
+        """The last failed request, unless it was caught: an allocation followed it."""
+        last = self.failures[-1] if self.failures else None
+        return last if last and self.next_allocation(last) is None else None
+
+    def next_allocation(self, failure: FailedRequest) -> int | None:
+        """The index of the first change after a failed request that allocates."""
+        later = range(failure.position, len(self.changes))
+        return next((at for at in later if not self.changes[at].is_free), None)
+
     def levels(self) -> list[int]:
         """The bytes allocated at the start, and after each change."""
         levels = [sum(block.size for block in self.older)]

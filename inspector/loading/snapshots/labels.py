@@ -57,8 +57,14 @@ class BlockLabels:
         self._last_backward = max(
             (at for at, p in enumerate(phases) if p == "backward"), default=-1
         )
-        # What a failed request leaves behind was not meant to last.
-        self._cut_short = {self._stretches[f.position - 1] for f in history.failures if f.position}
+        # What a failed request leaves behind was not meant to last, unless its phase went on.
+        self._cut_short = {
+            stretch
+            for failure in history.failures
+            if failure.position
+            for stretch in [self._stretches[failure.position - 1]]
+            if (at := history.next_allocation(failure)) is None or self._stretches[at] != stretch
+        }
         self._zeroed = {
             self._stretches[block.born]
             for block, is_free, stack in changes

@@ -278,3 +278,54 @@ assert "torch" not in sys.modules
 """
     path = write(tmp_path / "a.pickle", training_step().snapshot())
     subprocess.run([sys.executable, "-c", code, path], cwd=ROOT, check=True)
+
+
+def test_failed_requests_that_were_caught_are_not_running_out(tmp_path):
+    """As cuDNN's, which goes on with a smaller workspace."""
+    step = Recorder()
+    step.fail(2**40, forward(20))
+    step.alloc("saved", MIB, forward(20))
+    step.alloc("first gradient", 2 * MIB)
+    step.fail(2**39)
+    step.alloc("second gradient", 3 * MIB)
+    step.free("saved")
+    run = loaded(tmp_path, step.snapshot())
+    assert run.out_of_memory is None and run.advice.empty
+    assert codes(run)[0] == "snapshot_caught_failures" and ": 2." in run.notices[0]
+    assert "out of memory" not in run.summary().lower()
+    assert by_size(run, "category")[2] == "gradient"
+    step.fail(2**38, forward(21))
+    step.free("first gradient")  # as the error unwinds
+    assert loaded(tmp_path, step.snapshot()).out_of_memory["requested_bytes"] == 2**38
+
+
+def forward_of_layers(step, batch, kept):
+    """An embedding, eight layers and a head. Only the results of the `kept` lines stay."""
+    for layer, line in enumerate([20, *[21, 22] * 8, 23]):
+        step.alloc((batch, layer), 4 * MIB, forward(line))
+        if line not in kept:
+            step.free((batch, layer), forward(line))
+
+
+@pytest.mark.parametrize("ending", ["backward", "failure", "nothing"])
+def test_what_layer_after_layer_keeps_is_not_called_collected(tmp_path, ending):
+    forward_of_layers(step := Recorder(), 0, kept=[21])
+    if ending == "backward":
+        step.alloc("gradient", MIB)
+    elif ending == "failure":
+        step.fail(8 * MIB, forward(24))
+    assert "collected_results" not in set(loaded(tmp_path, step.snapshot()).advice["cause"])
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_what_batch_after_batch_keeps_is_called_collected(tmp_path, trains):
+    step = Recorder()
+    for batch in range(6):
+        forward_of_layers(step, batch, kept=[23])
+        if trains:
+            step.alloc((batch, "flowing"), MIB)
+            step.free((batch, "flowing"))
+    for batch in range(6):
+        step.free((batch, 17))
+    sources = loaded(tmp_path, step.snapshot()).advice.set_index("cause")["source"]
+    assert sources["collected_results"] == "/envs/torch/net.py:23"

@@ -109,13 +109,14 @@ def test_a_script_that_leaks_and_runs_out_of_memory(show, tmp_path):
         expect(page.locator("#moment")).to_contain_text("when memory ran out")
 
 
-def test_a_snapshot_with_a_request_that_failed_before_its_peak(show, tmp_path):
+def test_a_snapshot_with_a_request_that_failed_after_its_peak(show, tmp_path):
     step = snapshots.Recorder()
     step.alloc("cached", 3 * MIB, snapshots.forward(20))
     step.alloc("saved", MIB, snapshots.forward(21))
     step.free("cached", snapshots.forward(21))
+    step.alloc("passing", 8 * MIB, snapshots.forward(23))
+    step.free("passing", snapshots.forward(23))
     step.fail(2**40, snapshots.forward(22))
-    step.alloc("later", 8 * MIB, snapshots.forward(23))
     with show(snapshots.loaded(tmp_path, step.snapshot())) as page:
         expect(page.locator(".origin")).to_contain_text(re.compile("^Snapshot .* not known to be"))
         expect(page.locator("#moment")).to_contain_text("1.0 MiB is alive when memory ran out")
