@@ -57,6 +57,10 @@ class PythonState:
             elif id(item) not in self._undo and (undo := _undo_for(item)):
                 self._undo[id(item)] = undo
 
+    def add_shallow(self, item: Any) -> None:
+        if undo := _undo_for(item):
+            self._undo.setdefault(id(item), undo)
+
     def add_default_generators(self, device: torch.device) -> None:
         self.add([torch.default_generator, random.random.__self__], 0)  # type: ignore[attr-defined]
         self.add(numpy.random.random.__self__, 0)  # type: ignore[attr-defined]

@@ -216,7 +216,74 @@ def test_a_pack_hook_that_counts(drops_first_time):
     model, x = Lambda(body, conv=nn.Conv2d(3, 64, 1), norm=norm), torch.randn(4, 3, 32, 32)
     profile = inspector.inspect(model, x, timing=False)
     assert (profile.unmeasured, profile.held_bytes) == ([], oracle.step(model, (x,)).held_bytes)
-    assert any("kept other tensors" in text for text in profile.notices)
+    assert not any("kept other tensors" in text for text in profile.notices)
+
+
+def counting_in_a_cell():
+    calls = -1
+
+    def count():
+        nonlocal calls
+        return (calls := calls + 1)
+
+    return count
+
+
+def counting_in_a_global():
+    scope = {"calls": -1}
+    exec("def count():\n global calls\n calls += 1\n return calls", scope)
+    return scope["count"]
+
+
+def counting_in_a_class():
+    class Counter:
+        calls = -1
+
+        def __call__(self):
+            Counter.calls += 1
+            return Counter.calls
+
+    return Counter()
+
+
+def counting_in_an_attribute():
+    def count(self):
+        self.calls = getattr(self, "calls", -1) + 1
+        return self.calls
+
+    return type("Counter", (), {"count": count})().count
+
+
+COUNTERS = {
+    "iterator": lambda: lambda numbers=iter(range(99)): next(numbers),  # noqa: B008
+    "generator": lambda: (number for number in range(99)).__next__,
+    "count": lambda: itertools.count().__next__,
+    "list": lambda: lambda calls=[]: calls.append(0) or len(calls) - 1,
+    "tensor": lambda: lambda calls=torch.tensor(-1): int(calls.add_(1)),  # noqa: B008
+    "cell": counting_in_a_cell,
+    "global": counting_in_a_global,
+    "class": counting_in_a_class,
+    "attribute": counting_in_an_attribute,
+}
+
+
+@pytest.mark.parametrize("counter", COUNTERS)
+@pytest.mark.parametrize("is_halved", [lambda n: n < 2, lambda n: n % 3 == 1])
+def test_measuring_does_not_move_a_hooks_count(counter, is_halved):
+    def body(m, x):
+        count = COUNTERS[counter]()
+
+        def pack(t):
+            return t.detach().half() if is_halved(count()) else t.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t.float()):
+            return m.layers(x).sum()
+
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(70, 70), nn.SiLU()) for _ in range(3)))
+    model, x = Lambda(body, layers=layers), torch.randn(900, 70)
+    profile = inspector.inspect(model, x, timing=False)
+    assert (profile.unmeasured, profile.notices) == ([], [])
+    assert (profile.held_bytes, profile.peak_bytes) == oracle.step(model, (x,))
 
 
 @pytest.mark.parametrize("stashes", [True, False])

@@ -20,6 +20,7 @@ from inspector.engines.inspect.capture.attempt import Attempt
 from inspector.engines.inspect.capture.builder import Builder, Draft
 from inspector.engines.inspect.capture.casts import CachedCasts
 from inspector.engines.inspect.capture.contexts import current_contexts
+from inspector.engines.inspect.capture.hook_state import HookState, rewindable
 from inspector.engines.inspect.capture.meta_weights import MetaWeights, needs_real_weights
 from inspector.engines.inspect.capture.modules import Modules
 from inspector.engines.inspect.capture.recording import Live, NodeJob, Recording
@@ -45,6 +46,7 @@ from inspector.runtime.interception.patches import (
 )
 from inspector.runtime.preserve import Guard, PythonState
 from inspector.runtime.tensors import contents, edge_of, layout_of
+from inspector.torch_compat.autograd import current_saved_tensors_hooks
 from inspector.torch_compat.calls import is_inside_function_forward
 from inspector.torch_compat.compiler import compilation_count
 from inspector.torch_compat.dispatcher import kernel_switches
@@ -118,6 +120,7 @@ class Recorder:
         )
         self._switches = kernel_switches()
         self._watch: RegionLog | None = None
+        self._hook_state: HookState | None = None  # before the running call
         self._busy = False  # inside a call that is already being recorded or replayed
         self._sealed_seen: set[object] = set()
         self._turns = itertools.count()
@@ -232,7 +235,8 @@ class Recorder:
             return self._record_grad(args, kwargs)
         if func in (Tensor.retain_grad, Tensor.register_hook):
             self._note_gradient_use(func, args[0])
-        return self._record_call(func, target, args, kwargs, writes)
+        with self._hooks_rewindable():
+            return self._record_call(func, target, args, kwargs, writes)
 
     def _keep_values(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -251,6 +255,19 @@ class Recorder:
 
     def _runnable(self, func: Function, target: Target) -> Function:
         return self.meta_weights.watched(func, target) if self.meta_weights else func
+
+    @contextlib.contextmanager
+    def _hooks_rewindable(self) -> Iterator[None]:
+        """Keep the state of the model's saved-tensor hooks from before a call, for its trials."""
+        hook = self.saves.users_hook()
+        if hook is None or _is_checkpoints(hook):
+            yield
+            return
+        try:
+            with rewindable(current_saved_tensors_hooks()) as self._hook_state:
+                yield
+        finally:
+            self._hook_state = None
 
     def _record_call(
         self, func: Function, target: Target, args: Args, kwargs: Kwargs, writes: bool
@@ -305,7 +322,7 @@ class Recorder:
             with self._unseen_writes(region):
                 return func(*args, **kwargs)
         try:
-            with self._occupied(), self.interceptor.blind():
+            with self._occupied(), self.interceptor.blind(), self._hooks_rewindable():
                 return self._record_region(region, func, args, kwargs)
         except Exception as error:
             self._fail(region.op, error)
@@ -435,7 +452,7 @@ class Recorder:
         job.turn = turn
         if self.is_warming_up:
             return
-        if getattr(users_hook, "__module__", None) == "torch.utils.checkpoint":
+        if _is_checkpoints(users_hook):
             job.obstacle = "it is checkpointed through hooks, and cannot be recomputed alone"
             return
         job.live = Live(
@@ -475,10 +492,13 @@ class Recorder:
             state.add([gc.get_referents(*cells), *contextvars.copy_context().values()], 0)
             state.add_modules(self._config.model.modules())
         job.live.restore = state.restore
+        hook_state = self._hook_state and self._hook_state.again()
         try:
             self._config.measure_now(self.recording, len(self.recording.jobs) - 1)
         finally:
             state.restore()
+            if hook_state:
+                hook_state.restore()
             self._guard.clear_gradients()
             job.live = None
 
@@ -488,6 +508,8 @@ class Recorder:
     ) -> Iterator[None]:
         if before:
             before.restore()
+        if self._hook_state:
+            self._hook_state.restore()
         if not self.meta_weights:
             yield
             return
@@ -501,3 +523,7 @@ class Recorder:
         finally:
             torch.set_autocast_cache_enabled(caching)
             self.meta_weights.stand_ins = {}
+
+
+def _is_checkpoints(hook: object) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
