@@ -25,7 +25,7 @@ from inspector.torch_compat.tensors import is_fake, overrides_off
 _MAX_DEPTH = 5
 _MAX_ITEMS = 256  # a longer container is a store of tensors, and has no counter in it
 _MODULE_TABLES = vars(torch.nn.Module()).keys() - {"_buffers"}
-_TEE = type(itertools.tee((), 1)[0])
+_TEE: type = type(itertools.tee((), 1)[0])
 
 
 class _Variable(NamedTuple):
