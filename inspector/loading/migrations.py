@@ -157,6 +157,7 @@ def complete_run(document: schema.RunDocument) -> None:
     for leak in document["leaks"]:
         if leak["holder_kind"] is None:
             leak["holder_kind"], leak["variable"] = _holder_in(leak["held_by"])
+        leak["device"] = leak["device"] or str(document["environment"].get("device"))
 
 
 def _holder_in(held_by: str) -> tuple[schema.HolderKind, str | None]:

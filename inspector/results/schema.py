@@ -390,6 +390,7 @@ Ending = Literal["finished", "stopped", "interrupted", "raised", "out_of_memory"
 class ScriptRecord(TypedDict):
     name: str
     ending: Ending
+    searched_host: NotRequired[bool]  # for leaks, beside a GPU
 
 
 class StepRow(TypedDict):
@@ -410,6 +411,7 @@ class LeakRow(TypedDict):
     held_by: str  # for people to read
     holder_kind: Derived[HolderKind]
     variable: OrNone[str]  # with its place, as in "`losses` in train.py:8"
+    device: Derived[str]  # "cpu" for the host's memory, also beside a GPU
 
 
 class RunTotals(TypedDict):

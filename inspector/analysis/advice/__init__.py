@@ -27,7 +27,7 @@ def advice_rows(document: ProfileDocument | RunDocument, trace: Trace) -> list[A
     """The advice for a profile or a run, the weightiest first."""
     evidence = Evidence(document, trace)
     found = [diagnosis for finder in _FINDERS for diagnosis in finder.diagnose(evidence)]
-    found += list(shortage.diagnose(evidence, found))
+    found += list(shortage.diagnose(evidence, [each for each in found if not each.is_on_host]))
     return [
         AdviceRow(cause=each.cause, bytes=each.saving, source=each.source, advice=each.advice)
         for each in sorted(found, key=lambda each: -each.weight)

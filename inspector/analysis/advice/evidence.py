@@ -27,6 +27,7 @@ class Diagnosis(NamedTuple):
     advice: str
     weight: int  # the bytes that it accounts for, by which causes are ranked
     saving: int | None = None  # only if that is known to be the remedy's effect
+    is_on_host: bool = False  # and so no part of a GPU's peak
 
 
 class Edit:

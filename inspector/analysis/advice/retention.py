@@ -27,21 +27,28 @@ _MIN_FORWARDS = 3  # two may be a discriminator's, on real and on made-up data
 
 
 def diagnose(evidence: Evidence) -> list[Diagnosis]:
-    return list(_leaks(evidence)) or _unused_graph(evidence) or _collected_results(evidence)
+    found = list(_leaks(evidence, False)) or _unused_graph(evidence) or _collected_results(evidence)
+    return [*found, *_leaks(evidence, True)]
 
 
-def _leaks(evidence: Evidence) -> Iterator[Diagnosis]:
+def _leaks(evidence: Evidence, on_host: bool) -> Iterator[Diagnosis]:
     by_holder: dict[str, list[LeakRow]] = collections.defaultdict(list)
     for leak in evidence.document.get("leaks", ()):
-        by_holder[leak["variable"] or leak["holder_kind"]].append(leak)
+        if on_host == (leak["device"] == "cpu" and not evidence.is_cpu):
+            by_holder[leak["variable"] or leak["holder_kind"]].append(leak)
     for leaks in by_holder.values():
         # A variable that keeps tensors and their graph too has a row for each.
         blamed = next((leak for leak in leaks if leak["holder_kind"] == "graph"), leaks[0])
         per_step = sum(leak["bytes_per_step"] for leak in leaks)
+        where = " in the host's RAM" if on_host else ""
         advice = (
-            f"Each step leaves {format_size(per_step)} more alive, held by {blamed['held_by']}. "
-            f"{_REMEDIES[blamed['holder_kind']]}"
+            f"Each step leaves {format_size(per_step)} more alive{where}, held by "
+            f"{blamed['held_by']}. {_REMEDIES[blamed['holder_kind']]}"
         )
+        if on_host:  # it does not explain why a GPU ran out
+            weight = 0 if evidence.has_run_out else evidence.level
+            yield Diagnosis("leak", leaks[0]["source"], advice, weight, is_on_host=True)
+            continue
         is_known = not evidence.has_run_out and blamed["holder_kind"] != "cycle"
         saving = _leaked_at_peak(evidence.document["steps"], per_step) if is_known else None
         # However small, it ends a long run.

@@ -43,10 +43,18 @@ _ITEM = "[...]"
 _MAX_OBJECTS = 1_000_000  # from each kind of variable, nearest first; a data set can have far more
 
 
+class Place(NamedTuple):
+    """The way to an object by names alone, so that it can be found again without being kept."""
+
+    scope: types.CodeType | types.ModuleType | None
+    labels: tuple[str, ...]  # a variable's name, and then attributes and keys
+
+
 class Holder(NamedTuple):
     kind: HolderKind
     variable: str | None = None  # its name and its place
     is_bounded: bool = False
+    place: Place | None = None
 
 
 class _Link(NamedTuple):
@@ -86,6 +94,26 @@ def find_holders(
                 holders |= {k: found for k in left if (found := search.holder_of(suspects[k]))}
         del search  # before the collector is on again, and would go through it
     return holders
+
+
+def length_at(place: Place) -> int | None:
+    """The length of the container or the tensor that is at a place now, if one is."""
+    if _ITEM in place.labels:
+        return None
+    if isinstance(place.scope, types.ModuleType):
+        variables = dict(vars(place.scope))
+        links = list(_variables(variables, place.scope))
+    else:
+        links = list(_variables_of([each for each in _frames() if each.f_code is place.scope]))
+    link = next((each for each in links if each.label == place.labels[0]), None)
+    with overrides_off():
+        for label in place.labels[1:]:
+            link = link and next((each for each in _links_from(link) if each.label == label), None)
+        item = link and link.item
+        if isinstance(item, Tensor):
+            return item.numel()
+    kinds = (kind for kind in (list, dict, set, collections.deque) if issubclass(type(item), kind))
+    return next((kind.__len__(item) for kind in kinds), None)
 
 
 def _scripts_roots() -> Iterator[Iterator[_Link]]:
@@ -150,7 +178,9 @@ class _Search:
             return Holder("variable", is_bounded=True)
         if 2 * len(best) <= count:
             return None
-        return Holder("graph" if any(way.is_in_graph for way in best) else "variable", _name(best))
+        path, is_in_graph = _shared_path(best), any(way.is_in_graph for way in best)
+        place = Place(path[0].scope, tuple(link.label for link in path))
+        return Holder("graph" if is_in_graph else "variable", _name(path), place=place)
 
     def _ways_to(self, address: int) -> tuple[dict[int, _Way], bool]:
         """The shortest way from each variable, and whether one is through a bounded container."""
@@ -172,7 +202,7 @@ class _Search:
         return ways, is_bounded
 
     def _blame(self, tensor: Tensor) -> tuple[bool, int]:
-        is_carried = not self._carried.isdisjoint(_addresses([tensor]))
+        is_carried = not self._carried.isdisjoint(addresses_of([tensor]))
         return not is_carried, sequence_number(history_of(tensor))
 
     def _explore_graph(self, tensor: Tensor) -> None:
@@ -204,7 +234,7 @@ class _Search:
         return tensors
 
     def _note(self, tensors: list[Tensor], keeper: Tensor, is_in_graph: bool) -> None:
-        for address in self._wanted.intersection(_addresses(tensors)):
+        for address in self._wanted.intersection(addresses_of(tensors)):
             self._keepers[address].setdefault(id(keeper), is_in_graph)
 
 
@@ -221,7 +251,7 @@ def _links_from(link: _Link) -> Iterable[_Link]:
     return links.values()
 
 
-def _addresses(tensors: list[Tensor]) -> Iterator[int]:
+def addresses_of(tensors: list[Tensor]) -> Iterator[int]:
     for tensor in tensors:
         with contextlib.suppress(RuntimeError, ValueError):  # a lazy module's weight has no storage
             for part in parts_of(tensor):
@@ -294,11 +324,14 @@ def _variables(
             yield _Link(value, name, None, scope)
 
 
-def _name(ways: list[_Way]) -> str:
-    """The name and place of the innermost object that all these ways go through."""
+def _shared_path(ways: list[_Way]) -> list[_Link]:
+    """The way to the innermost object that all these ways go through."""
     shared = set.intersection(*(way.keepers for way in ways))
     paths = ([*itertools.takewhile(lambda link: id(link.item) in shared, w.links)] for w in ways)
-    path = max(paths, key=len)
+    return max(paths, key=len)
+
+
+def _name(path: list[_Link]) -> str:
     name = "".join(link.label for link in path if link.label not in _MODULE_TABLES)
     while name.endswith(_ITEM):
         name = name.removesuffix(_ITEM)

@@ -7,13 +7,12 @@ import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from inspector.engines.observe.allocations import Block
 from inspector.engines.observe.categories import category_of
 from inspector.engines.observe.counters import Usage
-from inspector.engines.observe.holders import Holder, Suspect, find_holders
-from inspector.engines.observe.replay import Replay
+from inspector.engines.observe.holders import Holder, Place, Suspect, find_holders, length_at
 from inspector.engines.observe.script import is_ours
 from inspector.engines.observe.steps import WINDOW
 from inspector.results.notices import Notice, notice
@@ -28,6 +27,18 @@ _HELD_BY = {
 }
 _MIN_STEPS_TO_JUDGE = 12
 _MAX_WITNESSES = 16
+_MIN_HOST_BYTES = 1024  # in each step. Less is a log of losses, which RAM has room for
+
+
+class LiveBlocks(Protocol):
+    """What is known of one device's memory: a `Replay`, or the `HostTensors` beside a GPU."""
+
+    garbage: list[Block]
+    chains: dict[Block, object]
+    carried: set[tuple[str | None, object]]
+
+    @property
+    def alive(self) -> dict[int, Block]: ...
 
 
 class Maker(NamedTuple):
@@ -63,6 +74,10 @@ class Growth(NamedTuple):
     def is_extended(self) -> bool:
         return not len(self.first.blocks) < len(self.middle.blocks) < len(self.last.blocks)
 
+    @property
+    def bytes_per_step(self) -> int:
+        return (self.last.nbytes - self.first.nbytes) // (2 * self.stride)
+
     def witnesses(self) -> dict[Block, int | None]:
         """The blocks to find a holder of, oldest first. The latest are in the loop's variables."""
         blocks = dict(reversed(self.last.blocks.items()))
@@ -78,9 +93,12 @@ class Finding(NamedTuple):
     stride: int
     serials: set[int]  # of some of its tensors. There are none for one that is extended
     first_bytes: int  # all that was in use when it was first seen
+    place: Place | None  # of its holder
 
 
 class LeakFinder:
+    least_bytes = 0
+
     def __init__(self) -> None:
         self._window: list[LiveByMaker] = []  # of each step since detail began
         self._is_judged = True
@@ -92,7 +110,7 @@ class LeakFinder:
 
     def reset(self) -> None:
         """Forget everything, as another device has become the main one."""
-        vars(self).update(vars(LeakFinder()))
+        vars(self).update(vars(type(self)()))
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -109,22 +127,22 @@ class LeakFinder:
             if not (is_due or is_ours(caller.f_code)) and "collect" in caller.f_code.co_names:
                 self._has_collected = True
 
-    def live_allocations(self, replay: Replay) -> LiveByMaker:
+    def live_allocations(self, blocks: LiveBlocks) -> LiveByMaker:
         if self._has_collected:
-            self._garbage_start = len(replay.garbage)
+            self._garbage_start = len(blocks.garbage)
         live: LiveByMaker = collections.defaultdict(lambda: LiveAllocations({}, set()))
         gradients = set()
         # Watching makes the collector run more often, so garbage counts as if it had stayed.
-        garbage = replay.garbage[self._garbage_start :]
+        garbage = blocks.garbage[self._garbage_start :]
         collected: list[tuple[int | None, Block]] = [(None, block) for block in garbage]
-        for address, block in [*reversed(list(replay.space.alive.items())), *collected]:
+        for address, block in [*reversed(list(blocks.alive.items())), *collected]:
             op, label = block.maker or block.first_reader, block.label
             if label.category == "gradient" and label.parameter not in gradients:
                 gradients.add(label.parameter)  # each weight has a right to one
             elif op and op.source and label.category != "optimizer_state":
                 made = live[Maker(op.source, op.name)]
                 made.blocks[block] = address
-                made.chains.update([replay.chains[block]] if block in replay.chains else ())
+                made.chains.update([blocks.chains[block]] if block in blocks.chains else ())
         return dict(live)
 
     def note_step(self, live: LiveByMaker | None, usage: Usage | None, watched: Watched) -> None:
@@ -146,7 +164,9 @@ class LeakFinder:
                 del self._found[site]
         self._has_collected = False
 
-    def judge(self, replay: Replay, rows: list[Usage | None], watched: Watched) -> None:
+    def judge(
+        self, blocks: LiveBlocks, rows: list[Usage | None], watched: Watched, device: str
+    ) -> None:
         """Find the leaks of the latest window, in place of earlier ones.
 
         Call it after each step, since the script's variables may be gone by the next.
@@ -158,23 +178,25 @@ class LeakFinder:
             site: growth
             for site in self._window[-1].keys() - self._cleared
             if (growth := _growth([live.get(site, nothing) for live in self._window]))
+            and growth.bytes_per_step >= self.least_bytes
         }
         suspects = {site: _suspect(growth) for site, growth in growing.items()}
         new = {site: each for site, each in suspects.items() if site not in self._holders}
-        holders = self._holders | (_holders_of(new, replay, watched) if new else {})
+        holders = self._holders | (_holders_of(new, blocks, watched) if new else {})
         self._holders = {site: each for site, each in holders.items() if not each.is_bounded}
         earlier, self._found = self._found, {}
         for site in growing.keys() & self._holders.keys():
-            first, _, last, stride = growth = growing[site]
+            growth, stride = growing[site], growing[site].stride
             largest = max(growth.witnesses(), key=lambda block: block.nbytes)
             row = LeakRow(
-                bytes_per_step=(last.nbytes - first.nbytes) // (2 * stride),
+                bytes_per_step=growth.bytes_per_step,
                 category=category_of(largest, has_backward=False),
                 op=site.op,
                 source=site.source,
                 held_by=_HELD_BY[holders[site].kind].format(holders[site].variable),
                 holder_kind=holders[site].kind,
                 variable=holders[site].variable,
+                device=device,
             )
             usage, alive = rows[-1 - stride], {} if growth.is_extended else watched()
             self._found[site] = Finding(
@@ -182,6 +204,7 @@ class LeakFinder:
                 stride,
                 {alive[address] for address in suspects[site].addresses if address in alive},
                 earlier[site].first_bytes if site in earlier else usage.end_bytes if usage else 0,
+                holders[site].place,
             )
 
     def end_window(self) -> None:
@@ -189,14 +212,39 @@ class LeakFinder:
 
     def leaks(self, rows: list[Usage | None]) -> list[LeakRow]:
         """The leaks, largest first. There are none if growth has stopped, as in a full cache."""
-        leaks = [each.row for each in self._found.values() if not _has_stopped(each, rows)]
+        leaks = [each.row for each in self._found.values() if not self._has_stopped(each, rows)]
         return sorted(leaks, key=lambda leak: (-leak["bytes_per_step"], leak["source"]))
 
+    def _has_stopped(self, found: Finding, rows: list[Usage | None]) -> bool:
+        latest = [row for row in rows[-1 - 2 * found.stride :] if row]
+        figures = {row.end_blocks if found.serials else row.end_bytes for row in latest}
+        return len(figures) == 1 and found.row["holder_kind"] != "cycle"
 
-def _has_stopped(found: Finding, rows: list[Usage | None]) -> bool:
-    latest = [row for row in rows[-1 - 2 * found.stride :] if row]
-    figures = {row.end_blocks if found.serials else row.end_bytes for row in latest}
-    return len(figures) == 1 and found.row["holder_kind"] != "cycle"
+
+class HostLeakFinder(LeakFinder):
+    """For the host beside a GPU. No counter follows it between windows, so holders' lengths do."""
+
+    least_bytes = _MIN_HOST_BYTES
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lengths: dict[Place, list[int | None]] = collections.defaultdict(list)
+
+    def note_step(self, live: LiveByMaker | None, usage: Usage | None, watched: Watched) -> None:
+        super().note_step(live, None, watched)
+        for place in {found.place for found in self._found.values() if found.place}:
+            self._lengths[place].append(length_at(place))
+        for site, found in list(self._found.items()):
+            # One that was extended has no witnesses whose end would show that it began anew.
+            *_, before, now = [None, None, *(self._lengths[found.place] if found.place else ())]
+            if not found.serials and before and now is not None and now < before:
+                self._cleared.add(site)
+                del self._found[site]
+
+    def _has_stopped(self, found: Finding, rows: list[Usage | None]) -> bool:
+        count = 1 + 2 * found.stride
+        latest = self._lengths[found.place][-count:] if found.place else []
+        return len(latest) == count and len(set(latest)) == 1 and None not in latest
 
 
 def _growth(history: list[LiveAllocations]) -> Growth | None:
@@ -227,12 +275,12 @@ def _suspect(growth: Growth) -> Suspect:
 
 
 def _holders_of(
-    suspects: dict[Maker, Suspect], replay: Replay, watched: Watched
+    suspects: dict[Maker, Suspect], blocks: LiveBlocks, watched: Watched
 ) -> dict[Maker, Holder]:
     carried = {
         address
-        for address, block in replay.space.alive.items()
-        if block.maker and (block.maker.source, block.shape) in replay.carried
+        for address, block in blocks.alive.items()
+        if block.maker and (block.maker.source, block.shape) in blocks.carried
     }
     before = watched()
     holders = {site: _CYCLE for site, each in suspects.items() if not each.addresses}

@@ -80,7 +80,7 @@ class Observer:
         supervisor: Supervisor | None = None,
     ) -> None:
         self._owners, self._watcher = recording.owners, recording.watcher
-        self._annotations = recording.annotations
+        self._annotations, self._host = recording.annotations, recording.host
         self._end_piece, self._supervisor = end_piece, supervisor
         self._interceptor = Interceptor(self)
         self.settings = SettingsLog()
@@ -221,6 +221,8 @@ class Observer:
             if versions:
                 changed = map(operator.ne, versions, _versions(operands))
                 call.written = self._watcher.of(itertools.compress(operands, changed))
+        if self._host and self._watcher.gpu:
+            self._host.note_call(call)
         if operands:  # a call without any may be one half of a switch, such as `no_grad`
             interrupts.check()
         return result

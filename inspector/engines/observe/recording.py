@@ -17,6 +17,7 @@ from inspector.engines.observe.counters import (
     GpuPeaks,
     Usage,
 )
+from inspector.engines.observe.host_tensors import HostTensors
 from inspector.engines.observe.owners import Owners
 from inspector.engines.observe.profiler import Profiler
 from inspector.engines.observe.replay import Baseline, Replay
@@ -47,6 +48,7 @@ class MemoryRecording:
         self.watcher = StorageWatcher(
             self.annotations, None if self.device == _CPU else self.device
         )
+        self.host = None if homes else HostTensors(self.watcher)
         self.owners = Owners(model, self.watcher, self.annotations)
         self._profiler = Profiler(self.annotations)
         self.may_profile = True

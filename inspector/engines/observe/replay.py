@@ -46,7 +46,7 @@ _MIN_GARBAGE_BYTES = 1024  # less is a loss or a counter, which could pile up fo
 _MIN_OFFLOADED_BYTES = 1024
 _MIN_FOREIGN_BYTES = 2**20
 _OWNED = ("parameter", "buffer", "optimizer_state")
-_JOINS = ("cat", "concat", "concatenate", "vstack", "hstack")
+JOINS = ("cat", "concat", "concatenate", "vstack", "hstack")
 
 
 class Context(NamedTuple):
@@ -111,6 +111,10 @@ class Replay:
         self.chains: dict[Block, object] = {}
         self.carried: set[tuple[str | None, object]] = set()  # line and shape; read by a later step
         self._older: set[Block] = set()  # alive when the latest update ended
+
+    @property
+    def alive(self) -> dict[int, Block]:
+        return self.space.alive
 
     def feed(self, piece: Iterable[Entered | Memory | None]) -> None:
         log = self.log
@@ -413,7 +417,7 @@ class Replay:
         return _Range(context._replace(phase=phase, source=call.source, op=op), leave)
 
     def _finish(self, op: TrackedOp, differentiable: bool) -> None:
-        if self._is_from_start and op.name in _JOINS and op.made and op.reads:
+        if self._is_from_start and op.name in JOINS and op.made and op.reads:
             longest = max(op.reads, key=lambda block: (block.nbytes, block in self.chains))
             self.chains[op.made[-1]] = self.chains.get(longest) or object()
         op.has_history = differentiable

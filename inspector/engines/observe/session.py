@@ -17,7 +17,13 @@ from inspector.engines.observe.allocations import COMPILING
 from inspector.engines.observe.counters import Usage, gpu_failures_noted
 from inspector.engines.observe.cycles import collections_noted
 from inspector.engines.observe.document import DeviceResult, assemble, ending_of
-from inspector.engines.observe.leaks import LeakFinder, LiveByMaker, unexplained_growth
+from inspector.engines.observe.host_tensors import HostTensors
+from inspector.engines.observe.leaks import (
+    HostLeakFinder,
+    LeakFinder,
+    LiveByMaker,
+    unexplained_growth,
+)
 from inspector.engines.observe.observer import Observer
 from inspector.engines.observe.recording import MemoryRecording
 from inspector.engines.observe.script import Stopped, Terminated
@@ -63,6 +69,8 @@ class Session:
         self._recording = MemoryRecording()
         self._observer = Observer(self._recording, self._end_piece, self)
         self._steps, self._schedule, self._leaks = Steps(), Schedule(total), LeakFinder()
+        self._host_leaks = HostLeakFinder()
+        self._live_on_host: LiveByMaker | None = None
         self._stack = contextlib.ExitStack()
         self._process: int | None = os.getpid()
         self._usage: Usage | None = None  # since the latest update
@@ -143,15 +151,23 @@ class Session:
             self._live = self._leaks.live_allocations(recording.replay) if is_whole else None
             if recording.is_in_detail:
                 recording.replay.note_update()
+            self._live_on_host = None
+            if is_whole and (host := self._host):
+                host.note_update()
+                self._live_on_host = self._host_leaks.live_allocations(host)
             self._note_caught_failure()
             if steps.note_update(updated, set(self._recording.owners.optimizers), usage):
                 self._end_step()
             self._evaluation_ends = self._evaluation_ends and -1
             self._resume()
         with interrupts.held():
-            self._leaks.judge(recording.replay, steps.rows, recording.watcher.serials)
+            serials = recording.watcher.serials
+            self._leaks.judge(recording.replay, steps.rows, serials, str(recording.device))
+            if host := self._host:
+                self._host_leaks.judge(host, steps.rows, serials, "cpu")
         if not self._is_window:
             self._leaks.end_window()
+            self._host_leaks.end_window()
 
     def end(self, error: BaseException | None) -> Run | None:
         """Stop watching, and return the run, or None if no tensor was seen."""
@@ -167,6 +183,11 @@ class Session:
             self._process = None
             with collector_paused(), interrupts.held():
                 self._run = self._finish(error)
+
+    @property
+    def _host(self) -> HostTensors | None:
+        """The host's tensors, if they are not the main device's."""
+        return None if self._recording.device.type == "cpu" else self._recording.host
 
     @property
     def _is_done(self) -> bool:
@@ -202,6 +223,7 @@ class Session:
     def _end_step(self) -> None:
         self._steps.end_round()
         self._leaks.note_step(self._live, self._steps.rows[-1], self._recording.watcher.serials)
+        self._host_leaks.note_step(self._live_on_host, None, self._recording.watcher.serials)
         self._is_window = self._schedule.wants_detail(self._steps.rows)
 
     def _note_caught_failure(self) -> None:
@@ -271,6 +293,9 @@ class Session:
         document = assemble(recording, results, settings, error, first, last)
         document["model"] = document["model"] or self._script
         document["script"] = schema.ScriptRecord(name=self._script, ending=ending)
+        if self._host:
+            document["script"]["searched_host"] = True
+            leaks += self._host_leaks.leaks(steps.rows)
         document["steps"], document["leaks"] = steps.table(), leaks
         sources = [span.source for span in main.trace.spans] + [leak["source"] for leak in leaks]
         if failure := document["out_of_memory"]:

@@ -86,6 +86,9 @@ class StorageWatcher:
         """For each of `addresses`, a number that no earlier or later storage there has."""
         return dict(self._serials)
 
+    def serial_at(self, address: int) -> int | None:
+        return self._serials.get(address)
+
     def _sees(self, device: torch.device) -> bool:
         if device == self.gpu:  # sooner than its type
             return True

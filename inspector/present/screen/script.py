@@ -30,6 +30,7 @@ _STEPS_AT_EACH_END = 3
 def script_parts(document: RunDocument, trace: Trace) -> text.Parts:
     time, when = shown_moment(document, trace)
     steps, leaks = document.get("steps", []), document["leaks"]
+    on_host = [leak for leak in leaks if leak["device"] != document["environment"].get("device")]
     return [
         script_totals(document, trace),
         spread_tables(document),
@@ -37,7 +38,8 @@ def script_parts(document: RunDocument, trace: Trace) -> text.Parts:
             f"Alive {when}": category_cells(trace, time),
             "By the line that made it": line_cells(trace, time),
             "Steps": _step_cells(steps),
-            "Leaks": _leak_cells(leaks),
+            "Leaks": _leak_cells([leak for leak in leaks if leak not in on_host]),
+            "Leaks into the host's RAM": _leak_cells(on_host),
         },
         leaks_text(document),
         *(f"Note: {each}" for each in text.notes(document)),
@@ -159,6 +161,12 @@ def leaks_text(document: RunDocument) -> str:
         return ""
     if count < _STEPS_FOR_LEAKS:
         return f"Finding leaks takes {_STEPS_FOR_LEAKS} optimizer steps."
+    device = document["environment"].get("device")
+    where = "" if device == "cpu" else f" on {device}"
     if codes & {"too_many_calls", "own_profiler", "own_profiler_on_cpu", "unexplained_growth"}:
-        return "No leak was found in the part that was recorded in detail."
-    return "No leak was found."
+        return f"No leak was found{where} in the part that was recorded in detail."
+    if document["script"].get("searched_host"):
+        return (
+            f"No leak was found{where}. Nor did the host's tensors pile up in the steps in detail."
+        )
+    return f"No leak was found{where}."
