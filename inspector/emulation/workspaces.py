@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.backends import cudnn
 
 from inspector.emulation import emulated_gpu
-from inspector.emulation.calls import KernelCall, is_dense
+from inspector.emulation.calls import KernelCall
 from inspector.results.notices import Notice, notice
-from inspector.torch_compat.tensors import tensors_in
 
 _RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 _FIXED_BYTES = 32 * 2**20  # for what does not grow with the operands
@@ -105,9 +104,8 @@ def _users_name(call: KernelCall) -> str:
 
 def _most_bytes(call: KernelCall, outputs: Sequence[Tensor]) -> int:
     """An allowance for a call's workspace, as copies of all that it reads and writes."""
-    name = call.operator.name
-    operands = tensors_in(list(call.arguments.values()))
-    nbytes = sum(map(_nbytes, [*operands, *outputs]))
+    name, operands = call.operator.name, call.reads
+    nbytes = sum(each.nbytes for each in (*operands, *outputs))
     if "convolution" in name:
         # One copy in another layout. Torch does without a larger workspace when room is short.
         return _FIXED_BYTES + nbytes
@@ -120,12 +118,6 @@ def _most_bytes(call: KernelCall, outputs: Sequence[Tensor]) -> int:
         return _FIXED_BYTES + nbytes
     # Other lengths are padded by up to four times. A decomposition keeps a few matrices.
     return _FIXED_BYTES + 6 * nbytes
-
-
-def _nbytes(tensor: Tensor) -> int:
-    if is_dense(tensor) or tensor.is_nested:
-        return tensor.numel() * tensor.element_size()
-    return tensor._nnz() * (tensor.element_size() + 8 * tensor.dim())
 
 
 def _is_smooth(length: int) -> bool:
