@@ -148,8 +148,8 @@ def test_a_real_gpu_says_what_it_cannot_know(fit, llama, monkeypatch):
     answer = fit(llama, "--batch", 2048, "--seq", 256, "--no-remedies")
     assert (answer["fits"], answer["needed_bytes"], answer["at_peak"]) == (False, None, None)
     assert "A real GPU cannot tell" in answer["notices"][0]
-    logits = 3 * 4 * 256 * 32768  # for one example: three tensors in float32
-    assert 0.5 < answer["largest"] * logits / answer["capacity_bytes"] < 1
+    logits = (3 * 4 + 2) * 256 * 32768  # for one example: three tensors in float32, and the output
+    assert 0.4 < answer["largest"] * logits / answer["capacity_bytes"] < 1
 
 
 @pytest.mark.cuda
@@ -179,9 +179,9 @@ def test_what_a_target_keeps_does_not_reach_the_next_trial(fit, tmp_path):
         "    return torch.nn.Linear(1, 2**20), (torch.ones(batch, 1),)\n"
     )
     answer = fit("keeping.py:build")
-    # Beside the 16 GiB that it keeps, an example takes an output of 4 MiB, and as much in backward.
+    # Beside the 16 GiB that it keeps, an example takes 4 MiB of logits, and 12 for the loss.
     room = (answer["capacity_bytes"] - answer["outside_bytes"] - 2**34) / (4 * MIB)
-    assert answer["fits"] and 0.48 * room < answer["largest"] < room
+    assert answer["fits"] and room / 6 < answer["largest"] < room / 4
 
 
 SLOW_TO_LET_GO = """

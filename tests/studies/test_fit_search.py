@@ -108,7 +108,7 @@ def test_an_optimizer_as_users_name_it(typed):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--gpu", "h101"], "The names are t4, l4"),
+        (["--gpu", "h101"], "Did you mean 'h100'"),
         (["--margin", "0.05"], "Write a percentage with its sign"),
         (["--margin", "100"], "Give less than 100%"),
         (["--largest", "width"], "Use --largest batch or seq"),

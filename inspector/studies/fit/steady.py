@@ -68,10 +68,11 @@ class SteadyRun:
     def _choose_draws(self) -> bool:
         """Run a step at each extreme of the model's random choices, and keep to the costlier.
 
-        It says whether there are any. If there are none, that was one ordinary step.
+        It says whether the latest step was of the kind that it keeps to. A model that draws nothing
+        takes one step.
         """
         costs = {}
-        for self._is_high in (True, False):
+        for self._is_high in (True, False, True):  # the first step also allocates what lasts
             before = self._requested()
             try:
                 self._measured_step()
@@ -81,12 +82,12 @@ class SteadyRun:
                 continue
             if not self._draws.has_drawn:
                 self._is_high = None
-                return False
+                return True
             costs[self._is_high] = self._forward_ended - before
-        self._is_high = max(costs, key=costs.__getitem__, default=None)
+        self._is_high = max(costs, key=lambda is_high: (costs[is_high], is_high), default=None)
         if len(costs) < 2 or min(costs.values()) < _SAME_PATH * max(costs.values()):
             self.notices[notice("forced_draws")] = None
-        return True
+        return bool(self._is_high)
 
     def _requested(self) -> int:
         return torch.cuda.memory_stats(self._device)["requested_bytes.all.allocated"]
@@ -98,7 +99,7 @@ class SteadyRun:
         with self._noting_updates():
             # A compiled model draws inside its graph, where nothing can be forced.
             may_draw = self._job.generate is None and not self._job.compile
-            has_run = may_draw and not self._choose_draws()
+            has_run = may_draw and self._choose_draws()
             for step in range(most_steps):
                 if step or not has_run:
                     self._measured_step()
