@@ -12,10 +12,11 @@ from inspector.emulation.values.supplied import Origin
 from inspector.emulation.workspaces import Kind, Site, Workspaces
 from inspector.results.notices import SHOWN_FIRST, Notice, notice, texts
 from inspector.torch_compat.autograd import is_computing_gradients
-from inspector.torch_compat.source_lines import current_line
+from inspector.torch_compat.source_lines import current_line, script_line
 
 _MAX_LINES = 4
 _MIN_DELAYED_BYTES = 2**20
+_UNBOUNDED = ("uncomputed_values", "unknown_size")
 
 
 class Caveats:
@@ -49,6 +50,10 @@ class Caveats:
         """Note that compiled code has read a value for itself, as it does to size a result."""
         self._note_line("unknown_size" if is_extension else "supplied_values", _line())
 
+    def note_blank_weights(self) -> None:
+        if "blank_weights" not in self._supplied:
+            self._note_line("blank_weights", script_line())
+
     def _note_line(self, code: str, line: str) -> None:
         self._supplied.setdefault(code, {})[Path(line).name] = None
 
@@ -61,7 +66,7 @@ class Caveats:
         for code in filter(self._supplied.__contains__, SHOWN_FIRST):
             lines = list(self._supplied[code])
             more = f" and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
-            unbounded = {} if code == "supplied_values" else {"missing_bytes": None}
+            unbounded = {"missing_bytes": None} if code in _UNBOUNDED else {}
             notices.append(notice(code, sources=", ".join(lines[:_MAX_LINES]) + more, **unbounded))
         return notices
 

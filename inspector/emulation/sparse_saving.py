@@ -41,13 +41,16 @@ def install() -> None:
 
 def _values(storage: Any, is_float: bool) -> Any:
     """The storage on the CPU, or None for a hole."""
-    if storage.device.type != "cpu":
-        from inspector.emulation import caveats
-        from inspector.emulation.values.reading import is_true
+    from inspector.emulation import caveats
+    from inspector.emulation.pretrained.placeholders import pages_at
+    from inspector.emulation.values.reading import is_true
 
+    if storage.device.type != "cpu":
         is_counter = not is_float and storage.nbytes() <= _SMALL_BYTES
         with caveats.ignored():
             return storage.cpu() if storage.is_cuda and (is_counter or is_true(storage)) else None
+    if pages := pages_at(storage):
+        pages.fill()
     data = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     return storage if sys.modules["numpy"].frombuffer(data, "u1").any() else None
 

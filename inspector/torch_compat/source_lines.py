@@ -129,6 +129,12 @@ def current_line() -> str:
     return _best_line(_frames_from(sys._getframe(1)))
 
 
+def script_line() -> str:
+    """As `current_line`, but outside the installed libraries if it can be."""
+    frames = list(_frames_from(sys._getframe(1)))
+    return _best_line([e for e in frames if not is_installed(e[0].f_code.co_filename)] or frames)
+
+
 @contextlib.contextmanager
 def warnings_at_the_models_line() -> Iterator[None]:
     """Show at the model's line the warnings that torch blames on its caller, which is us."""

@@ -5,6 +5,7 @@ program. It loads each model from its files, calls `load_shapes_only`, and loads
 the files and from the config alone.
 """
 
+import concurrent.futures
 import contextlib
 import copy
 import gc
@@ -19,7 +20,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from inspector.emulation.pretrained import load_shapes_only, placeholders
+from inspector.emulation import caveats
+from inspector.emulation.pretrained import load_shapes_only, on_demand, placeholders
+from inspector.emulation.pretrained.propagation import Propagation
 from inspector.results.errors import InspectorError
 from tests.support.paths import EXAMPLES, ROOT
 
@@ -94,6 +97,58 @@ LOADS = {
     "pipeline": in_a_pipeline,
     "TRL": in_trl,
 }
+
+
+def logits(model):
+    with torch.inference_mode():
+        return model(torch.arange(8)[None]).logits[..., :600].float()
+
+
+def with_more_tokens():
+    model = causal("llama")
+    model.resize_token_embeddings(608)
+    return logits(model)
+
+
+def copied_before_a_change():
+    student = causal("tied")
+    teacher = copy.deepcopy(student)
+    with torch.no_grad():
+        student.lm_head.weight.mul_(2)
+    return torch.cat([logits(teacher), logits(student)])
+
+
+def in_a_thread():
+    model = causal("llama", dtype=torch.float32)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return pool.submit(logits, model).result()
+
+
+def saved_again():
+    causal("llama", dtype=torch.float32).save_pretrained("again")
+    return logits(causal("again"))
+
+
+ON_THE_CPU = {
+    "as stored": lambda: logits(causal("llama")),
+    "another dtype": lambda: logits(causal("llama", dtype=torch.float32)),
+    "converted twice": lambda: logits(causal("tied").bfloat16().float()),
+    "experts": lambda: logits(causal("experts")),
+    "shards": lambda: logits(causal("shards")),
+    "torch's format": lambda: logits(causal("pickled", dtype=torch.float32)),
+    "no forward": lambda: causal("llama").float().lm_head.weight.mean(0),
+    "NumPy": lambda: causal("llama").float().lm_head.weight.detach().numpy()[0],
+    "more tokens": with_more_tokens,
+    "a copy": copied_before_a_change,
+    "a thread": in_a_thread,
+    "saved again": saved_again,
+}
+
+
+def on_the_cpu():
+    with caveats.collected() as noted:
+        values = {name: compute().tolist() for name, compute in ON_THE_CPU.items()}
+    return values, noted.notices()
 
 
 def save_models():
@@ -171,10 +226,19 @@ def play(folder):
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or the order of allocations varies
     seen = {"real": {name: describe(load) for name, load in LOADS.items()}}
     del os.environ["HF_DEACTIVATE_ASYNC_LOAD"]
+    seen["real CPU"] = on_the_cpu()
     load_shapes_only()
+    seen["CPU"] = on_the_cpu()
+    gc.collect()
     for source in ("files", "configs"):
         os.chdir(folder / source)
         seen[source] = {name: describe(load) for name, load in LOADS.items()}
+    with caveats.collected() as noted:
+        logits(causal("llama"))
+    seen["without files"] = [each.code for each in noted.notices()]
+    gc.collect()
+    causal("llama", dtype=torch.float32).cuda()
+    seen["modes left on"] = torch.overrides.has_torch_function((torch.ones(1),))
     seen["trained buffer"] = (
         auto("", "trained").embedder.embedder.normalization.running_mean[0].item()
     )
@@ -240,6 +304,13 @@ def test_against_the_real_loader(seen, subtests):
         for source in ("files", "configs"):
             with subtests.test(f"{name}, from {source}"):
                 assert seen[source][name] == seen["real"][name]
+    for name in ON_THE_CPU:
+        with subtests.test(f"{name}, on the CPU"):
+            ours, real = (torch.tensor(seen[each][0][name]) for each in ("CPU", "real CPU"))
+            assert real.any()
+            torch.testing.assert_close(ours, real, rtol=0.02, atol=1e-3)
+    assert (seen["CPU"][1], seen["without files"]) == ([], ["blank_weights"])
+    assert not seen["modes left on"]
     assert seen["trained buffer"] == 3
     assert seen["added RAM"] < 200 * MiB
 
@@ -279,11 +350,32 @@ def test_it_imports_no_library():
 def test_what_comes_of_a_placeholder_is_one_with_the_usual_layout(compute, inference):
     shape = (4, 8, 32, 64)
     expected = compute(torch.ones(shape))
-    with torch.inference_mode(inference), placeholders.Propagation():
+    with torch.inference_mode(inference), Propagation():
         result = compute(placeholders.zeros(shape, torch.float32))
     assert placeholders.is_placeholder(result) and not result.any()
     assert (result.shape, result.stride()) == (expected.shape, expected.stride())
     assert result.dtype is expected.dtype
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="emulation needs Linux")
+def test_conversions_wait_until_the_cpu_needs_them(tmp_path):
+    def convert(x):
+        y = torch.stack(x.half().chunk(2)).mT.contiguous()
+        y[0] *= 2
+        return y
+
+    values = torch.randn(256, 256)
+    (path := tmp_path / "weights").write_bytes(bytes(8) + values.numpy().tobytes())
+    with path.open("rb") as file, Propagation():
+        result = convert(placeholders.in_file(file, 8, values.shape, values.dtype))
+    assert not result.any()
+    try:
+        on_demand.update()
+        assert torch.equal(result, convert(values))
+    finally:
+        del result
+        on_demand.update()
+    assert not torch.overrides.has_torch_function((values,))
 
 
 if __name__ == "__main__":

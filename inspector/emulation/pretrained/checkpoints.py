@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import modeling_utils
 
 from inspector.emulation.pretrained import placeholders
+from inspector.emulation.pretrained.propagation import Propagation
 
 
 def is_readable(path: str) -> bool:
@@ -29,31 +30,31 @@ def is_readable(path: str) -> bool:
 
 
 def from_files(paths: Iterable[str], buffers: Container[str]) -> dict[str, Tensor]:
-    """The files' tensors. Only small ones have values, and those named as one of `buffers`."""
+    """The files' tensors. Only small ones are read now, and those named as one of `buffers`."""
 
-    def has_values(name: str, nbytes: int) -> bool:
+    def is_read_now(name: str, nbytes: int) -> bool:
         return nbytes <= placeholders.SMALL_BYTES or name.rpartition(".")[2] in buffers
 
     tensors = {}
     for path in paths:
         if not path.endswith(".safetensors"):
             for name, mapped in modeling_utils.load_state_dict(path).items():
-                is_kept = has_values(name, mapped.nbytes)
-                tensors[name] = (
-                    mapped.clone() if is_kept else placeholders.zeros(mapped.shape, mapped.dtype)
-                )
+                is_kept = is_read_now(name, mapped.nbytes)
+                tensors[name] = mapped.clone() if is_kept else placeholders.adopted(mapped)
             continue
         with open(path, "rb") as file:
             header, start = _header(file), file.tell()
             for name, entry in header.items():
                 shape, dtype = entry["shape"], modeling_utils.str_to_torch_dtype[entry["dtype"]]
                 first, last = entry["data_offsets"]
-                if last > first and has_values(name, last - first):
+                if last == first:
+                    tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+                elif is_read_now(name, last - first):
                     file.seek(start + first)
                     data = torch.frombuffer(bytearray(file.read(last - first)), dtype=dtype)
                     tensors[name] = data.view(shape).clone()
                 else:
-                    tensors[name] = placeholders.zeros(shape, dtype)
+                    tensors[name] = placeholders.in_file(file, start + first, shape, dtype)
     return tensors
 
 
@@ -80,7 +81,7 @@ def from_model(on_meta: Any) -> dict[str, Tensor]:
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.is_meta and id(buffer) in saved:
                 setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu"))
-    with torch.random.fork_rng(devices=[]), placeholders.Propagation():
+    with torch.random.fork_rng(devices=[]), Propagation():
         model.initialize_weights()
         tied = getattr(model, "all_tied_weights_keys", {})
         tensors = {name: each for name, each in model.state_dict().items() if name not in tied}

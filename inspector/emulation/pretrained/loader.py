@@ -9,13 +9,15 @@ import functools
 import inspect
 import os
 import sys
+import threading
 from types import ModuleType
 from typing import Any
 
 import torch
 import transformers
 
-from inspector.emulation.pretrained import checkpoints, placeholders
+from inspector.emulation.pretrained import checkpoints, on_demand, placeholders
+from inspector.emulation.pretrained.propagation import Propagation
 from inspector.patching import Function, replace, replace_on_import, variables_set
 from inspector.results.errors import InspectorError
 
@@ -52,7 +54,11 @@ def install(modeling_utils: ModuleType) -> None:
     for name, handler in steps.items():
         replace(modeling_utils, name, _during_load(handler))
     replace(modeling_utils, "PreTrainedModel.from_pretrained", _from_pretrained)
-    replace(modeling_utils, "PreTrainedModel.resize_token_embeddings", _resize)
+    replace(
+        modeling_utils,
+        "PreTrainedModel.resize_token_embeddings",
+        functools.partial(_convert, _makes_weights=True),
+    )
     # Some releases convert each weight here, even one that needs no initialising.
     replace(modeling_utils, "PreTrainedModel.initialize_weights", _convert)
     replace_on_import(
@@ -63,6 +69,9 @@ def install(modeling_utils: ModuleType) -> None:
     )
     for name in (*(f"Module.{each}" for each in _CONVERSIONS), "Parameter.__deepcopy__"):
         replace(torch.nn, name, _convert)
+    # FSDP and DeepSpeed have moved the weights by then, in ways of their own.
+    replace(torch.optim, "Optimizer.__init__", _after_update)
+    replace(threading, "Thread.run", _after_update)
 
 
 def _during_load(handler: Function) -> Function:
@@ -97,6 +106,7 @@ def _from_pretrained(original: Function, /, *args: Any, **options: Any) -> Any:
         return _refuse_gguf(original, *args, **options)
     finally:
         _LOAD.reset(token)
+        on_demand.update()
 
 
 def _would_fetch_kernels(options: dict[str, Any]) -> bool:
@@ -174,20 +184,25 @@ def _load_weights(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
         tensors = load.unquantized or checkpoints.from_model(model)
     arguments.update(state_dict=tensors, checkpoint_files=None)
     # With no disk to wait for, the loader's threads would run too far ahead of it.
-    with variables_set({"HF_DEACTIVATE_ASYNC_LOAD": "1"}), placeholders.Propagation():
+    with variables_set({"HF_DEACTIVATE_ASYNC_LOAD": "1"}), Propagation():
         return run()
 
 
-def _convert(original: Function, owner: Any, /, *args: Any, **options: Any) -> Any:
-    with placeholders.Propagation() if placeholders.are_in(owner) else contextlib.nullcontext():
+def _convert(
+    original: Function, owner: Any, /, *args: Any, _makes_weights: bool = False, **options: Any
+) -> Any:
+    if not placeholders.are_in(owner):
         return original(owner, *args, **options)
+    try:
+        with Propagation(makes_weights=_makes_weights):
+            return original(owner, *args, **options)
+    finally:
+        on_demand.update()
 
 
-def _resize(original: Function, model: Any, /, *args: Any, **options: Any) -> Any:
-    if not placeholders.are_in(model):
-        return original(model, *args, **options)
-    with placeholders.Propagation(makes_weights=True):
-        return original(model, *args, **options)
+def _after_update(original: Function, /, *args: Any, **options: Any) -> Any:
+    on_demand.update()
+    return original(*args, **options)
 
 
 @functools.cache
