@@ -139,7 +139,8 @@ class Kernels:
         if name in reading.COUNTING:
             return reading.run_counting(call, functools.partial(self._run_hidden, run))
         if name == "_coalesce":
-            return self._run_hidden(run, reading.distinct_indices(call.arguments["self"]))
+            hidden = functools.partial(self._run_hidden, run)
+            return reading.run_coalescing(call.arguments["self"], hidden)
         if name == "equal":
             self._run_hidden(run)
             return reading.are_equal(*call.reads)

@@ -52,7 +52,8 @@ def frames_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
 def locals_of(frame: types.FrameType) -> dict[str, Any]:
     """A frame's variables, without the copy that keeps their tensors alive before Python 3.13."""
     found = dict(copy := frame.f_locals)
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+    is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(copy) <= 3:  # or the program has it, from `locals()`
         copy.clear()
     return found
 

@@ -103,6 +103,22 @@ print((predicted == y.cpu().numpy()).mean(), scores[scores > 0.5].mean(), np.uni
 print(h[h > 0.5].mean().item(), h.argmax(1).unique(), f"{len(h[h > 0])}")
 print(torch.bincount(h.argmax(1), minlength=8))
 
+import shutil
+def keep(is_best):
+    if is_best:
+        shutil.copyfile(__file__, __file__ + ".best")
+keep(loss.item() < 1)
+hits = torch.zeros(8)
+for label, predicted in zip(y, h.argmax(1)):
+    if label == predicted:
+        hits[label] += 1
+
+def train(rate=0.1):
+    settings = locals()
+    print(loss.item())
+    assert settings["rate"] == 0.1
+train()
+
 import torchmetrics
 accuracy = torchmetrics.Accuracy("multiclass", num_classes=8).cuda()
 print(accuracy(h, y), accuracy.compute())

@@ -37,6 +37,8 @@ EXPRESSIONS = """
     torch.tril_indices(3, 3, device=x.device), torch.arange(5, device=x.device)[1::2]
     torch.equal(i, i.clone()), torch.equal(i, i + 1), i.sum().item(), bool(x.isfinite().all())
     torch.add(i, i, out=i.new_empty(0)), x.view(torch.int32), x.to("cpu", torch.float64)
+    (s := torch.sparse_coo_tensor(i[:2] % 2, x[0], (2, 2)).coalesce()).indices(), s.values()
+    torch.nn.Parameter(i.repeat(9, 1), requires_grad=False).nonzero()
     torch.cat([i.clone().resize_(20)[:12], i.flatten()])
 """.strip().splitlines()
 

@@ -12,6 +12,7 @@ That also tells what a branch would have done if it had been taken.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import sys
 from types import CodeType, FrameType
@@ -63,14 +64,14 @@ def _decide(read: Read, frames: list[FrameType]) -> Decision | None:
     if not frames or (hasattr(type(owner), "update") and hasattr(type(owner), "compute")):
         return None  # a backward repeats what its forward decided, and a metric is a log
     callers = [_caller(frame) for frame in frames]
-    if callers[0] is None:
-        is_size = read is Read.COUNT
-        return None if read is Read.FLOATS else Decision(is_size, current_line())
-    flow = Flow(callers, libraries_decide=owner is not None)
-    if read is Read.COUNT:
-        return flow.of_count(current_line())
-    taint = Taint(Form.MASK if read is Read.MASK else Form.VALUE)
-    return flow.of_value(taint, is_integer=read is Read.INTEGER)
+    if callers[0] is not None:
+        with contextlib.suppress(RecursionError):  # as from a generated expression
+            flow = Flow(callers, libraries_decide=owner is not None)
+            if read is Read.COUNT:
+                return flow.of_count(current_line())
+            taint = Taint(Form.MASK if read is Read.MASK else Form.VALUE)
+            return flow.of_value(taint, is_integer=read is Read.INTEGER)
+    return None if read is Read.FLOATS else Decision(read is Read.COUNT, current_line())
 
 
 def _library_owner(frames: list[FrameType]) -> object:

@@ -19,7 +19,7 @@ from inspector.emulation.decisions.objects import Objects, is_a
 from inspector.emulation.decisions.syntax import Comprehension, Function, SourceFile, name_of
 from inspector.torch_compat.compiler import locals_of
 
-_MAX_PATH = 3
+_MAX_PATH, _MAX_STEPS = 3, 20_000
 _ANY = ...  # in a path, an item whose key is not known
 
 
@@ -134,6 +134,9 @@ class Flow:
 
     def _finish(self) -> Decision | None:
         while self._waiting:
+            if len(self._seen) > _MAX_STEPS:  # it may decide something further on
+                self._decide(self._first.source, self._first.node, is_size=False)
+                break
             self._step(*self._waiting.pop(0))
         return max(self._decisions, key=lambda each: each.is_size, default=None)
 

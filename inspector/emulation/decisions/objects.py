@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from inspector.torch_compat.source_lines import is_users
 from inspector.torch_compat.tensors import overrides_off
 
 _MAX_CALL_DEPTH = 3
+_HOST_PACKAGES = (sys.stdlib_module_names | {"numpy"}) - {"copy", "gc"}
 
 
 def is_a(value: object, kind: Any) -> bool:
@@ -83,6 +85,8 @@ class Objects:
             return self._call_does_work(source, node, depth)
         if isinstance(node, ast.Return) and not depth and self._skips_work(source, node):
             return True
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return False
         if isinstance(node, ast.Name | ast.Attribute):
             if isinstance(node.ctx, ast.Store):
                 return name_of(node) == "requires_grad"
@@ -92,14 +96,16 @@ class Objects:
             )
             with overrides_off():
                 if is_a(value, torch.Tensor):
-                    return value.numel() > 1 or (is_operand and value.requires_grad)
+                    is_large = value.is_cuda and value.numel() > 1
+                    return is_large or (is_operand and value.requires_grad)
             if value is not None or isinstance(node, ast.Name):
                 return is_a(value, torch.nn.Module)
             return any(self.does_work(source, each, depth) for each in _calls_in(node))
         return any(self.does_work(source, each, depth) for each in ast.iter_child_nodes(node))
 
     def _call_does_work(self, source: SourceFile, call: ast.Call, depth: int) -> bool:
-        if not vocabulary.is_log(call) and name_of(call.func) not in vocabulary.PLAIN:
+        is_plain = vocabulary.is_log(call) or name_of(call.func) in vocabulary.PLAIN
+        if not (is_plain or self._is_hosts(source, call)):
             callee = self.callee(source, call) if depth < _MAX_CALL_DEPTH else None
             if callee is None or is_a(self.named(source, call.func), torch.nn.Module):
                 return True
@@ -116,6 +122,14 @@ class Objects:
             for each in _calls_in(call)
             if is_a(self.named(source, each.func), torch.nn.Module) or self.callee(source, each)
         )
+
+    def _is_hosts(self, source: SourceFile, call: ast.Call) -> bool:
+        """Whether it calls a function of the standard library or NumPy, as in `shutil.copy`."""
+        root = call.func
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        module = self.named(source, root)
+        return is_a(module, types.ModuleType) and module.__name__.split(".")[0] in _HOST_PACKAGES
 
     def _skips_work(self, source: SourceFile, early: ast.Return) -> bool:
         function = source.around(early, Function)

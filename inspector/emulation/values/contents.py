@@ -173,9 +173,11 @@ _KNOWN: dict[int, tuple[StorageValues, Any]] = {}
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """Whether it is of a parameter, but not a small frozen one, such as a number of repeats."""
+    """Whether it is of a parameter, but not an index, a mask, or a few frozen numbers."""
     base = base_or_self(tensor)
-    return isinstance(base, torch.nn.Parameter) and (base.requires_grad or base.numel() > _FEW)
+    if not isinstance(base, torch.nn.Parameter) or base.dtype in (torch.int64, torch.bool):
+        return False
+    return base.requires_grad or base.numel() > _FEW
 
 
 def contents_of(tensor: Tensor) -> StorageValues | None:
@@ -191,6 +193,15 @@ def contents_of(tensor: Tensor) -> StorageValues | None:
 def remember(tensor: Tensor, contents: StorageValues) -> None:
     key, known = storage_key_of(tensor), _KNOWN
     known[key] = (contents, weakref.ref(tensor.untyped_storage(), lambda _: known.pop(key, None)))
+
+
+def remember_values(tensor: Tensor, values: Tensor) -> None:
+    """Give a new tensor these true values from the CPU. Call it under `unobserved`."""
+    nbytes = tensor.untyped_storage().nbytes()
+    output = KernelOutput(TensorValues.of(tensor, None), storage_key_of(tensor), nbytes)
+    computation = Computation(lambda out: out[0].copy_(values), [], [output], 0, Origin.DATA)
+    computation.results()
+    remember(tensor, StorageValues(computation, 0))
 
 
 def forget(tensor: Tensor) -> None:

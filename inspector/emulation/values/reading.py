@@ -12,7 +12,7 @@ from inspector.emulation import caveats
 from inspector.emulation.calls import KernelCall, results_of
 from inspector.emulation.decisions import Read
 from inspector.emulation.values import host_copies, uploads
-from inspector.emulation.values.contents import TensorValues, contents_of
+from inspector.emulation.values.contents import TensorValues, contents_of, remember_values
 from inspector.emulation.values.supplied import Origin
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.tensors import coo_parts
@@ -72,10 +72,24 @@ def is_true(storage: torch.UntypedStorage) -> bool:
     return not _view(whole).origin
 
 
-def distinct_indices(sparse: Tensor) -> int:
+def run_coalescing(sparse: Tensor, run: Callable[[int], Any]) -> Any:
+    """As `run_counting`, for the kernel that sorts a sparse tensor and adds up its duplicates."""
     with unobserved():
-        indices = _values_of(coo_parts(sparse)[0], Read.COUNT)
-        return indices.unique(dim=1).shape[1] if indices.numel() else 0
+        parts, size = coo_parts(sparse), sparse.shape
+        indices = _values_of(parts[0], Read.COUNT)
+        is_known = [not _view(part).origin for part in parts]
+        if is_known[1]:
+            values = _view(parts[1]).values()
+        else:  # as for an embedding's gradient
+            values, size = torch.zeros(indices.shape[1]), size[: len(indices)]
+        twin = torch.sparse_coo_tensor(indices, values, size, check_invariants=False).coalesce()
+        expected = coo_parts(twin)
+    result = run(expected[0].shape[1])
+    with unobserved():
+        for position, part in enumerate(coo_parts(result)):
+            if all(is_known[: position + 1]) and not _view(parts[position]).origin:
+                remember_values(part, expected[position])
+    return result
 
 
 def run_counting(call: KernelCall, run: Callable[[int], Any]) -> Any:
