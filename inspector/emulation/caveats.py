@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from inspector.emulation.decisions import Read, decision_by
-from inspector.emulation.values.supplied import Origin
+from inspector.emulation.values.supplied import ValueOrigin
 from inspector.emulation.workspaces import Kind, Site, Workspaces
 from inspector.results.notices import SHOWN_FIRST, Notice, notice, texts
 from inspector.torch_compat.autograd import is_computing_gradients
@@ -36,13 +36,13 @@ class Caveats:
             return []
         return [notice("delayed_frees", source=line, missing_bytes=nbytes)]
 
-    def note_supplied(self, read: Read, origin: Origin) -> None:
+    def note_supplied(self, read: Read, origin: ValueOrigin) -> None:
         """Note that the program is reading made-up values, if they decide anything."""
         if self._is_read and (decision := decision_by(read)):
-            if origin is Origin.LOST:
+            if origin is ValueOrigin.LOST:
                 code = "uncomputed_values"
             else:  # however a router chooses, the work that it shares out stays the same
-                is_unbounded = decision.is_size and origin is Origin.WEIGHTS
+                is_unbounded = decision.is_size and origin is ValueOrigin.WEIGHTS
                 code = "unknown_size" if is_unbounded else "supplied_values"
             self._note_line(code, decision.line)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from inspector.emulation.decisions import flow
-from inspector.emulation.decisions.flow import Caller, Flow, Form, Taint
+from inspector.emulation.decisions.flow import Caller, Form, Taint, ValueFlow
 from inspector.emulation.decisions.syntax import source_of
 
 
@@ -26,8 +26,8 @@ def test_from_any_node_of_real_code(module):
         callers = [Caller(source, each, frame) for each in (node, draw.choice(nodes))]
         taint = Taint(draw.choice(list(Form)))
         for decision in (
-            Flow(callers, libraries_decide=True).of_value(taint, draw.random() < 0.5),
-            Flow(callers, libraries_decide=True).of_count(source.line_of(node)),
+            ValueFlow(callers, libraries_decide=True).of_value(taint, draw.random() < 0.5),
+            ValueFlow(callers, libraries_decide=True).of_count(source.line_of(node)),
         ):
             lines.add(decision and decision.line.rpartition(":")[0])
     assert lines == {None, module.__file__}

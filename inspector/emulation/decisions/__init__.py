@@ -19,7 +19,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from inspector.emulation.decisions.flow import Caller, Decision, Flow, Form, Taint
+from inspector.emulation.decisions.flow import Caller, Decision, Form, Taint, ValueFlow
 from inspector.emulation.decisions.syntax import source_of
 from inspector.torch_compat.compiler import locals_of
 from inspector.torch_compat.source_lines import current_line, is_installed, only_passes_calls
@@ -66,7 +66,7 @@ def _decide(read: Read, frames: list[FrameType]) -> Decision | None:
     callers = [_caller(frame) for frame in frames]
     if callers[0] is not None:
         with contextlib.suppress(RecursionError):  # as from a generated expression
-            flow = Flow(callers, libraries_decide=owner is not None)
+            flow = ValueFlow(callers, libraries_decide=owner is not None)
             if read is Read.COUNT:
                 return flow.of_count(current_line())
             taint = Taint(Form.MASK if read is Read.MASK else Form.VALUE)

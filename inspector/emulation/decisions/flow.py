@@ -63,7 +63,7 @@ def _key(node: ast.AST | None) -> Any:
     return node.value if isinstance(node, ast.Constant) else _ANY
 
 
-class Flow:
+class ValueFlow:
     """`callers` are innermost first. A library's own code counts only with `libraries_decide`."""
 
     def __init__(self, callers: list[Caller | None], libraries_decide: bool) -> None:

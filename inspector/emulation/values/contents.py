@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from inspector.emulation.values import host_copies
-from inspector.emulation.values.supplied import Origin, plausible
+from inspector.emulation.values.supplied import ValueOrigin, plausible
 from inspector.sandbox.host import free_host_bytes
 from inspector.torch_compat.tensors import base_or_self, storage_key_of
 
@@ -23,8 +23,10 @@ class StorageValues(NamedTuple):
     missing_bytes: int = 0  # nothing known has been written to these yet
 
     @property
-    def origin(self) -> Origin:
-        return self.computation.origin or (Origin.WEIGHTS if self.missing_bytes else Origin.DATA)
+    def origin(self) -> ValueOrigin:
+        return self.computation.origin or (
+            ValueOrigin.WEIGHTS if self.missing_bytes else ValueOrigin.DATA
+        )
 
     def data(self) -> Tensor | None:
         """The storage's bytes, or None if they cannot be computed."""
@@ -48,9 +50,9 @@ class TensorValues(NamedTuple):
         )
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> ValueOrigin:
         """Where the values come from. They can turn out to be lost when they are computed."""
-        return self.contents.origin if self.contents else Origin.WEIGHTS
+        return self.contents.origin if self.contents else ValueOrigin.WEIGHTS
 
     def computed(self) -> Tensor | None:
         data = self.contents.data() if self.contents else None
@@ -88,7 +90,7 @@ class Computation:
         operands: list[TensorValues],
         outputs: list[KernelOutput],
         cost: float,
-        origin: Origin,
+        origin: ValueOrigin,
         uploaded_bytes: int = 0,
     ) -> None:
         self._compute = compute
@@ -101,7 +103,7 @@ class Computation:
         self.readers: weakref.WeakSet[object] = weakref.WeakSet()
         for source in self._sources:
             source.readers.add(self)
-        self.origin: Origin = max([origin, *(source.origin for source in self._sources)])
+        self.origin: ValueOrigin = max([origin, *(source.origin for source in self._sources)])
         # Both along the longest chain of computations that have yet to run.
         self.depth: int = 1 + max((source.depth for source in self._sources), default=0)
         self.cost: float = cost + max((source.cost for source in self._sources), default=0)
@@ -137,7 +139,7 @@ class Computation:
             self._compute([each.view.over(storages[each.storage]) for each in self._outputs])
             self._results = [storages[each.storage] for each in self._outputs]
         except Exception:  # no room, the CPU lacks the kernel, or its results have other shapes
-            self.origin = self.origin or Origin.LOST
+            self.origin = self.origin or ValueOrigin.LOST
         for each in (self, *self._sources):
             each.readers.discard(self)
             for result in each._results:
@@ -199,7 +201,7 @@ def remember_values(tensor: Tensor, values: Tensor) -> None:
     """Give a new tensor these true values from the CPU. Call it under `unobserved`."""
     nbytes = tensor.untyped_storage().nbytes()
     output = KernelOutput(TensorValues.of(tensor, None), storage_key_of(tensor), nbytes)
-    computation = Computation(lambda out: out[0].copy_(values), [], [output], 0, Origin.DATA)
+    computation = Computation(lambda out: out[0].copy_(values), [], [output], 0, ValueOrigin.DATA)
     computation.results()
     remember(tensor, StorageValues(computation, 0))
 

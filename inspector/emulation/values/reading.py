@@ -13,7 +13,7 @@ from inspector.emulation.calls import KernelCall, results_of
 from inspector.emulation.decisions import Read
 from inspector.emulation.values import host_copies, uploads
 from inspector.emulation.values.contents import TensorValues, contents_of, remember_values
-from inspector.emulation.values.supplied import Origin
+from inspector.emulation.values.supplied import ValueOrigin
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.tensors import coo_parts
 
@@ -47,7 +47,9 @@ def are_equal(first: Tensor, second: Tensor) -> bool:
     if contents_of(first) or contents_of(second):
         with unobserved():
             return torch.equal(_values_of(first, Read.TRUTH), _values_of(second, Read.TRUTH))
-    caveats.current().note_supplied(Read.TRUTH, Origin.WEIGHTS)  # equal shapes get the same values
+    caveats.current().note_supplied(
+        Read.TRUTH, ValueOrigin.WEIGHTS
+    )  # equal shapes get the same values
     return first.shape == second.shape
 
 

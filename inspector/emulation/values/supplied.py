@@ -15,7 +15,7 @@ from torch import Tensor
 _MAX_DISTINCT = 2**22
 
 
-class Origin(enum.IntEnum):
+class ValueOrigin(enum.IntEnum):
     """Where values come from. Only `DATA` is true, and a result has its operands' highest."""
 
     DATA = 0

@@ -20,7 +20,7 @@ from inspector.emulation.values.contents import (
     StorageValues,
     TensorValues,
 )
-from inspector.emulation.values.supplied import Origin, even_choices
+from inspector.emulation.values.supplied import ValueOrigin, even_choices
 from inspector.torch_compat.autograd import is_computing_gradients
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.tensors import storage_key_of
@@ -74,10 +74,10 @@ class OutputValueTracker:
                 self._record_kernel(outputs, positions)
             self._choose_evenly(outputs[-1])
         elif call.operator.name == _LOSS_SCALERS_CHECK:
-            self._record(lambda _: None, [], [call.arguments["found_inf"]], 0, Origin.DATA)
+            self._record(lambda _: None, [], [call.arguments["found_inf"]], 0, ValueOrigin.DATA)
         elif (answer := self._healthy_answer()) is not None:
             self._record(
-                lambda out: out[0].fill_(answer), [], outputs, outputs[0].nbytes, Origin.DATA
+                lambda out: out[0].fill_(answer), [], outputs, outputs[0].nbytes, ValueOrigin.DATA
             )
         elif call.is_dense and self._is_computable(outputs):
             self._record_kernel(outputs, positions)
@@ -105,7 +105,7 @@ class OutputValueTracker:
         scores = self._call.reads[0]
         if not (scores.is_floating_point() and scores.dim() and outputs[-1].dtype is torch.int64):
             return False
-        return scores.numel() > 0 and self._view(scores).origin is not Origin.DATA
+        return scores.numel() > 0 and self._view(scores).origin is not ValueOrigin.DATA
 
     def _choose_evenly(self, indices: Tensor) -> None:
         arguments, scores = self._call.arguments, self._call.reads[0]
@@ -117,7 +117,7 @@ class OutputValueTracker:
         def compute(outputs: list[Tensor]) -> None:
             outputs[0].copy_(even_choices(shape, dim, options).reshape(outputs[0].shape))
 
-        origin = max(self._view(scores).origin, Origin.ROUTING)
+        origin = max(self._view(scores).origin, ValueOrigin.ROUTING)
         self._record(compute, [], [indices], indices.nbytes, origin)
 
     def _is_computable(self, outputs: list[Tensor]) -> bool:
@@ -170,11 +170,11 @@ class OutputValueTracker:
         )
         cost = roofline.bytes_of(call, outputs) + flops / _FLOPS_PER_BYTE
         origins = [view.origin for view in operands if view.shape.numel()]
-        origin = max([*origins, Origin.WEIGHTS if self._unknown else Origin.DATA])
+        origin = max([*origins, ValueOrigin.WEIGHTS if self._unknown else ValueOrigin.DATA])
         if origin and call.operator.name in _RANKING and len(operands) == 2:
             sources = (view.contents.computation for view in operands if view.contents)
             if any(each.is_top_values for each in sources):  # as in `scores >= top_values`
-                origin = max(origin, Origin.ROUTING)
+                origin = max(origin, ValueOrigin.ROUTING)
         uploaded = sum(each.untyped_storage().nbytes() for each in copies)
         self._record(compute, operands, outputs, cost, origin, uploaded)
 
@@ -187,7 +187,7 @@ class OutputValueTracker:
         operands: list[TensorValues],
         tensors: list[Tensor],
         cost: float,
-        origin: Origin,
+        origin: ValueOrigin,
         uploaded_bytes: int = 0,
     ) -> None:
         outputs, missing = [], []
@@ -212,7 +212,7 @@ class OutputValueTracker:
         is_long = computation.depth % _LONG == 0
         supplied_limit = _CHEAP if is_long else _MAX_SUPPLIED_COST
         if computation.cost > (supplied_limit if computation.origin else _MAX_COST):
-            if computation.origin in (Origin.DATA, Origin.LOST):
+            if computation.origin in (ValueOrigin.DATA, ValueOrigin.LOST):
                 _lose(tensors)
             return
         if is_long and (
@@ -228,7 +228,7 @@ class OutputValueTracker:
 
 def _lose(tensors: list[Tensor]) -> None:
     for tensor in tensors:
-        store.remember(tensor, StorageValues(Computation(None, [], [], 0, Origin.LOST), 0))
+        store.remember(tensor, StorageValues(Computation(None, [], [], 0, ValueOrigin.LOST), 0))
 
 
 class _Written(int):
