@@ -27,7 +27,7 @@ from inspector.emulation.values.contents import forget, forget_owner, is_weight
 from inspector.emulation.values.foreign import ForeignLaunches
 from inspector.emulation.values.writing import OutputValueTracker
 from inspector.emulation.workspaces import doubt_about
-from inspector.torch_compat.allocator import report_gpus
+from inspector.torch_compat.allocator import accept_any_cudnn, report_gpus
 from inspector.torch_compat.calls import never_compiled
 from inspector.torch_compat.dispatcher import (
     COALESCE,
@@ -71,6 +71,8 @@ class Kernels:
             self._library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
         torch.nn.modules.module.register_module_parameter_registration_hook(_forget_weight)
         report_gpus(count)
+        if gpu.capability < (7, 5):  # a real one would have an older build of torch
+            accept_any_cudnn()
         atexit.register(caveats.print_uncollected)
 
     def on_recovery(self, callback: Callable[[], object]) -> None:

@@ -105,3 +105,10 @@ when_cuda_starts: Callable[[Callable[[], None]], None] = torch.cuda._lazy_call
 def report_gpus(count: int) -> None:
     """Torch would count none if CUDA_VISIBLE_DEVICES names a real machine's second or third."""
     torch.cuda._device_count_nvml = lambda: count
+
+
+def accept_any_cudnn() -> None:
+    """Skip torch's one check of cuDNN, which refuses a GPU whose kernels that release dropped."""
+    names = torch.backends.cudnn._init.__globals__
+    if names.get("_cudnn"):
+        names["__cudnn_version"] = names["_cudnn"].getVersionInt()

@@ -102,6 +102,8 @@ def test_a_v100_trains_though_torch_may_have_no_kernels_for_it():
         "import inspector; inspector.emulate('v100-16gb'); import torch\n"
         "x = torch.ones(2, 4, 64, 64, device='cuda', dtype=torch.half, requires_grad=True)\n"
         "y = torch.nn.functional.scaled_dot_product_attention(x, x, x); y.sum().backward()\n"
+        "torch.nn.LSTM(64, 8).cuda().half()(x[0])[0].sum().backward()\n"
+        "torch.nn.Conv2d(4, 4, 3).cuda().half()(x).sum().backward()\n"
         "print(y.grad_fn.name(), f'{torch.cuda.mem_get_info()[1] / 2**30:.2f}')"
     )
     done = subprocess.run([sys.executable, "-c", source], cwd=ROOT, capture_output=True, text=True)
