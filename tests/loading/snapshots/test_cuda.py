@@ -105,3 +105,32 @@ def test_a_ring_buffer_that_wrapped_and_a_failed_request(tmp_path):
         "reserved_unusable_bytes": torch.cuda.memory_reserved() - torch.cuda.memory_allocated(),
         "event": len(run.timeline) - 1,
     }
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(64, 256)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(12))
+
+    def forward(self, ids):
+        hidden = self.embedding(ids)
+        for layer in self.layers:
+            hidden = layer(hidden).tanh()
+        return hidden
+
+
+@pytest.mark.parametrize("stacks", ["python", "all"])
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_only_the_results_of_many_batches_are_called_collected(tmp_path, stacks, evaluates):
+    model, ids = Layers().cuda(), torch.zeros(16384, dtype=torch.long, device="cuda")
+    with recording(stacks=stacks):
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(2**42, dtype=torch.uint8, device="cuda")
+        with torch.set_grad_enabled(not evaluates):
+            outputs = [model(ids) for _ in range(12 if evaluates else 1)]
+        if not evaluates:
+            outputs[0].sum().backward()
+        run = dumped(tmp_path)
+    assert ("collected_results" in set(run.advice["cause"])) == evaluates
+    assert run.out_of_memory is None and "snapshot_caught_failures" in codes(run)
