@@ -410,7 +410,7 @@ def test_logits_that_are_read_after_the_update_are_those_from_before_it(fused, i
     optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=fused)
 
     def closure():
-        with torch.inference_mode():
+        with torch.inference_mode(), pytest.warns(UserWarning, match="inference_mode"):
             expected.append(model(ids).logits.clone())
         outputs.append(model(ids, labels=labels))
         outputs[-1].loss.backward()

@@ -43,7 +43,7 @@ _ITEM = "[...]"
 _MAX_OBJECTS = 1_000_000  # from each kind of variable, nearest first; a data set can have far more
 
 
-class Place(NamedTuple):
+class HolderPath(NamedTuple):
     """The way to an object by names alone, so that it can be found again without being kept."""
 
     scope: types.CodeType | types.ModuleType | None
@@ -54,7 +54,7 @@ class Holder(NamedTuple):
     kind: HolderKind
     variable: str | None = None  # its name and its place
     is_bounded: bool = False
-    place: Place | None = None
+    place: HolderPath | None = None
 
 
 class _Link(NamedTuple):
@@ -96,7 +96,7 @@ def find_holders(
     return holders
 
 
-def length_at(place: Place) -> int | None:
+def length_at(place: HolderPath) -> int | None:
     """The length of the container or the tensor that is at a place now, if one is."""
     if _ITEM in place.labels:
         return None
@@ -109,7 +109,7 @@ def length_at(place: Place) -> int | None:
     with overrides_off():
         for label in place.labels[1:]:
             link = link and next((each for each in _links_from(link) if each.label == label), None)
-        item = link and link.item
+        item: Any = link and link.item
         if isinstance(item, Tensor):
             return item.numel()
     kinds = (kind for kind in (list, dict, set, collections.deque) if issubclass(type(item), kind))
@@ -179,7 +179,7 @@ class _Search:
         if 2 * len(best) <= count:
             return None
         path, is_in_graph = _shared_path(best), any(way.is_in_graph for way in best)
-        place = Place(path[0].scope, tuple(link.label for link in path))
+        place = HolderPath(path[0].scope, tuple(link.label for link in path))
         return Holder("graph" if is_in_graph else "variable", _name(path), place=place)
 
     def _ways_to(self, address: int) -> tuple[dict[int, _Way], bool]:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from inspector.engines.observe.allocations import Block
 from inspector.engines.observe.categories import category_of
 from inspector.engines.observe.counters import Usage
-from inspector.engines.observe.holders import Holder, Place, Suspect, find_holders, length_at
+from inspector.engines.observe.holders import Holder, HolderPath, Suspect, find_holders, length_at
 from inspector.engines.observe.script import is_ours
 from inspector.engines.observe.steps import WINDOW
 from inspector.results.notices import Notice, notice
@@ -93,7 +93,7 @@ class Finding(NamedTuple):
     stride: int
     serials: set[int]  # of some of its tensors. There are none for one that is extended
     first_bytes: int  # all that was in use when it was first seen
-    place: Place | None  # of its holder
+    place: HolderPath | None  # of its holder
 
 
 class LeakFinder:
@@ -228,7 +228,7 @@ class HostLeakFinder(LeakFinder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lengths: dict[Place, list[int | None]] = collections.defaultdict(list)
+        self._lengths: dict[HolderPath, list[int | None]] = collections.defaultdict(list)
 
     def note_step(self, live: LiveByMaker | None, usage: Usage | None, watched: Watched) -> None:
         super().note_step(live, None, watched)
@@ -236,7 +236,8 @@ class HostLeakFinder(LeakFinder):
             self._lengths[place].append(length_at(place))
         for site, found in list(self._found.items()):
             # One that was extended has no witnesses whose end would show that it began anew.
-            *_, before, now = [None, None, *(self._lengths[found.place] if found.place else ())]
+            lengths = self._lengths[found.place] if found.place else []
+            before, now = lengths[-2:] if len(lengths) > 1 else [None, None]
             if not found.serials and before and now is not None and now < before:
                 self._cleared.add(site)
                 del self._found[site]

@@ -77,7 +77,11 @@ class _Deferring(Slicing):
             _warn_of_compiling()
             return self.forward(*args, **kwargs)
         _UNCALLED.pop(self, None)
-        found = None if torch.is_inference_mode_enabled() else self.probed(args, kwargs)
+        is_inference = torch.is_inference_mode_enabled()
+        found = None if is_inference else self.probed(args, kwargs)
+        tokens = args[0].shape[:-1].numel() if args and isinstance(args[0], Tensor) else 0
+        if is_inference and tokens > self.tokens:
+            self.warn("is under torch.inference_mode(), where chunk_loss needs no_grad()")
         if found and (found.is_random or hasattr(self.module, "unshard")):
             self.warn("has dropout" if found.is_random else "has its weights only while it runs")
         elif found:

@@ -13,18 +13,18 @@ from inspector.emulation import caveats
 from inspector.torch_compat.tensors import weight_slots
 
 
-class Weight(NamedTuple):
+class WeightSlot(NamedTuple):
     slots: dict[str, Any]  # of its module
     name: str
     tensor: Tensor
 
 
-def weights_of(module: torch.nn.Module) -> list[Weight]:
-    return [Weight(slots, name, slots[name]) for slots, name in weight_slots(module)]
+def weights_of(module: torch.nn.Module) -> list[WeightSlot]:
+    return [WeightSlot(slots, name, slots[name]) for slots, name in weight_slots(module)]
 
 
 @contextlib.contextmanager
-def in_place(weights: Iterable[Weight]) -> Iterator[None]:
+def in_place(weights: Iterable[WeightSlot]) -> Iterator[None]:
     """Give modules these weights for a while."""
     with contextlib.ExitStack() as undo:
         for slots, name, tensor in weights:
@@ -39,13 +39,13 @@ def in_place(weights: Iterable[Weight]) -> Iterator[None]:
 class KeptWeights:
     """Copies in the host's memory, so that logits which nobody reads cost the GPU nothing."""
 
-    def __init__(self, weights: Iterable[Weight]) -> None:
+    def __init__(self, weights: Iterable[WeightSlot]) -> None:
         self._copies = [
             (each._replace(tensor=_on_host(each.tensor.detach())), each.tensor.device)
             for each in weights
         ]
 
-    def restored(self) -> Iterator[Weight]:
+    def restored(self) -> Iterator[WeightSlot]:
         for copy, device in self._copies:
             with caveats.ignored():
                 tensor = copy.tensor.to(device, non_blocking=True)
