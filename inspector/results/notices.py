@@ -191,6 +191,8 @@ SENTENCES = {
     "{classes:,} classes, so a cross-entropy was measured. To measure your own loss, return it.",
     "assumed_sum": "The model returns no loss, so the sum of its outputs was measured. A real loss "
     "usually needs a few more copies of them. To measure yours, return it from the model.",
+    "cache_switched_off": "The model cannot train with its key-value cache on, so it was measured "
+    "without. Load it with use_cache=False.",
     "forced_draws": "The model chooses its path at random, as with layer drop. These are the "
     "figures of its costliest path, which some step of a long run takes.",
     "not_steady": "Memory still grew by {bytes} in step {steps}, so a long run needs more. "

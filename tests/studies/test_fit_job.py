@@ -130,3 +130,15 @@ def test_it_cannot_tell_where_a_made_up_value_is_a_size(fit):
     stored = inspector.load("out/fit.json")
     assert stored.fits is None and stored.summary().startswith("CANNOT TELL")
     assert "models.py:" in stored.summary().splitlines()[1]
+
+
+@pytest.mark.cuda
+def test_a_model_that_cannot_train_with_its_cache(fit, tmp_path, monkeypatch):
+    """This hybrid is cut down to a layer without attention, which its cache cannot do without."""
+    config = {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
+    config |= {"num_hidden_layers": 1, "hidden_size": 64, "vocab_size": 64, "mlp_only_layers": [0]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("inspector.studies.fit.answering.Fitting.find_largest", lambda *_: None)
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")
+    answer = fit(f"hf:{tmp_path}", "--seq", 8)
+    assert answer["fits"] and "cache_switched_off" in codes(answer)

@@ -25,8 +25,8 @@ class Fitting:
 
     def __init__(self, runner: Runner, job: Job, varied: str | None, margin_percent: float) -> None:
         self._trials = trials = Trials(runner, job, varied, margin_percent / 100)
+        self._trial = trial = trials.measure_users_job()
         self._job, self._varied = trials.job, trials.varied
-        self._trial = trial = trials.measure(self._job, is_tracked=True)
         self.run = trial.run
         run = document_of(self.run) if self.run else None
         self.document = fit_schema.FitDocument(

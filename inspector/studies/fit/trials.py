@@ -16,6 +16,7 @@ from inspector.jobs.tasks import Task
 from inspector.remedies.kinds.expandable_segments import ExpandableSegments
 from inspector.remedies.remedy import Comparison, ModelStructure
 from inspector.results.errors import InspectorError
+from inspector.results.notices import notice
 from inspector.studies.fit.job import MAX_STEPS, Conditions, JobOutcome, TargetFacts
 from inspector.studies.fit.largest import MAX_SIZE, NEXT_SHARE, Largest, find_largest
 from inspector.studies.fit.oversized import refuted
@@ -57,6 +58,18 @@ class Trials:
         """Run a search on a spare core, so that its trials are done when it is called again."""
         if self._spare:
             self._spare.submit(search, *arguments)
+
+    def measure_users_job(self) -> JobOutcome:
+        """The first trial. It switches the cache off for good if the model cannot train with it."""
+        try:
+            return self.measure(self.job, is_tracked=True)
+        except InspectorError:
+            ours = [key for key in self.target.settings if key in self.job.keywords]
+            if not ours or any(key in self._home.keywords for key in ours):
+                raise
+        self.job = self.job.with_keywords(**dict.fromkeys(ours, False))
+        trial = self.measure(self.job, is_tracked=True)
+        return trial._replace(notices=(*trial.notices, notice("cache_switched_off")))
 
     def measure(self, job: Job, is_tracked: bool = False) -> JobOutcome:
         """Whether a job fits, and what it needs."""
