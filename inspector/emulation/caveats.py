@@ -9,7 +9,7 @@ from pathlib import Path
 
 from inspector.emulation.decisions import Read, decision_by
 from inspector.emulation.values.supplied import ValueOrigin
-from inspector.emulation.workspaces import Kind, Site, Workspaces
+from inspector.emulation.workspaces import CallKind, CallSite, Workspaces
 from inspector.results.notices import SHOWN_FIRST, Notice, notice, texts
 from inspector.torch_compat.autograd import is_computing_gradients
 from inspector.torch_compat.source_lines import current_line, script_line
@@ -57,9 +57,9 @@ class Caveats:
     def _note_line(self, code: str, line: str) -> None:
         self._supplied.setdefault(code, {})[Path(line).name] = None
 
-    def note_workspace(self, kind: Kind, missing_bytes: int) -> None:
+    def note_workspace(self, kind: CallKind, missing_bytes: int) -> None:
         first = self.workspaces.sites.get(kind)
-        self.workspaces.add(kind, Site(first.line if first else _line(), missing_bytes))
+        self.workspaces.add(kind, CallSite(first.line if first else _line(), missing_bytes))
 
     def supplied_notices(self) -> list[Notice]:
         notices = []

@@ -23,23 +23,23 @@ Code = Literal["missing_workspace", "estimated_rnn_reserve", "cudnn_benchmark"]
 _is_search_skipped = False
 
 
-class Kind(NamedTuple):
+class CallKind(NamedTuple):
     code: Code
     name: str  # as users know the call
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     line: str  # of the first call
     missing_bytes: int  # in the largest one
 
 
 class Workspaces:
     def __init__(self) -> None:
-        self.sites: dict[Kind, Site] = {}
+        self.sites: dict[CallKind, CallSite] = {}
 
-    def add(self, kind: Kind, site: Site) -> None:
+    def add(self, kind: CallKind, site: CallSite) -> None:
         first = self.sites.get(kind, site)
-        self.sites[kind] = Site(first.line, max(first.missing_bytes, site.missing_bytes))
+        self.sites[kind] = CallSite(first.line, max(first.missing_bytes, site.missing_bytes))
 
     def notices(self) -> list[Notice]:
         notices = []
@@ -80,15 +80,15 @@ def cudnn_search_skipped() -> Iterator[None]:
 
 def doubt_about(
     call: KernelCall, outputs: Sequence[Tensor], is_unsized: bool
-) -> tuple[Kind, int] | None:
+) -> tuple[CallKind, int] | None:
     """Why a finished call's workspace is not sure, if it is not, and the bytes that it may lack."""
     name = call.operator.name
     if not is_unsized:
         is_searched = name == "convolution" and (_is_search_skipped or cudnn.benchmark)
-        return (Kind("cudnn_benchmark", name), 0) if is_searched else None
+        return (CallKind("cudnn_benchmark", name), 0) if is_searched else None
     if name.startswith("_cudnn_rnn"):
-        return Kind("estimated_rnn_reserve", _RNN_MODES[call.arguments["mode"]]), 0
-    return Kind("missing_workspace", _users_name(call)), _most_bytes(call, outputs)
+        return CallKind("estimated_rnn_reserve", _RNN_MODES[call.arguments["mode"]]), 0
+    return CallKind("missing_workspace", _users_name(call)), _most_bytes(call, outputs)
 
 
 def _users_name(call: KernelCall) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from inspector.emulation import caveats
-from inspector.emulation.workspaces import Kind, Site, Workspaces
+from inspector.emulation.workspaces import CallKind, CallSite, Workspaces
 from inspector.engines.inspect.capture.recording import NodeJob, Recording
 from inspector.engines.inspect.measure.inventory import MismatchError
 from inspector.engines.inspect.measure.kernels import probe_kernels
@@ -49,7 +49,9 @@ class Scheduler:
         self._live: dict[int, Cost] = {}  # by call, under a guess
         self._measured: dict[tuple[int, Incoming], Cost] = {}  # the other calls
         self.revisited: dict[int, Cost] = {}  # by node, in place of the guess
-        self._doubts: list[tuple[int, Kind, int]] = []  # a node, and what its workspace may lack
+        self._doubts: list[
+            tuple[int, CallKind, int]
+        ] = []  # a node, and what its workspace may lack
         self.failed_on_made_up_operands: set[Target] = set()
 
     def measure_live(self, recording: Recording, number: int) -> Cost:
@@ -109,7 +111,7 @@ class Scheduler:
             report(len(costs))
         workspaces = Workspaces()
         for index, kind, nbytes in sorted(self._doubts):
-            workspaces.add(kind, Site(graph.nodes[index].source, nbytes))
+            workspaces.add(kind, CallSite(graph.nodes[index].source, nbytes))
         graph.notices.update(dict.fromkeys(workspaces.notices()))
         return costs[::-1]
 
