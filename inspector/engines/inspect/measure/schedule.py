@@ -49,9 +49,7 @@ class Scheduler:
         self._live: dict[int, Cost] = {}  # by call, under a guess
         self._measured: dict[tuple[int, Incoming], Cost] = {}  # the other calls
         self.revisited: dict[int, Cost] = {}  # by node, in place of the guess
-        self._doubts: list[
-            tuple[int, CallKind, int]
-        ] = []  # a node, and what its workspace may lack
+        self._doubts: list[tuple[int, CallKind, int]] = []  # a node, a call, and its missing bytes
         self.failed_on_made_up_operands: set[Target] = set()
 
     def measure_live(self, recording: Recording, number: int) -> Cost:
