@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.utils.checkpoint import checkpoint
 
-from inspector import InspectorError, remedies
+from inspector import InspectorError, inspect, remedies
 from inspector.remedies.live.handle import submodule
 from tests.support import oracle
 
@@ -450,6 +450,14 @@ def test_logits_that_outlive_the_update_take_no_more_of_a_gpu_than_their_input()
     with_logits = torch.cuda.memory_allocated()
     del logits
     assert with_logits - torch.cuda.memory_allocated() < 1.02 * tokens * width * 4
+
+
+@pytest.mark.filterwarnings("ignore:This total is an estimate")
+def test_an_inspection_says_that_it_shows_no_saving():
+    model, (ids, labels) = Tiny(), batch()
+    remedies.chunk_loss(model, tokens=4)
+    with pytest.warns(UserWarning, match="no effect under `inspect`"):
+        inspect(model, ids, loss=lambda logits: entropy(logits, labels), timing=False)
 
 
 def test_a_copy_of_the_model_uses_its_own_weights():

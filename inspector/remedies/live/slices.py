@@ -89,7 +89,13 @@ class HeadCall:
     def note_whole(self, cause: str | None) -> None:
         """Count that the logits are computed whole, and warn if a `cause` is given."""
         self.count("whole")
-        if cause:
+        if cause == "output_nr":  # what the recorder of `inspect` first asks of any tensor
+            warnings.warn(
+                "chunk_loss has no effect under `inspect`, which needs the logits whole. Measure "
+                "its saving with `track` or `watch`.",
+                stacklevel=1,
+            )
+        elif cause:
             warnings.warn(
                 f"chunk_loss has no effect: {cause} at {current_line()} needs the logits whole. "
                 "Change that line, or go without chunk_loss.",
