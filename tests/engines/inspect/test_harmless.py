@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import warnings
+import weakref
 
 import numpy
 import pytest
@@ -13,6 +14,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 import inspector
+from inspector.runtime.host_memory import collector_paused
 from tests.support import oracle
 from tests.support.awkward import AWKWARD
 from tests.support.cases import CASES
@@ -207,3 +209,15 @@ def test_a_running_profiler_is_refused_and_keeps_running():
             inspector.inspect(nn.Linear(2, 2), torch.ones(2))
         torch.ones(2).cos()
     assert "aten::cos" in {event.name for event in session.events()}
+
+
+def test_no_tensor_waits_for_the_collector_afterwards():
+    """On a GPU it would count towards whatever the user measures next."""
+    model, x = torch.nn.Sequential(torch.nn.Linear(13, 13), torch.nn.ReLU()), torch.ones(2, 13)
+    inspector.inspect(model, x, timing=False)
+    gc.collect()
+    with collector_paused():
+        inspector.inspect(model, x, timing=False)
+        weight = weakref.ref(model[0].weight.untyped_storage())
+        del model
+        assert weight() is None

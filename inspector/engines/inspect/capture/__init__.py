@@ -85,6 +85,7 @@ def _record_once(step: Step, config: CaptureConfig, attempt: Attempt) -> Recordi
     recorder.recording.origins = registry.origins
     if recorder.meta_weights and recorder.meta_weights.computes_indices:
         graph.note("meta_indices")
+    del recorder.interceptor  # as a cycle, the two would keep tensors until the collector runs
     return recorder.recording
 
 
