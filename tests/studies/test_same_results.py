@@ -270,3 +270,17 @@ assert snapshot["allocator_settings"]["max_split_size"] == 128 * 2**20
 """
     variables = os.environ | {variable: "expandable_segments:False,max_split_size_mb:128"}
     subprocess.run([sys.executable, "-c", code], env=variables, check=True)
+
+
+@pytest.mark.cuda
+def test_a_model_that_names_the_gpu_is_compared_on_the_cpu():
+    def naming_the_gpu(block, x):
+        return x * torch.tensor(2.0, device="cuda") + torch.arange(8).cuda()
+
+    comparisons = []
+    for loss in (cross_entropy, lambda x, y: cross_entropy(x - x.mean(0), y)):
+        tokens = torch.randint(WORDS, (6, 16), device="cuda")
+        step = Step(Net(loss, naming_the_gpu).cuda(), (tokens, tokens))
+        comparisons.append(compare(copy_of(step), BASE).differences)
+    assert [each["splitting"] is None for each in comparisons] == [True, False]
+    assert [each["checkpointed"] for each in comparisons] == [None, None]

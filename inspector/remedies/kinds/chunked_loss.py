@@ -2,7 +2,7 @@
 
 from inspector.jobs.job import Job
 from inspector.remedies.edits import FunctionCall, ModelEdit
-from inspector.remedies.remedy import ModelStructure, Remedy, Tried
+from inspector.remedies.remedy import Code, ModelStructure, Remedy, Section, Tried
 
 _SLICES, _MIN_TOKENS, _MAX_TOKENS = 16, 16, 512  # beyond the most, matmuls get no quicker
 _SLICES_IN_A_GPU, _MIN_TOKENS_ON_A_GPU = 48, 128
@@ -19,6 +19,10 @@ class ChunkedLoss(Remedy):
     def edits(self, job: Job) -> list[ModelEdit]:
         head, width = self.structure.head, self.structure.head_width
         return [self.call(head, slice_for_gpu(self.structure, width))] if head else []
+
+    def code(self, job: Job) -> Code:
+        line = "# With chunk_loss, code that reads all the logits needs their memory again."
+        return {Section.WRAPPING: [line]}
 
     @staticmethod
     def call(head: str | None, tokens: int) -> FunctionCall:

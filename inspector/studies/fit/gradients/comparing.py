@@ -17,7 +17,7 @@ from inspector.remedies.remedy import Comparison, Tried
 from inspector.remedies.weighting import IGNORE_INDEX, Key, Reduction, Tokens, Weighting
 from inspector.results.errors import InspectorError, describe
 from inspector.studies.fit.gradients.batches import halves, padded, tensors_of
-from inspector.studies.fit.gradients.passes import CPU, Inputs, SmallCopy, Trained
+from inspector.studies.fit.gradients.passes import CPU, Inputs, Operators, SmallCopy, Trained
 from inspector.studies.fit.structure import structure_of
 
 # Of each tensor's norm. Rounding is far less, but can move a ReLU across zero.
@@ -33,7 +33,8 @@ def compare(small: SmallCopy, job: Job) -> Comparison:
     norms = [float(each.norm()) for each in plain.gradients[0].values()]
     if not 0 < sum(norms) < math.inf:
         raise InspectorError("Its gradients are zero or not finite with random weights.")
-    structure = structure_of(small.fresh(), CPU)._replace(slice_tokens=_SLICE_TOKENS)
+    with Operators():
+        structure = structure_of(small.fresh(), CPU)._replace(slice_tokens=_SLICE_TOKENS)
     differences: dict[str, str | None] = {}
     obstacle, weighting, suits_trainer = None, Weighting(), False
     for kind in all_kinds():

@@ -39,7 +39,8 @@ class TooLargeError(InspectorError):
 class Operators(TorchDispatchMode):
     """Makes torch's random draws constant, so that they do not depend on how a batch is cut.
 
-    It also notes what the cross-entropies ignore, and stops a forward that does too much work.
+    It also keeps new tensors on the CPU, notes what the cross-entropies ignore, and stops a forward
+    that does too much work.
     """
 
     def __init__(self, max_flops: float = math.inf) -> None:
@@ -48,7 +49,11 @@ class Operators(TorchDispatchMode):
         self.ignored: dict[int, int] = {}  # by `ignore_index`, how many targets had it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and getattr(kwargs.get("device"), "type", None) == "cuda":
+            kwargs = kwargs | {"device": CPU}
         result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.lift_fresh.default:  # `torch.tensor` has made it already
+            result = result.cpu()
         name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
         if name in _DRAWS:
             result.fill_(_DRAWS[name])

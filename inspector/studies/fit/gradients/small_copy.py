@@ -79,6 +79,9 @@ def _small_settings(name: str, keywords: Mapping[str, Any]) -> list[dict[str, An
 
 def copy_of(step: Step) -> SmallCopy:
     """Take a step to the CPU, in float32 and with random weights. Its model is used up."""
+    if any(map(nn.parameter.is_lazy, step.model.parameters())):
+        with torch.no_grad():
+            step.model(*step.args, **step.kwargs)
     shared = _fill_weights(step.model)
     for module in step.model.modules():
         for name, value in (*module.named_buffers("", False, False), *vars(module).items()):
