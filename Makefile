@@ -70,6 +70,7 @@ results: $(READY)
 	$(BIN)/python -m experiments.published
 	$(BIN)/python -m experiments.published.clusters
 	$(BIN)/python -m experiments.jobs
+	$(BIN)/python -m experiments.remedies
 	$(BIN)/python -m experiments.reports
 	$(BIN)/python -m experiments.screenshot
 	$(BIN)/python -m experiments.chunking

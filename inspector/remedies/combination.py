@@ -84,8 +84,12 @@ class Combination:
         if given.items() <= before.items():
             return None
         call = f"TrainingArguments({', '.join(f'{k}={value!r}' for k, value in given.items())})"
-        # Its default is a fused AdamW.
-        return call if "optim" in given else f"{call}  # and give Trainer your own `optimizers`"
+        if "optim" not in given:  # its default is a fused AdamW
+            call += "  # and give Trainer your own `optimizers`"
+        if job.shard != self._base.shard:
+            # Accelerate leaves a sharded model alone. Its own units would undo a chunked loss.
+            call += "\n# Make these arguments first, and keep the lines with fully_shard."
+        return call
 
 
 def _arguments_of(job: Job, structure: ModelStructure) -> dict[str, Any]:

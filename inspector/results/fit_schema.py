@@ -24,6 +24,7 @@ class RemedyRow(TypedDict):
     settings: dict[str, Any]
     code: str
     training_arguments: str | None
+    trainer_needed_bytes: OrNone[Bytes]
 
 
 class ShortRemedyRow(TypedDict):

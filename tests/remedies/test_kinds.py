@@ -225,6 +225,7 @@ def trials_of(structure, fits):
         job=BASE,
         target=types.SimpleNamespace(environment={}),
         varied=None,
+        margin=0,
         ahead=lambda *_: None,
     )
 
@@ -304,3 +305,15 @@ def test_a_plan_switches_off_the_cache_that_was_off_when_it_was_measured(options
     with plan.apply(model):
         torch.testing.assert_close(gradients(model), gradients(pasted), rtol=0, atol=0)
     assert model.config.use_cache
+
+
+@pytest.mark.slow
+def test_the_layers_that_are_quantized_are_those_that_transformers_chooses(tmp_path):
+    def quantized(model):
+        return {name for name, each in model.named_modules() if "4bit" in type(each).__name__}
+
+    (model := language_model("t5")).save_pretrained(tmp_path)
+    Adapters(quantize="nf4").quantize_layers(model, None)
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=four_bits, device_map="cpu")
+    assert quantized(model) == quantized(loaded) != set()

@@ -29,6 +29,7 @@ from inspector.studies.fit.structure import structure_of
 from tests.support.plain_script import PastedCode
 
 CPU, BASE, WORDS = torch.device("cpu"), Job("net.py:build", {"batch": 8}), 32
+pytestmark = pytest.mark.filterwarnings("ignore:chunk_loss has no effect")
 
 
 class Block(nn.Module):

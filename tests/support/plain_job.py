@@ -31,7 +31,7 @@ class PlainJob(NamedTuple):
         done = _inspector(folder, "fit", self.target, *flags, *more, "--json")
         assert done.stdout, done.stderr
         answer = json.loads(done.stdout)
-        assert done.returncode == (not answer["fits"]), done.stderr
+        assert done.returncode == {True: 0, False: 1, None: 3}[answer["fits"]], done.stderr
         return answer
 
     def reserved_bytes(self, folder, code=""):

@@ -31,10 +31,10 @@ class PastedCode:
     def section(self, words):
         return "".join(each for each in self._sections if words in each.partition("\n")[0])
 
-    def paste(self, words, without="(?!)", **names):
-        """Run the part with these words in its first line, up to a line that matches `without`."""
+    def paste(self, words, **names):
+        """Run the part with these words in its first line, and say whether there is one."""
         self.names.update(names)
-        exec(re.split(without, self.section(words), flags=re.MULTILINE)[0], self.names)
+        exec(self.section(words), self.names)
         return bool(self.section(words))
 
     def number(self, pattern, default=None):
@@ -61,14 +61,11 @@ class Script:
         pasted.paste("before LoRA", model=model.train())
         if job.lora:
             pasted.names["model"] = _with_lora(pasted.names["model"], job)
-        covered = "(?!)"
-        if arguments:
-            covered = r"^# On \d+ GPUs"
-            if "_checkpointing=True" in arguments:
-                loop = r"^for .*\n( {8}.*\n)* {4}remedies\.checkpoint\(.*\n?"
-                code = re.sub(loop, "", code, flags=re.MULTILINE)
-                self.pasted = pasted = PastedCode(code, **pasted.names)
-        pasted.paste("is loaded:", covered)
+        if arguments and "_checkpointing=True" in arguments:
+            loop = r"^for .*\n( {8}.*\n)* {4}remedies\.checkpoint\(.*\n?"
+            code = re.sub(loop, "", code, flags=re.MULTILINE)
+            self.pasted = pasted = PastedCode(code, **pasted.names)
+        pasted.paste("is loaded:")
         self.model = pasted.names["model"]
 
     def batch(self, size):
@@ -286,8 +283,8 @@ def main():
     job, scripts = types.SimpleNamespace(**json.loads(sys.argv[1])), json.loads(sys.argv[2])
     PastedCode(scripts[0][0]).paste("Before torch")
     if job.target.startswith("hf:") and len(scripts) > 1:  # so that the forks need not
-        importlib.import_module("transformers.modeling_utils")
-        importlib.import_module("transformers.models.auto.modeling_auto")
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or looking for a GPU spoils a fork
+        importlib.import_module("transformers.trainer")
         gc.freeze()
     print(json.dumps([forked(_used_bytes, job, *script)() for script in scripts]))
 

@@ -153,8 +153,10 @@ def _code_parts(number: int, row: RemedyRow) -> text.Parts:
         return []
     lines = [f"# Remedy {number}: {row['remedy']}", row["code"]]
     if row["training_arguments"]:
+        needed = row["trainer_needed_bytes"]
+        needs = f". It needs {format_size(needed)}" if needed else ""
         lines += [
-            "# With Trainer, in place of the lines that it covers:",
+            f"# With Trainer, in place of the lines that it covers{needs}:",
             row["training_arguments"],
         ]
     return [text.Code("\n".join(lines))]

@@ -17,6 +17,9 @@ class ReleasedOutputs(Remedy):
     def words(self, job: Job) -> str:
         return self.phrase + (", as Trainer does" if self.structure.checkpointing_argument else "")
 
+    def compared_as(self, job: Job) -> None:
+        """It needs no comparison: a step reads neither its cache nor the last step's outputs."""
+
     def edits(self, job: Job) -> list[ModelEdit]:
         owners = self.structure.cache_owners
         return [Checkpointing.without_caches(owners)] if owners else []

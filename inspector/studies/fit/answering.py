@@ -8,6 +8,7 @@ import math
 from inspector.jobs.job import Job
 from inspector.jobs.runner import Runner
 from inspector.remedies.combination import Combination
+from inspector.remedies.kinds.released_outputs import ReleasedOutputs
 from inspector.remedies.remedy import ModelStructure
 from inspector.results import fit_schema
 from inspector.results.errors import InspectorError
@@ -76,6 +77,10 @@ class Fitting:
         if largest.obstacle:
             size = f"{self._varied} {largest.size:,}"
             add_notices(self.document, [_not_limited(size, largest.obstacle)])
+
+    def skip_sizes(self) -> None:
+        """Look for no largest sizes, which take most of the runs."""
+        self._varied = self._trials.varied = None
 
     def find_remedies(self, progress: Progress) -> None:
         self._count_trials(progress, "Trying remedies")
@@ -152,8 +157,16 @@ class Fitting:
             host_bytes=trial.host_bytes,
             settings=remedy.settings,
             code=remedy.code(),
-            training_arguments=remedy.training_arguments(),
+            training_arguments=(arguments := remedy.training_arguments()),
+            trainer_needed_bytes=self._needed_by_trainer(job) if arguments else None,
         )
+
+    def _needed_by_trainer(self, job: Job) -> int | None:
+        """Trainer keeps no outputs and makes no cache, so it needs less than the loop."""
+        with contextlib.suppress(InspectorError):
+            released = ReleasedOutputs(self._job, ModelStructure()).change(job)
+            return self._trials.measure(released).needed_bytes
+        return None
 
     def _extra_time(self, job: Job, trial: JobOutcome) -> float | None:
         """How much longer as many examples take, in percent. None if a job has no time."""

@@ -17,7 +17,8 @@ from torch.utils.flop_counter import flop_registry
 from inspector.remedies.edits import ModelEdit, applied
 from inspector.results.errors import InspectorError
 from inspector.runtime.tensors import find_tensors
-from inspector.runtime.workloads.step import Step
+from inspector.runtime.workloads.losses import AssumedLoss
+from inspector.runtime.workloads.step import Step, own_loss
 from inspector.torch_compat.dispatcher import TorchDispatchMode
 
 CPU = torch.device("cpu")
@@ -90,7 +91,7 @@ class SmallCopy:
     def fresh(self) -> Step:
         """The step with a model of its own, whose buffers and attributes it may change."""
         model = copy.deepcopy(self.step.model, {id(weight): weight for weight in self.shared})
-        return dataclasses.replace(self.step, model=model)
+        return _with_loss(dataclasses.replace(self.step, model=model))
 
     def loss(self, inputs: Inputs, operators: Operators | None = None) -> float:
         with torch.no_grad():
@@ -121,4 +122,25 @@ def _loss_of(step: Step, inputs: Inputs, operators: Operators) -> Tensor:
     for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
         seed(0)
     with operators:
-        return dataclasses.replace(step, args=args, kwargs=kwargs).loss_of(CPU)
+        return _with_loss(dataclasses.replace(step, args=args, kwargs=kwargs)).loss_of(CPU)
+
+
+def _with_loss(step: Step) -> Step:
+    """The model's own loss. Without one, a mean over examples that depends on every output."""
+    assumed = AssumedLoss(step)
+
+    def term(output: Tensor) -> Tensor:
+        if output.requires_grad or not torch.is_grad_enabled():
+            loss: Tensor = assumed(output)
+            if assumed.kind == "cross_entropy":
+                return loss
+        return (output - 1).square().mean()
+
+    def loss_of(outputs: Any) -> Tensor:
+        if (own := own_loss(outputs)) is not None:
+            return own
+        floats = [each for each in find_tensors(outputs) if each.is_floating_point()]
+        scalars = [each for each in floats if each.dim() == 0]  # as in `return logits, loss`
+        return torch.stack(scalars or [term(each) for each in floats]).sum()
+
+    return dataclasses.replace(step, loss=loss_of)

@@ -15,8 +15,7 @@ from inspector import emulation
 from inspector.emulation import caveats
 from inspector.jobs.job import Job
 from inspector.results.errors import InspectorError
-from inspector.runtime.tensors import find_tensors
-from inspector.runtime.workloads.step import Step, default_loss
+from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import build, load_factory
 from inspector.runtime.workloads.zoo.hf import small_configs
 from inspector.runtime.workloads.zoo.hf.configuration import configured, has_field
@@ -64,7 +63,8 @@ def _smaller_jobs(job: Job) -> Iterator[Job]:
     else:
         keywords = {**job.keywords, **keywords}  # `quantize` is then the user's own keyword
     for settings, length in itertools.product(shrunk, lengths):
-        yield Job(job.target, keywords | settings | length, device=job.device)
+        dtype = "float32" if source == "hf" else None
+        yield Job(job.target, keywords | settings | length, dtype, device=job.device)
 
 
 def _small_settings(name: str, keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -88,13 +88,13 @@ def copy_of(step: Step) -> SmallCopy:
             if isinstance(value, Tensor):
                 setattr(module, name, _on_cpu((), value))
     inputs = with_noise(mapped((step.args, step.kwargs), _on_cpu))
-    whole = SmallCopy(Step(step.model, *inputs, _own_or_mean_loss), shared)
+    whole = SmallCopy(Step(step.model, *inputs), shared)
     models = [step.model]
     if shared:
         models.insert(0, _without_repeats(whole.fresh().model))
     *smaller, _ = itertools.product(models, filter(None, [cropped(inputs), inputs]))
     for model, (args, kwargs) in smaller:
-        small = SmallCopy(Step(model, args, kwargs, _own_or_mean_loss), shared)
+        small = SmallCopy(Step(model, args, kwargs), shared)
         with contextlib.suppress(Exception):  # its forward may count on all blocks, or on a size
             small.loss(small.inputs, Operators(_MAX_FLOPS))
             return small
@@ -151,14 +151,3 @@ def _without_repeats(model: nn.Module) -> nn.Module:
             for place in sorted((n for each in alike.values() for n in each[1:-1]), reverse=True):
                 del blocks[place]
     return model
-
-
-def _own_or_mean_loss(output: Any) -> Tensor:
-    """The model's own loss. Without one, a mean over examples that depends on every output."""
-    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if isinstance(own, Tensor) or (isinstance(output, Tensor) and output.dim() == 0):
-        return default_loss(output)
-    floats = [each for each in find_tensors(output) if each.is_floating_point()]
-    if scalars := [each for each in floats if each.dim() == 0]:  # as in `return logits, loss`
-        return torch.stack(scalars).sum()
-    return torch.stack([(each - 1).square().mean() for each in floats]).sum()

@@ -35,13 +35,17 @@ class Adapters:
         return bool(self.lora or self.quantize)
 
     def quantize_layers(self, model: Any, dtype: torch.dtype | None) -> None:
-        """Quantize all linear layers but the output layer. They shrink when moved to a device."""
+        """Quantize the linear layers that transformers would. They shrink when moved to a device.
+
+        That is all but the output layer, and those that the model wants in float32, as T5 does.
+        """
         if self.quantize is None:
             return
         conv1d = library("transformers.pytorch_utils", "hf: targets").Conv1D
         kept = _output_layer(model)
+        precise = tuple(getattr(model, "_keep_in_fp32_modules", None) or ())
         for name, old in list(model.named_modules()):
-            if type(old) in (nn.Linear, conv1d) and old is not kept:
+            if type(old) in (nn.Linear, conv1d) and old is not kept and not name.endswith(precise):
                 parent, _, attribute = name.rpartition(".")
                 new = self._quantized(old, isinstance(old, conv1d), dtype or old.weight.dtype)
                 setattr(model.get_submodule(parent), attribute, new)
