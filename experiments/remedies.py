@@ -82,7 +82,7 @@ def checked(name: str, folder: Path) -> list[dict[str, Any]]:
     job = PlainJob(f"hf:{folder / name}", GPU, BATCH, family.seq, gpu_memory=family.gpu_memory)
     job = job._replace(**family.options)
     answer = _fit(job)
-    assert not answer["fits"], answer["needed_bytes"]
+    assert answer["fits"] is False, answer["needed_bytes"]
     runs = [
         (remedy, (remedy["code"], arguments))
         for remedy in answer["remedies"]

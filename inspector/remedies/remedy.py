@@ -12,7 +12,7 @@ from inspector.remedies.weighting import Weighting
 from inspector.results.optimizers import find_optimizer
 
 
-class Comparison(NamedTuple):
+class GradientComparison(NamedTuple):
     """What a small copy of the job showed on the CPU. By default nothing was compared."""
 
     # By `Remedy.compared_as`: what differs, in words, or None if the results are the same.
@@ -36,7 +36,7 @@ class ModelStructure(NamedTuple):
     cache_owners: Sequence[str] = ()  # those whose `config.use_cache` makes a key-value cache
     is_float32: bool | None = None
     has_batch_norm: bool = False
-    comparison: Comparison = Comparison()
+    comparison: GradientComparison = GradientComparison()
     checkpointing_switch: str | None = None  # the method that ends its own, if that is on
     checkpointing_argument: str | None = None  # of TrainingArguments, for a transformers model
     # Of the GPU that the model is on.

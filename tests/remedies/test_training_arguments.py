@@ -11,7 +11,7 @@ from inspector.remedies.combination import Combination
 from inspector.remedies.kinds import all_kinds
 from inspector.remedies.kinds.fsdp import Fsdp
 from inspector.remedies.kinds.micro_batches import MicroBatches
-from inspector.remedies.remedy import Comparison, ModelStructure
+from inspector.remedies.remedy import GradientComparison, ModelStructure
 from inspector.remedies.weighting import Tokens, Weighting
 
 BASE = Job("hf:tiny", {"batch": 4})
@@ -21,7 +21,7 @@ STRUCTURE = ModelStructure(
     blocks=["h.0", "h.1"],
     head="lm_head",
     is_float32=True,
-    comparison=Comparison(SAME, weighting=BY_TOKENS, suits_trainer=True),
+    comparison=GradientComparison(SAME, weighting=BY_TOKENS, suits_trainer=True),
     checkpointing_argument="activation_checkpointing",
 )
 
@@ -68,7 +68,9 @@ def test_the_optimizer_is_never_left_to_trainers_default(optimizer, expected):
 @pytest.mark.parametrize("kind", [MicroBatches, Fsdp])
 def test_a_model_whose_loss_trainer_would_not_divide(kind):
     by_tokens, by_examples = (
-        combination(kind, BASE, STRUCTURE._replace(comparison=Comparison(SAME, None, weighting)))
+        combination(
+            kind, BASE, STRUCTURE._replace(comparison=GradientComparison(SAME, None, weighting))
+        )
         for weighting in (BY_TOKENS, Weighting())
     )
     assert by_tokens.training_arguments() is None and "Trainer" in by_tokens.code()

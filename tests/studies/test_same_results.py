@@ -20,7 +20,7 @@ from inspector.remedies.kinds.chunked_loss import ChunkedLoss
 from inspector.remedies.kinds.expandable_segments import ExpandableSegments
 from inspector.remedies.kinds.fsdp import Fsdp
 from inspector.remedies.kinds.micro_batches import MicroBatches
-from inspector.remedies.remedy import Comparison, ModelStructure
+from inspector.remedies.remedy import GradientComparison, ModelStructure
 from inspector.runtime.workloads.step import Step
 from inspector.studies.fit.gradients.comparing import compare
 from inspector.studies.fit.gradients.small_copy import copy_of
@@ -186,7 +186,7 @@ def test_what_cannot_be_compared_is_not_promised(tmp_path):
 
 
 def test_a_batch_that_grows_with_the_ranks_changes_the_results():
-    structure = ModelStructure(comparison=Comparison({"splitting": None}))
+    structure = ModelStructure(comparison=GradientComparison({"splitting": None}))
     jobs = (Fsdp(BASE, structure).change(BASE, ranks) for ranks in (8, 16))
     assert [Combination(BASE, job, structure).changes_results for job in jobs] == [False, True]
 

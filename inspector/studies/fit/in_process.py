@@ -17,7 +17,7 @@ from inspector.emulation.workspaces import cudnn_search_skipped
 from inspector.engines.observe.block import track
 from inspector.jobs.job import Job
 from inspector.remedies.live.process import remedied
-from inspector.remedies.remedy import Comparison, ModelStructure
+from inspector.remedies.remedy import GradientComparison, ModelStructure
 from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import Notice, notice
 from inspector.results.optimizers import find_optimizer
@@ -87,13 +87,13 @@ def survey(job: Job) -> ModelStructure:
         raise _explained(error) from error
 
 
-def compare_results(job: Job) -> Comparison:
+def compare_results(job: Job) -> GradientComparison:
     try:
         small = small_copy(job)
         with failing_allocations(torch.device("cpu")):
             return compare(small, job)
     except Exception as error:
-        return Comparison(obstacle=obstacle_of(error))
+        return GradientComparison(obstacle=obstacle_of(error))
 
 
 def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None) -> JobOutcome:

@@ -14,7 +14,7 @@ from inspector.jobs.job import Job
 from inspector.jobs.runner import Runner
 from inspector.jobs.tasks import Task
 from inspector.remedies.kinds.expandable_segments import ExpandableSegments
-from inspector.remedies.remedy import Comparison, ModelStructure
+from inspector.remedies.remedy import GradientComparison, ModelStructure
 from inspector.results.errors import InspectorError
 from inspector.results.notices import notice
 from inspector.studies.fit.job import MAX_STEPS, Conditions, JobOutcome, TargetFacts
@@ -144,16 +144,16 @@ class Trials:
         structure: ModelStructure = self._once(("survey", whole.key), surveyed)
         return structure._replace(comparison=self.comparison())
 
-    def comparison(self) -> Comparison:
+    def comparison(self) -> GradientComparison:
         """Which remedies keep the results of the user's job."""
 
-        def compared() -> Comparison:
+        def compared() -> GradientComparison:
             try:
                 return self._run("compare_results", self.job)
             except InspectorError as error:  # its process died
-                return Comparison(obstacle=str(error))
+                return GradientComparison(obstacle=str(error))
 
-        return Comparison() if self.job.generate else self._once("comparison", compared)
+        return GradientComparison() if self.job.generate else self._once("comparison", compared)
 
     def _trial(self, job: Job, conditions: Conditions) -> JobOutcome:
         def tried() -> JobOutcome:

@@ -13,7 +13,7 @@ from torch import Tensor
 from inspector.jobs.job import Job
 from inspector.remedies.kinds import all_kinds
 from inspector.remedies.kinds.micro_batches import SPLITTING
-from inspector.remedies.remedy import Comparison, Tried
+from inspector.remedies.remedy import GradientComparison, Tried
 from inspector.remedies.weighting import IGNORE_INDEX, Key, Reduction, Tokens, Weighting
 from inspector.results.errors import InspectorError, describe
 from inspector.studies.fit.gradients.batches import halves, padded, tensors_of
@@ -26,7 +26,7 @@ _FLOOR = 1e-3  # of the largest gradient's norm: one that is zero in theory is a
 _SLICE_TOKENS = 40  # several slices, which end inside rows
 
 
-def compare(small: SmallCopy, job: Job) -> Comparison:
+def compare(small: SmallCopy, job: Job) -> GradientComparison:
     """Which remedies keep the job's results. It seeds the process's random generators."""
     inputs, counts = padded(small)
     plain = small.trained([inputs])
@@ -55,7 +55,7 @@ def compare(small: SmallCopy, job: Job) -> Comparison:
                 differences[name] = _difference(plain, edited.gradients[0], edited.state)
         except Exception as error:
             obstacle = obstacle or obstacle_of(error)
-    return Comparison(differences, obstacle, weighting, suits_trainer)
+    return GradientComparison(differences, obstacle, weighting, suits_trainer)
 
 
 def _split(

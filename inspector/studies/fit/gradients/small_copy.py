@@ -49,7 +49,7 @@ def small_copy(job: Job) -> SmallCopy:
 
 
 def _smaller_jobs(job: Job) -> Iterator[Job]:
-    keywords = {key: value for key, value in job.keywords.items() if key != "quantize"}
+    keywords = dict(job.keywords)
     if type(keywords.get("batch")) is int:
         keywords["batch"] = BATCH
     source, _, name = job.target.partition(":")
@@ -58,10 +58,11 @@ def _smaller_jobs(job: Job) -> Iterator[Job]:
     if type(seq := keywords.get("seq")) is int:
         lengths = [{"seq": each} for each in (*(n for n in _LENGTHS if n < seq), seq)]
     if source == "hf":
+        # A hybrid model's cache needs more layers than the copy has.
+        dropped = "quantize", "use_cache"
+        keywords = {k: v for k, v in keywords.items() if k.rpartition(".")[2] not in dropped}
         shrunk = _small_settings(name, keywords)
         lengths = lengths if seq else [*({"seq": each} for each in _LENGTHS), {}]
-    else:
-        keywords = {**job.keywords, **keywords}  # `quantize` is then the user's own keyword
     for settings, length in itertools.product(shrunk, lengths):
         dtype = "float32" if source == "hf" else None
         yield Job(job.target, keywords | settings | length, dtype, device=job.device)
