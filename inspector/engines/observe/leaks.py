@@ -257,7 +257,9 @@ def _growth(history: list[LiveAllocations]) -> Growth | None:
         first, middle, last = series = history[-1 - 2 * stride :: stride]
         growth = Growth(first, middle, last, stride)
         if not growth.is_extended:
-            sizes, grows = [len(made.blocks) for made in series], first.nbytes < last.nbytes
+            sizes = [len(made.blocks) for made in series]
+            # The tensors of a longer episode are all new, and those that pile up stay.
+            grows = first.nbytes < last.nbytes and not last.blocks.keys().isdisjoint(middle.blocks)
         else:
             sizes = [made.nbytes for made in series]
             grows = bool(middle.chains & last.chains) and sizes[0] < sizes[1] < sizes[2]

@@ -409,6 +409,10 @@ LOOK_ALIKES = {
         3,
         loop("", "x = torch.cat([batch()] * step)\noutput = model(x)\nupdate(output)"),
     ),
+    "longer episodes": (
+        3,
+        loop("", "scores = [model(batch()) for _ in range(8 + step)]\nupdate(torch.cat(scores))"),
+    ),
     "accumulation": (3, loop("", "for _ in range(3):\n  model(batch()).sum().backward()\ntrain()")),
     "an average of the weights": (
         3,
