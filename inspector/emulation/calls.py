@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from inspector.torch_compat.dispatcher import Parameter, parameters_of
-from inspector.torch_compat.tensors import tensors_in
+from inspector.torch_compat.tensors import coo_parts, tensors_in
 
 _OVERWRITING = frozenset(
     "copy_ fill_ zero_ uniform_ normal_ random_ bernoulli_ exponential_ geometric_ cauchy_ "
@@ -25,6 +25,56 @@ def results_of(result: Any) -> Sequence[Any]:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
+
+
+class SparseParts(NamedTuple):
+    """A sparse tensor as the dense ones that it is made of: its indices, and last its values."""
+
+    layout: torch.layout
+    shape: torch.Size
+    is_coalesced: bool
+    tensors: list[Any]
+
+    @classmethod
+    def of(cls, sparse: Tensor) -> SparseParts:
+        if sparse.is_sparse:
+            return cls(sparse.layout, sparse.shape, sparse.is_coalesced(), coo_parts(sparse))
+        if sparse.layout in (torch.sparse_csr, torch.sparse_bsr):
+            indices = [sparse.crow_indices(), sparse.col_indices()]
+        else:
+            indices = [sparse.ccol_indices(), sparse.row_indices()]
+        return cls(sparse.layout, sparse.shape, True, [*indices, sparse.values()])
+
+    def joined(self, tensors: list[Tensor]) -> Tensor:
+        """A sparse tensor like this one, of those parts.
+
+        Raises:
+            IndexError: They are on the CPU, whose kernels would crash on their indices.
+        """
+        if tensors[0].is_cpu and tensors[-1].numel() and not self._is_in_bounds(*tensors[:-1]):
+            raise IndexError("a sparse tensor's indices are out of bounds")
+        tensors = [each.contiguous() for each in tensors]
+        options: dict[str, Any] = {"device": tensors[0].device, "check_invariants": False}
+        if self.layout is torch.sparse_coo:
+            indices, values = tensors
+            return torch.sparse_coo_tensor(
+                indices, values, self.shape, is_coalesced=self.is_coalesced, **options
+            )
+        starts, indices, values = tensors
+        return torch.sparse_compressed_tensor(
+            starts, indices, values, self.shape, layout=self.layout, **options
+        )
+
+    def _is_in_bounds(self, first: Tensor, plain: Tensor | None = None) -> bool:
+        """Torch's own check also refuses unsorted columns, which its kernels accept."""
+        if plain is None:
+            return bool(first.min() >= 0) and all(
+                row.max() < size for row, size in zip(first, self.shape, strict=False)
+            )
+        is_by_rows = self.layout in (torch.sparse_csr, torch.sparse_bsr)
+        limit = self.shape[first.dim() - 1 + is_by_rows]
+        are_starts = first.min() >= 0 and first.max() <= plain.shape[-1] and first.diff().min() >= 0
+        return bool(are_starts and plain.min() >= 0 and plain.max() < limit)
 
 
 class Operator:

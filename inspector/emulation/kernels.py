@@ -22,11 +22,11 @@ from inspector.emulation.catalogue import GpuSpec
 from inspector.emulation.delayed_frees import DelayedFrees
 from inspector.emulation.roofline import EstimatedClock
 from inspector.emulation.runtime import Runtime
-from inspector.emulation.values import reading
+from inspector.emulation.values import reading, sparse
 from inspector.emulation.values.contents import forget, forget_owner, is_weight
 from inspector.emulation.values.foreign import ForeignLaunches
 from inspector.emulation.values.writing import OutputValueTracker
-from inspector.emulation.workspaces import doubt_about
+from inspector.emulation.workspaces import doubt_about, doubt_about_sparse
 from inspector.torch_compat.allocator import accept_any_cudnn, report_gpus
 from inspector.torch_compat.calls import never_compiled
 from inspector.torch_compat.dispatcher import (
@@ -66,6 +66,10 @@ class Kernels:
             for op in cuda_operators(_COMPOSITES):
                 self._intercept(Operator(op), "CUDA")
             self._intercept(Operator(COALESCE), "SparseCUDA")
+            for key in ("SparseCUDA", "SparseCsrCUDA"):
+                for operator in map(Operator, cuda_operators(["mv"], key)):
+                    if operator.name in sparse.KERNELS:
+                        self._intercept(operator, key, self._call_sparse)
             op = torch.ops.aten.record_stream.default
             kernel = functools.partial(self._delayed.record_stream, kernel_of(op, "CUDA"))
             self._library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
@@ -79,10 +83,10 @@ class Kernels:
         if self._thread.depth:
             self._thread.on_recovery.append(callback)
 
-    def _intercept(self, operator: Operator, key: str) -> None:
+    def _intercept(self, operator: Operator, key: str, call: Kernel | None = None) -> None:
         if not (operator.op.is_view or operator.name in _LEFT_ALONE):
             original = numbers.replacement(operator) or kernel_of(operator.op, key)
-            kernel = functools.partial(self._call, operator, original)
+            kernel = functools.partial(call or self._call, operator, original)
             self._library.impl(operator.op, kernel, key, with_keyset=True, allow_override=True)
 
     @never_compiled
@@ -129,6 +133,23 @@ class Kernels:
                 while thread.on_recovery:
                     thread.on_recovery.pop()()
             return result
+
+    @never_compiled
+    def _call_sparse(
+        self, operator: Operator, kernel: Kernel, keys: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The dense kernels that a sparse one calls are followed and timed one by one."""
+        with overrides_off():
+            args = numbers.as_tensors(operator, args)
+            run = functools.partial(kernel, keys, *args, **kwargs)
+            if self._thread.is_hidden:
+                return run()
+            if sparse.counts_its_result(operator, args, kwargs) and (
+                (result := sparse.counted_result(operator, args, kwargs)) is not None
+            ):
+                caveats.current().note_workspace(*doubt_about_sparse(operator, [*args, result]))
+                return result
+            return sparse.run_following(operator, args, kwargs, run)
 
     def _note_unanswered_copies(self, *, is_extension: bool = False) -> None:
         """Note that a kernel has copied a value to the host by itself, and so got zeros."""

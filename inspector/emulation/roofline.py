@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.emulation.calls import KernelCall
+from inspector.emulation.calls import KernelCall, SparseParts
 from inspector.emulation.catalogue import GpuSpec
 
 _LAUNCH_SECONDS = 2e-6
@@ -72,6 +72,9 @@ _FLOPS: dict[str, _Flops] = {
 def flops_of(call: KernelCall, outputs: list[Tensor]) -> float:
     """A kernel's FLOPs, or 0 for one without a formula, which is taken to be bound by memory."""
     formula = _FLOPS.get(call.operator.name)
+    for each in call.arguments.values() if formula and outputs else ():
+        if isinstance(each, SparseParts):
+            return 2 * each.tensors[-1].numel() * outputs[0].shape[-1]
     return formula(call.arguments, outputs[0]) if formula and outputs else 0
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from torch.backends import cudnn
 
 from inspector.emulation import emulated_gpu
-from inspector.emulation.calls import KernelCall
+from inspector.emulation.calls import KernelCall, Operator, SparseParts, is_dense
 from inspector.results.notices import Notice, notice
+from inspector.torch_compat.dispatcher import unobserved
+from inspector.torch_compat.tensors import tensors_in
 
 _RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 _FIXED_BYTES = 32 * 2**20  # for what does not grow with the operands
@@ -89,6 +91,15 @@ def doubt_about(
     if name.startswith("_cudnn_rnn"):
         return CallKind("estimated_rnn_reserve", _RNN_MODES[call.arguments["mode"]]), 0
     return CallKind("missing_workspace", _users_name(call)), _most_bytes(call, outputs)
+
+
+def doubt_about_sparse(operator: Operator, values: list[Any]) -> tuple[CallKind, int]:
+    """The same for a sparse kernel that was not run, from its arguments and its result."""
+    with unobserved():
+        parts = [each if is_dense(each) else SparseParts.of(each) for each in tensors_in(values)]
+    name = "mm" if "matmul" in operator.name else operator.name
+    nbytes = sum(each.nbytes for each in tensors_in(parts))
+    return CallKind("missing_workspace", f"sparse {name}"), _FIXED_BYTES + 6 * nbytes
 
 
 def _users_name(call: KernelCall) -> str:

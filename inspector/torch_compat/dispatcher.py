@@ -77,9 +77,9 @@ def is_extension_operator(native_function: Any) -> bool:
 Kernel = Callable[..., Any]  # takes the dispatch keys, then the operator's arguments
 
 
-def cuda_operators(others: Sequence[str]) -> list[Any]:
-    """The aten operators that have a kernel for CUDA, and these others."""
-    names = _C._dispatch_get_registrations_for_dispatch_key("CUDA")
+def cuda_operators(others: Sequence[str], dispatch_key: str = "CUDA") -> list[Any]:
+    """The aten operators that have a kernel for CUDA, or for such a key, and these others."""
+    names = _C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
     operators = []
     for name in dict.fromkeys((*names, *(f"aten::{name}" for name in others))):
         namespace, _, rest = name.partition("::")

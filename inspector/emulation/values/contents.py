@@ -131,7 +131,7 @@ class Computation:
         assert self._compute
         self.origin = max([self.origin, *(source.origin for source in self._sources)])
         try:
-            _check_room(
+            check_room(
                 sum(each.view.shape.numel() * each.view.dtype.itemsize for each in self._outputs)
             )
             outputs = {each.storage: each for each in self._outputs}
@@ -164,7 +164,7 @@ class Computation:
         return storage
 
 
-def _check_room(nbytes: int) -> None:
+def check_room(nbytes: int) -> None:
     """Raise before a kernel that would have Linux end the process. It may need scratch space."""
     if nbytes > 64 * host_copies.SMALL_BYTES and 1.5 * nbytes > free_host_bytes():
         raise MemoryError

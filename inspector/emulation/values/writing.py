@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inspector.emulation import roofline
-from inspector.emulation.calls import KernelCall, results_of
+from inspector.emulation.calls import KernelCall, SparseParts, is_dense, results_of
 from inspector.emulation.values import contents as store
 from inspector.emulation.values import host_copies, uploads
 from inspector.emulation.values.contents import (
@@ -249,7 +249,10 @@ def _run(
             return value.values().float() if is_half and widens else value.values()
         return outputs[value] if isinstance(value, _Written) else value
 
-    values = _mapped(on_cpu, arguments)
+    values = {
+        name: value.joined(value.tensors) if isinstance(value, SparseParts) else value
+        for name, value in _mapped(on_cpu, arguments).items()
+    }
     if op is torch.ops.aten.histc.default:  # only CUDA counts integers
         values["self"] = values["self"].double()
     # The program's own generator on the CPU is left as it was.
@@ -257,16 +260,20 @@ def _run(
         if seed is not None:
             torch.default_generator.manual_seed(seed)
         returned = results_of(op(**values))
+    if len(returned) == 1 and isinstance(returned[0], Tensor) and not is_dense(returned[0]):
+        returned = SparseParts.of(returned[0]).tensors
     for output, position in zip(outputs[len(outputs) - len(positions) :], positions, strict=True):
         if output.numel() and returned[position].numel():  # or it was not asked for
             output.copy_(returned[position].view(output.shape))
 
 
 def _mapped(convert: Callable[[Any], Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: list(map(convert, value)) if type(value) in (list, tuple) else convert(value)
-        for name, value in arguments.items()
-    }
+    def converted(value: Any) -> Any:
+        if isinstance(value, SparseParts):
+            return value._replace(tensors=list(map(convert, value.tensors)))
+        return list(map(convert, value)) if type(value) in (list, tuple) else convert(value)
+
+    return {name: converted(value) for name, value in arguments.items()}
 
 
 def _for_the_cpu(value: Any) -> Any:
