@@ -23,6 +23,7 @@ class Caveats:
     def __init__(self, *, is_read: bool = True) -> None:
         self._is_read = is_read
         self._supplied: dict[str, dict[str, None]] = {}  # by a notice's code, a set of lines
+        self._shares: dict[str, set[float | None]] = {}  # that each line's sizes have selected
         self.workspaces = Workspaces()
         self._delayed = ("", 0)  # the first line that recorded a stream, and the most bytes
 
@@ -36,19 +37,40 @@ class Caveats:
             return []
         return [notice("delayed_frees", source=line, missing_bytes=nbytes)]
 
-    def note_supplied(self, read: Read, origin: ValueOrigin) -> None:
-        """Note that the program is reading made-up values, if they decide anything."""
-        if self._is_read and (decision := decision_by(read)):
-            if origin is ValueOrigin.LOST:
-                code = "uncomputed_values"
-            else:  # however a router chooses, the work that it shares out stays the same
-                is_unbounded = decision.is_size and origin is ValueOrigin.WEIGHTS
-                code = "unknown_size" if is_unbounded else "supplied_values"
-            self._note_line(code, decision.line)
+    def note_supplied(self, read: Read, origin: ValueOrigin, share: float | None = None) -> None:
+        """Note that the program is reading made-up values, if they decide anything.
+
+        If they are a mask, `share` is the part of its elements that it selects.
+        """
+        if not (self._is_read and (decision := decision_by(read))):
+            return
+        if origin is ValueOrigin.LOST:
+            self._note_line("uncomputed_values", decision.line)
+        elif decision.is_size and origin is ValueOrigin.WEIGHTS:
+            self._note_size(decision.line, share)
+        else:  # however a router chooses, the work that it shares out stays the same
+            self._note_line("supplied_values", decision.line)
 
     def note_unanswered_copy(self, *, is_extension: bool) -> None:
         """Note that compiled code has read a value for itself, as it does to size a result."""
-        self._note_line("unknown_size" if is_extension else "supplied_values", _line())
+        if is_extension:
+            self._note_size(_line(), None)
+        else:
+            self._note_line("supplied_values", _line())
+
+    def _note_size(self, line: str, share: float | None) -> None:
+        kept = share if share in (0, 1) else None
+        self._shares.setdefault(Path(line).name, set()).add(kept)
+
+    def _lines_by_code(self) -> dict[str, dict[str, None]]:
+        """A line that selects everything has its largest size, as does one that sorts into groups
+        and puts everything into one of them.
+        """
+        lines = {code: dict(each) for code, each in self._supplied.items()}
+        for line, shares in self._shares.items():
+            is_largest = 1 in shares and None not in shares
+            lines.setdefault("supplied_values" if is_largest else "unknown_size", {})[line] = None
+        return lines
 
     def note_blank_weights(self) -> None:
         if "blank_weights" not in self._supplied:
@@ -62,9 +84,9 @@ class Caveats:
         self.workspaces.add(kind, CallSite(first.line if first else _line(), missing_bytes))
 
     def supplied_notices(self) -> list[Notice]:
-        notices = []
-        for code in filter(self._supplied.__contains__, SHOWN_FIRST):
-            lines = list(self._supplied[code])
+        notices, by_code = [], self._lines_by_code()
+        for code in filter(by_code.__contains__, SHOWN_FIRST):
+            lines = list(by_code[code])
             more = f" and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
             unbounded = {"missing_bytes": None} if code in _UNBOUNDED else {}
             notices.append(notice(code, sources=", ".join(lines[:_MAX_LINES]) + more, **unbounded))

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import inspector
 from inspector.emulation import caveats
@@ -131,6 +133,17 @@ model(x[h.softmax(1).amax(1) > 0.9])  # unknown_size
 model(x[(h >= h.topk(2).values[:, -1:])[:, 0]])  # supplied_values
 
 model(x[h[:, 0].sigmoid() > 0.95])  # unknown_size
+
+model(x[h[:, 0].sigmoid() > 0])  # supplied_values
+
+model(x[h[:, 0].sigmoid() > 1])  # unknown_size
+
+levels = h[:, 0].log2().floor().clamp(2, 5).long() - 2
+sizes = [len(model(x[levels == level])) for level in range(4)]  # supplied_values
+assert sum(sizes) == 32
+
+for threshold in (0, 0.5):
+    model(x[h[:, 0].sigmoid() > threshold])  # unknown_size
 
 confidence, label = h.softmax(1).max(1)
 model(x[confidence > 0.95])  # unknown_size
@@ -313,3 +326,14 @@ def test_a_trainers_bookkeeping_gets_no_notice(name, tmp_path, monkeypatch):
         assert noted_in(textwrap.dedent(TRAINERS[name]), tmp_path) == []
     finally:
         gc.collect()
+
+
+def test_a_detector_that_keeps_every_proposal_is_not_of_unknown_size():
+    with torch.device("cuda"):
+        backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, trainable_layers=5)
+        model = FasterRCNN(backbone, num_classes=3, min_size=128, max_size=128)
+        target = {"boxes": torch.tensor([[8.0, 8, 60, 90]]), "labels": torch.tensor([1])}
+        image = torch.rand(3, 128, 128)
+    with caveats.collected() as noted:
+        sum(model([image], [target]).values()).backward()
+    assert [each.code for each in noted.supplied_notices()] == ["supplied_values"]

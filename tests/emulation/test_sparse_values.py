@@ -53,8 +53,9 @@ def test_a_size_from_a_product_with_weights_is_unknown(name):
     weight = torch.nn.Parameter(torch.ones(20, 3, device="cuda"))
     with caveats.collected() as noted:
         scores = operands("cuda")[name] @ weight
-        kept = scores[scores[:, 0] > 0]
-    assert (len(kept), codes(noted)) == (20, ["unknown_size"])
+        kept = scores[scores[:, 0] > 0.5]
+    assert 0 < len(kept) < 20
+    assert codes(noted) == ["unknown_size"]
 
 
 def test_a_product_with_learned_values_has_its_true_size_and_a_gradient():

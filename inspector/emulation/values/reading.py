@@ -99,13 +99,15 @@ def run_counting(call: KernelCall, run: Callable[[int], Any]) -> Any:
     arguments = {name: value for name, value in call.arguments.items() if name != "out"}
     source = arguments["self"]
     with unobserved():
-        values = _values_of(source, Read.COUNT)
-        is_blank = source.dtype is torch.bool and _view(source).computed() is None
         if call.operator.name == "nonzero":  # whose result may be too large for the host
+            values = (view := _view(source)).values()
+            is_blank = source.dtype is torch.bool and view.computed() is None
             count = source.numel() if is_blank else int(values.count_nonzero())  # or the most
             shapes = [torch.Size((count, source.dim()))]
+            if view.origin and source.numel():
+                caveats.current().note_supplied(Read.COUNT, view.origin, count / source.numel())
         else:
-            arguments["self"] = values
+            arguments["self"] = values = _values_of(source, Read.COUNT)
             shapes = [r.shape for r in results_of(call.operator.op.overloadpacket(**arguments))]
         host_copies.page_out(values)
     result = run(shapes[0][arguments.get("dim") or 0])

@@ -40,6 +40,7 @@ _SELECTIONS = frozenset("topk sort argmax argmin max min kthvalue multinomial".s
 _TOP_VALUES, _RANKING = _SELECTIONS | {"amax", "amin"}, frozenset({"ge", "eq", "lt"})
 # With these a router puts its weights where its choices say, and zeros elsewhere.
 _GATES = frozenset("scatter scatter_ mul mul_ div div_ where masked_fill_".split())
+_CLAMPS = frozenset("clamp clamp_ clamp_min clamp_min_ clamp_max clamp_max_".split())
 _LOSS_SCALERS_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 _DISTRIBUTIONS_CHECK = "_is_all_true"  # of their arguments, such as probabilities that add up to 1
 _CHECKS = frozenset({_DISTRIBUTIONS_CHECK, "isnan", "isposinf", "eq", "ne"})
@@ -122,7 +123,11 @@ class OutputValueTracker:
 
     def _is_computable(self, outputs: list[Tensor]) -> bool:
         has_floats = any(t.is_floating_point() or t.is_complex() for t in outputs)
-        if has_floats and self._unknown and not self._is_routing(outputs[0]):
+        if (
+            has_floats
+            and self._unknown
+            and not (self._is_routing(outputs[0]) or self._is_clamped())
+        ):
             return False
         # Remembering a gradient would stop autograd from adding to it in place.
         if has_floats and is_computing_gradients():
@@ -141,6 +146,14 @@ class OutputValueTracker:
         return any(contents.origin for _, contents in known) and any(
             tensor.shape == output.shape for tensor, _ in known
         )
+
+    def _is_clamped(self) -> bool:
+        """Whether floats between 0 and 1 would break its limit, such as that of a length."""
+        if self._call.operator.name not in _CLAMPS:
+            return False
+        low, high = map(self._call.arguments.get, ("min", "max"))
+        is_above = isinstance(low, int | float) and low >= 1
+        return is_above or (isinstance(high, int | float) and high < 0)
 
     def _record_kernel(self, outputs: list[Tensor], positions: list[int]) -> None:
         call, operands, copies = self._call, [], []
