@@ -105,6 +105,20 @@ print((predicted == y.cpu().numpy()).mean(), scores[scores > 0.5].mean(), np.uni
 print(h[h > 0.5].mean().item(), h.argmax(1).unique(), f"{len(h[h > 0])}")
 print(torch.bincount(h.argmax(1), minlength=8))
 
+overlaps = []
+for label in range(8):
+    union = ((h.argmax(1) == label) | (y == label)).sum().item()
+    if union == 0:
+        continue
+    overlaps.append(1 / union)
+print(overlaps)
+
+def recall(predicted, labels):
+    return [(labels[predicted == each] == each).sum() for each in range(8)]
+batches = [(h.argmax(1).cpu().numpy(), y.cpu().numpy())]
+predicted, labels = np.concatenate([batches[0][0]]), np.concatenate([batches[0][1]])
+print(len(labels[predicted == 1]), recall(predicted, labels))
+
 import shutil
 def keep(is_best):
     if is_best:
@@ -201,6 +215,23 @@ keep = h[:, 0].detach().cpu().numpy() > 0.5
 model(x[torch.from_numpy(keep).cuda()])  # unknown_size
 
 keep = [i for i, score in enumerate(h[:, 0].tolist()) if score > 0.5]
+model(x[keep])  # unknown_size
+
+keep = h[:, 0].detach().cpu().numpy() > 0.5
+later = x.cpu()
+later = later.cuda()
+later[keep].sum()  # unknown_size
+
+for step in range(2):
+    if loss.item() > 0.999:  # supplied_values
+        continue
+    model(x)
+
+keep = []
+for i, score in enumerate(h[:, 0].tolist()):
+    if score < 0.5:
+        continue
+    keep.append(i)
 model(x[keep])  # unknown_size
 
 rows = np.flatnonzero(h[:, 0].detach().cpu().numpy() > 0.5)

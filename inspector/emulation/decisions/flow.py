@@ -11,7 +11,6 @@ import enum
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from inspector.emulation.decisions import vocabulary
@@ -258,6 +257,7 @@ class ValueFlow:
             return
         head = getattr(node, "test", None) or getattr(node, "iter", None) or node.subject
         arms = [each for each in ast.iter_child_nodes(node) if each is not head]
+        arms += source.skipped_by(node)
         if any(self._objects.does_work(source, each) for each in arms):
             self._decide(source, head, is_size=False)
             return
@@ -288,10 +288,7 @@ class ValueFlow:
 
     def _select(self, source: SourceFile, node: ast.Subscript) -> None:
         """A part of a tensor is a size. One of something on the host may yet go to the device."""
-        whole = self._objects.named(source, node.value)
-        is_on_host = is_a(whole, np.ndarray | list | tuple | str) or (
-            is_a(whole, torch.Tensor) and whole.is_cpu
-        )
+        is_on_host = self._objects.is_on_host(source, node.value)
         if is_on_host or any(each is node.value for each, _ in self._seen):
             self._add(source, node, _SELECTION)
         else:
@@ -349,6 +346,9 @@ class ValueFlow:
         signature = function.args
         positional = [*signature.posonlyargs, *signature.args][bound:]
         named = [*positional, *signature.kwonlyargs]
+        passed = [*zip((each.arg for each in positional), call.args, strict=False)]
+        for name, argument in [*passed, *((each.arg, each.value) for each in call.keywords)]:
+            self._objects.passed.setdefault((function, name or ""), []).append((source, argument))
         given: list[tuple[ast.arg | None, Taint | None]]
         if isinstance(part, ast.Starred) or getattr(part, "arg", "") is None:
             given = [

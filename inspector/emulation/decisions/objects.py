@@ -9,6 +9,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from inspector.emulation.decisions import vocabulary
@@ -18,6 +19,7 @@ from inspector.torch_compat.tensors import overrides_off
 
 _MAX_CALL_DEPTH = 3
 _HOST_PACKAGES = (sys.stdlib_module_names | {"numpy"}) - {"copy", "gc"}
+_TO_HOST = ("cpu", "numpy", "tolist")
 
 
 def is_a(value: object, kind: Any) -> bool:
@@ -28,6 +30,7 @@ def is_a(value: object, kind: Any) -> bool:
 class Objects:
     def __init__(self) -> None:
         self.variables: dict[ast.AST, Mapping[str, Any]] = {}  # by function or module
+        self.passed: dict[tuple[ast.AST, str], list[tuple[SourceFile, ast.AST]]] = {}
 
     def named(self, source: SourceFile, node: ast.AST) -> Any:
         """The object that `a.b.c` is now, or None if that is not known."""
@@ -44,6 +47,28 @@ class Objects:
             return found.__func__
         is_method = is_a(found, types.FunctionType) and not is_a(owner, type | types.ModuleType)
         return types.MethodType(found, owner) if is_method else found
+
+    def is_on_host(self, source: SourceFile, node: ast.AST, depth: int = 0) -> bool:
+        """Whether it is data in the host's RAM, or a variable that will only be given such data."""
+        if (value := self.named(source, node)) is not None:
+            return is_a(value, np.ndarray | list | tuple | str) or (
+                is_a(value, torch.Tensor) and value.is_cpu
+            )
+        if isinstance(node, ast.Call):
+            return name_of(node.func) in _TO_HOST or self._package_of(source, node) == "numpy"
+        if not isinstance(node, ast.Name) or depth == _MAX_CALL_DEPTH:
+            return False
+        given = self._given_to(source, node)
+        return bool(given) and all(self.is_on_host(*each, depth + 1) for each in given)
+
+    def _given_to(self, source: SourceFile, name: ast.Name) -> list[tuple[SourceFile, ast.AST]]:
+        """What a variable is assigned, or is passed by the calls that have been followed."""
+        scope = source.scope_of(name, name.id)
+        given = list(self.passed.get((scope, name.id), ()))
+        for each in source.names[name.id]:
+            if isinstance(each.ctx, ast.Store) and source.scope_of(each, name.id) is scope:
+                given.append((source, source.assigned_to(each)))
+        return given
 
     def callee(self, source: SourceFile, call: ast.Call) -> tuple[SourceFile, Function, int] | None:
         """The user's function or the model's that is called, and how many arguments are bound."""
@@ -79,7 +104,7 @@ class Objects:
         """Whether running or skipping this code can change the memory, as a log's cannot."""
         if isinstance(node, ast.Raise | ast.Assert | ast.JoinedStr):
             return False
-        if isinstance(node, ast.Break | ast.Continue | ast.Delete | ast.MatMult):
+        if isinstance(node, ast.Break | ast.Delete | ast.MatMult):
             return True
         if isinstance(node, ast.Call):
             return self._call_does_work(source, node, depth)
@@ -125,11 +150,14 @@ class Objects:
 
     def _is_hosts(self, source: SourceFile, call: ast.Call) -> bool:
         """Whether it calls a function of the standard library or NumPy, as in `shutil.copy`."""
+        return self._package_of(source, call) in _HOST_PACKAGES
+
+    def _package_of(self, source: SourceFile, call: ast.Call) -> str | None:
         root = call.func
         while isinstance(root, ast.Attribute):
             root = root.value
         module = self.named(source, root)
-        return is_a(module, types.ModuleType) and module.__name__.split(".")[0] in _HOST_PACKAGES
+        return module.__name__.split(".")[0] if is_a(module, types.ModuleType) else None
 
     def _skips_work(self, source: SourceFile, early: ast.Return) -> bool:
         function = source.around(early, Function)

@@ -94,6 +94,29 @@ class SourceFile:
                     break
         return found
 
+    def skipped_by(self, branch: ast.AST) -> list[ast.stmt]:
+        """The statements after a branch that a `continue` in it would skip."""
+        loop = self.around(branch, ast.For | ast.While)
+        if not any(
+            isinstance(each, ast.Continue) and self.around(each, ast.For | ast.While) is loop
+            for each in ast.walk(branch)
+        ):
+            return []
+        inside = (each for statement in loop.body for each in ast.walk(statement))
+        return [e for e in inside if isinstance(e, ast.stmt) and _start(e) >= _end(branch)]
+
+    def assigned_to(self, target: ast.expr) -> ast.AST:
+        """The expression that a target gets, or the node around it if that is not plain to see."""
+        match parent := self.parents[target]:
+            case ast.Assign(value=value) | ast.NamedExpr(value=value):
+                return value
+            case ast.Tuple(elts=names):
+                values = self.assigned_to(parent)
+                is_paired = isinstance(self.parents[parent], ast.Assign)
+                if is_paired and isinstance(values, ast.Tuple) and len(values.elts) == len(names):
+                    return values.elts[names.index(target)]
+        return parent
+
     def uses(self, assignment: ast.AST, name: str) -> Iterator[ast.Name]:
         """Where the variable may still have what it gets at this node."""
         scope = self.scope_of(assignment, name)
