@@ -3,6 +3,7 @@
 Run as a module, it prints how far those of several remedies' scripts are from the job's own.
 """
 
+import functools
 import json
 import os
 import sys
@@ -70,9 +71,11 @@ def main():
     job.seq = job.seq and TOKENS
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     assert transformers.Trainer  # imported once, for all forks
-    plain = gradient(job)
-    errors = ((gradient(job, *script) - plain).norm() / plain.norm() for script in scripts)
-    print(json.dumps([float(error) for error in errors]))
+    # Trainer is compared with Trainer. For GPT-2 it counts one token too many in each row.
+    whole = f"TrainingArguments(per_device_train_batch_size={job.batch})"
+    own = functools.cache(lambda arguments: gradient(job, "", arguments))
+    pairs = ((gradient(job, code, given), own(given and whole)) for code, given in scripts)
+    print(json.dumps([float((found - plain).norm() / plain.norm()) for found, plain in pairs]))
 
 
 if __name__ == "__main__":
