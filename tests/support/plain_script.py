@@ -114,11 +114,15 @@ class Script:
                     folder, max_steps=steps, remove_unused_columns=False, **given, **quiet, **more
                 )
 
+        def collated(examples):
+            inputs = transformers.default_data_collator(examples)
+            return inputs | ({"return_loss": True} if "return_loss" in inputs else {})
+
         rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
         with tempfile.TemporaryDirectory() as folder:
             settings = eval(self._arguments, {"TrainingArguments": arguments})
             trainer = transformers.Trainer(
-                self.model, settings, train_dataset=rows, callbacks=[Callback()]
+                self.model, settings, collated, train_dataset=rows, callbacks=[Callback()]
             )
             trainer.remove_callback(transformers.PrinterCallback)
             trainer.train()

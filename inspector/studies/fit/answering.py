@@ -162,7 +162,7 @@ class Fitting:
         )
 
     def _needed_by_trainer(self, job: Job) -> int | None:
-        """Trainer keeps no outputs and makes no cache, so it needs less than the loop."""
+        """Trainer keeps no outputs and makes no cache, so it mostly needs less than the loop."""
         with contextlib.suppress(InspectorError):
             released = ReleasedOutputs(self._job, ModelStructure()).change(job)
             return self._trials.measure(released).needed_bytes
