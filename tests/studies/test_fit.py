@@ -69,7 +69,9 @@ def test_plain_scripts_do_what_it_says(tmp_path, llama):
             row["needed_bytes"], abs=2 * MIB
         )
         assert (row["training_arguments"] is not None) == (words == "accumulation")
-    assert [r["settings"]["gpu"] for r in answer["remedies"] if "gpu" in r["settings"]] == ["t4"]
+    assert [r["settings"]["gpu"] for r in answer["remedies"] if "gpu" in r["settings"]] == [
+        "rtx4090"
+    ]
     stored = inspector.load(tmp_path / "out" / "fit.json")
     assert (stored.largest, len(stored.remedies)) == (answer["largest"], len(answer["remedies"]))
     assert "DOES NOT FIT" in stored.summary() and inspector.load(tmp_path / "out").peak_bytes
