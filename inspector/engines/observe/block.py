@@ -17,6 +17,7 @@ from inspector.engines.observe.document import DeviceResult, assemble, ending_of
 from inspector.engines.observe.gap import SystemReading, read_system
 from inspector.engines.observe.names import module_types
 from inspector.engines.observe.observer import Observer
+from inspector.engines.observe.profiler import TAKEN_OVER
 from inspector.engines.observe.recording import MemoryRecording
 from inspector.engines.observe.script import causes_of
 from inspector.results import schema
@@ -28,6 +29,7 @@ from inspector.runtime import interrupts
 from inspector.runtime.devices import homes_of, is_offloaded, is_on_meta
 from inspector.runtime.headroom import is_out_of_memory
 from inspector.runtime.host_memory import collector_paused
+from inspector.runtime.interception.patches import profilers_announced
 from inspector.runtime.meters.cuda import CudaAllocatorMeter
 from inspector.runtime.workloads.step import make_step
 from inspector.torch_compat.allocator import profiler_is_running
@@ -68,16 +70,23 @@ def _tracked(
     def end_piece() -> None:
         with collector_paused(), interrupts.held():
             try:
-                recording.replay_piece()
-                recording.resume()
+                if not problems:
+                    recording.replay_piece()
+                    recording.resume()
             except InspectorError as problem:  # now, it would end the user's training
                 problems.append(problem)
         observer.take_calls()
+
+    def step_aside() -> None:
+        """A second profiler frees parts of our trace, and reading that could crash the process."""
+        recording.abandon()
+        problems.append(InspectorError(TAKEN_OVER))
 
     observer = Observer(recording, end_piece)
     with (
         gpu_failures_noted(recording.gpu_failures),
         recording.one_window(),
+        profilers_announced(step_aside),
         collections_noted(recording.annotations),
         observer.installed(),
         caveats.collected() as emulation,

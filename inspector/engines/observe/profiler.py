@@ -16,6 +16,10 @@ from inspector.torch_compat.allocator import profiler_is_running
 from inspector.torch_compat.profiler import Entered, Memory, read_trace, start_trace, stop_trace
 
 Piece = list[Entered | Memory | None]
+TAKEN_OVER = (
+    "A torch profiler was used inside the block, and took over the one that tracking needs. "
+    "Profile in a step of its own."
+)
 _PROBE_BYTES = 512
 
 
@@ -61,10 +65,7 @@ class Profiler:
         events, first = self.piece(), RangeAnnotations.FIRST_RANGE
         starts = (at for at, e in enumerate(events) if isinstance(e, Entered) and e.name == first)
         if (start := next(starts, None)) is None:
-            raise InspectorError(
-                "A torch profiler was used inside the block, and took over the one that tracking "
-                "needs. Profile in a step of its own."
-            )
+            raise InspectorError(TAKEN_OVER)
         probed, self._probed = self._probed, None
         seen = {e.device for e in events[:start] if isinstance(e, Memory) and e.nbytes > 0}
         if probed and probed not in seen:

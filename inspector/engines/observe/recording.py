@@ -96,6 +96,10 @@ class MemoryRecording:
         finally:
             self._profiler.stop()
 
+    def abandon(self) -> None:
+        """Stop tracing a block, whose trace will not be read."""
+        self._profiler.stop()
+
     def replay_piece(self) -> None:
         """End a block's piece, and replay it also for the devices that it is the first to show."""
         events, replays = self._profiler.checked_piece(), list(self._tracked.values())

@@ -95,10 +95,10 @@ def test_only_steps_that_were_not_thinned_have_a_row(low_limits):
 def test_a_profiler_that_takes_over_a_long_block_does_not_end_it(low_limits):
     calls, model = 0, nn.Linear(4, 4)
     with pytest.raises(inspector.InspectorError, match="took over"), inspector.track(model):
-        torch.profiler.profile().start()
+        (profiler := torch.profiler.profile()).start()
         for _ in range(300):
             calls += len(torch.ones(1))
-    torch.autograd.profiler._run_on_profiler_stop()
+    profiler.stop()
     assert calls == 300 and not torch._C._autograd._profiler_enabled()
 
 

@@ -281,8 +281,10 @@ def test_a_profiler_that_is_started_in_the_block():
     profiler = torch.profiler.profile()
     with pytest.raises(inspector.InspectorError, match="took over"), inspector.track(small()[0]):
         profiler.start()
+    torch.ones(2).sin()
+    profiler.stop()
+    assert "aten::sin" in [event.name for event in profiler.events()]
     assert not torch._C._autograd._profiler_enabled()
-    torch.autograd.profiler._run_on_profiler_stop()
 
 
 def test_a_step_on_another_thread_is_reported():
