@@ -35,7 +35,7 @@ class ShortRemedyRow(TypedDict):
 class JobRecord(TypedDict):
     """The job that was measured. What it does not have, or did not get to show, is missing."""
 
-    dtype: str | None  # of most of the weights' bytes
+    dtype: str | None  # that it was loaded in, or else of most of the weights' bytes
     autocast: str | None
     batch: NonNegativeInt | None
     seq: NonNegativeInt | None

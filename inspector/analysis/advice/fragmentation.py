@@ -12,7 +12,10 @@ from inspector.simulation.allocator import ExpandableAllocator
 CAUSE = "fragmentation"
 _MIN_SHARE, _MIN_BYTES = 0.15, 64 * 2**20  # of reserved memory; some is always cached
 _MIN_UNUSABLE_SHARE = 0.05
-_REMEDY = f"Set `{ExpandableSegments.variable}={ExpandableSegments.value}` in the environment."
+_REMEDY = (
+    f"Set `{ExpandableSegments.variable}={ExpandableSegments.value}` in the environment, or add "
+    "the option to `PYTORCH_CUDA_ALLOC_CONF` if that is set, since it takes precedence."
+)
 
 
 def diagnose(evidence: Evidence) -> list[Diagnosis]:

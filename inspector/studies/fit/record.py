@@ -13,6 +13,7 @@ from inspector.results.optimizers import find_optimizer
 from inspector.runtime.tensors import dtype_name
 from inspector.runtime.workloads.losses import AssumedLoss
 from inspector.runtime.workloads.step import Step
+from inspector.runtime.workloads.workload import parse_dtype
 
 
 def record_of(job: Job, step: Step) -> JobRecord:
@@ -20,7 +21,7 @@ def record_of(job: Job, step: Step) -> JobRecord:
     sizes = {name: size for name, size in job.keywords.items() if type(size) is int and size > 0}
     is_hf = job.target.startswith("hf:")
     return JobRecord(
-        dtype=_main_dtype(step.model),
+        dtype=dtype_name(asked) if (asked := parse_dtype(job.dtype)) else _main_dtype(step.model),
         autocast=dtype_name(step.autocast) if step.autocast else None,
         batch=sizes.get("batch"),
         seq=sizes.get("seq") or _length_of_text(step),
