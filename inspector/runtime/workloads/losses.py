@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from inspector.results.fit_schema import LossKind
-from inspector.runtime.tensors import find_tensors
+from inspector.runtime.tensors import find_tensors, history_of, walk_graph
 from inspector.runtime.workloads.step import Step, default_loss, own_loss
+from inspector.torch_compat.autograd import leaf_of
 from inspector.torch_compat.distributed import is_dtensor
 from inspector.torch_compat.source_lines import stands_in_for_user
 
@@ -43,12 +44,13 @@ class AssumedLoss:
         self._inputs = {
             each.shape for each in inputs if each.is_floating_point() and not each.is_nested
         }
+        self._may_have_targets = len(inputs) > 1
         self.kind: LossKind | None = None  # once it has been called
         self.classes: int | None = None
 
     @stands_in_for_user
     def __call__(self, output: Any) -> Any:
-        if (loss := own_loss(output)) is not None:
+        if (loss := self.own(output)) is not None:
             self.kind = "own"
             return loss
         logits = _main_tensor(output)
@@ -66,6 +68,25 @@ class AssumedLoss:
         ]
         return loss + default_loss(others) if others else loss
 
+    def own(self, output: Any) -> Tensor | None:
+        """The model's loss, also as in `return logits, loss` or as a detector's several losses.
+
+        Scalars are the loss if they train every weight that the other outputs would. Otherwise
+        they are only a term of it, as a balancing loss or a commitment loss is.
+        """
+        if (loss := own_loss(output)) is not None:
+            return loss
+        trained = [each for each in find_tensors(output) if each.requires_grad]
+        scalars = [each for each in trained if each.dim() == 0 and each.is_floating_point()]
+        others = [each for each in trained if each.dim()]
+        if not scalars or (others and not _weights_behind(others) <= _weights_behind(scalars)):
+            return None
+        # All outputs of a compiled graph have one node, which hides what depends on what.
+        is_hidden = {*map(history_of, scalars)} & {*map(history_of, others)}
+        if is_hidden and not self._may_have_targets:
+            return None
+        return sum(scalars[1:], scalars[0])
+
     def _class_dim(self, scores: Tensor) -> int | None:
         is_plain = scores.layout is torch.strided and not (scores.is_nested or is_dtensor(scores))
         if not (is_plain and scores.is_floating_point() and scores.dim() > 1):
@@ -81,10 +102,18 @@ class AssumedLoss:
         return -1 if width > 1 and width in self._widths and not is_features else None
 
 
+def _weights_behind(tensors: list[Tensor]) -> set[int]:
+    """The ids of the leaves that a backward from these tensors would reach."""
+    nodes, exits = walk_graph(filter(None, map(history_of, tensors)), since=0)
+    leaves = map(leaf_of, (*nodes, *(node for node, _ in exits)))
+    return {id(leaf) for leaf in leaves if leaf is not None}
+
+
 def _main_tensor(output: Any) -> Tensor | None:
     logits = (
         output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     )
     if isinstance(logits, Tensor):
         return logits
-    return next((each for each in find_tensors(output) if each.is_floating_point()), None)
+    floats = (each for each in find_tensors(output) if each.is_floating_point())
+    return next((each for each in floats if each.dim()), None)

@@ -53,3 +53,24 @@ def test_it_is_the_cross_entropy_that_a_script_would_compute():
 def test_a_models_own_loss_is_left_alone():
     loss, own = AssumedLoss(Step(Tied())), torch.ones(())
     assert loss({"loss": own, "logits": torch.ones(2, 50)}) is own and loss.kind == "own"
+
+
+@pytest.mark.parametrize(
+    ("returned", "kind", "terms"),
+    [
+        (lambda logits, loss, aux: {"loss_box": aux, "loss_class": loss}, "own", (1, 1)),
+        (lambda logits, loss, aux: (aux, loss), "own", (1, 1)),
+        (lambda logits, loss, aux: (logits, loss), "own", (1, 0)),
+        (lambda logits, loss, aux: (loss, logits.softmax(-1), aux.detach()), "own", (1, 0)),
+        (lambda logits, loss, aux: (logits, aux), "cross_entropy", (1, 1)),
+        (lambda logits, loss, aux: (aux, logits), "cross_entropy", (1, 1)),
+        (lambda logits, loss, aux: (logits, loss.detach()), "cross_entropy", (1, 0)),
+    ],
+)
+def test_scalars_are_the_loss_if_they_train_every_weight(returned, kind, terms):
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50))
+    logits = model[1](hidden := model[0](TOKENS))
+    loss, aux = F.cross_entropy(logits.flatten(0, 1), TOKENS.flatten()), hidden.square().mean()
+    found = AssumedLoss(Step(model, (TOKENS,)))
+    torch.testing.assert_close(found(returned(logits, loss, aux)), terms[0] * loss + terms[1] * aux)
+    assert found.kind == kind

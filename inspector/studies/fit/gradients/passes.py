@@ -18,7 +18,7 @@ from inspector.remedies.edits import ModelEdit, applied
 from inspector.results.errors import InspectorError
 from inspector.runtime.tensors import find_tensors
 from inspector.runtime.workloads.losses import AssumedLoss
-from inspector.runtime.workloads.step import Step, own_loss
+from inspector.runtime.workloads.step import Step
 from inspector.torch_compat.dispatcher import TorchDispatchMode
 
 CPU = torch.device("cpu")
@@ -137,10 +137,13 @@ def _with_loss(step: Step) -> Step:
         return (output - 1).square().mean()
 
     def loss_of(outputs: Any) -> Tensor:
-        if (own := own_loss(outputs)) is not None:
+        if (own := assumed.own(outputs)) is not None:
             return own
         floats = [each for each in find_tensors(outputs) if each.is_floating_point()]
-        scalars = [each for each in floats if each.dim() == 0]  # as in `return logits, loss`
-        return torch.stack(scalars or [term(each) for each in floats]).sum()
+        scalars = [each for each in floats if each.dim() == 0]
+        # Without a graph, nothing tells `return logits, loss` from a loss's auxiliary term.
+        is_whole = scalars and not torch.is_grad_enabled()
+        terms = [] if is_whole else [term(each) for each in floats if each.dim()]
+        return torch.stack(scalars + terms).sum()
 
     return dataclasses.replace(step, loss=loss_of)
