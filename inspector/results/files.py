@@ -120,6 +120,8 @@ def encoded(text: str | bytes) -> bytes:
 
 
 def json_text(document: Mapping[str, Any]) -> str:
+    if "format" in document:  # a file is known by its first key, which loading may have moved
+        document = {"format": document["format"], **document}
     return json.dumps(document, allow_nan=False) + "\n"
 
 

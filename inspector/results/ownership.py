@@ -26,7 +26,7 @@ _FIRST_COLUMNS = (
     "bytes_per_step,category,op",
     "device,peak_bytes,reserved_bytes,pinned_bytes",
     "kind,bytes,op,module",
-    "remedy,needed_bytes,largest",
+    "remedy,needed_bytes,(recommended,)?largest",
     "needed_bytes,peak_bytes,extra_time_ms",
     "figure,before_bytes,after_bytes",
     "module,type,status,before_bytes",

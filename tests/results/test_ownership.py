@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+import inspector
 from inspector.export import FORMATS
+from inspector.results.fit import files_of
 from inspector.results.ownership import is_ours
 from tests.support import watching
 from tests.support.paths import ROOT
@@ -50,6 +52,15 @@ def test_each_command_replaces_its_own_files_and_refuses_the_users(run):
 def test_stored_files_of_every_release_are_known():
     stored = [*ROOT.glob("tests/data/*-v[0-9]*.json"), *ROOT.glob("tests/data/*-v[0-9]*.json.gz")]
     assert len(stored) > 8 and [path.name for path in stored if not is_ours(path)] == []
+
+
+def test_the_files_that_fit_writes_today_are_known(tmp_path):
+    for name, text in files_of(inspector.load(ROOT / "tests/data/fit-v1.json")).items():
+        (tmp_path / name).write_text(text)
+    assert {path.name: is_ours(path) for path in tmp_path.iterdir()} == {
+        "remedies.csv": True,
+        "fit.json": True,
+    }
 
 
 def test_watch_refuses_before_the_script_runs_and_after_it_has_taken_a_name(tmp_path):
