@@ -26,7 +26,7 @@ class ModelStructure(NamedTuple):
     """What decides which remedies apply, with modules as paths. By default nothing is known."""
 
     fsdp_units: Sequence[str] = ()  # the repeated modules
-    blocks: Sequence[str] = ()  # those of them that have modules inside
+    blocks: Sequence[str] = ()  # those of them that have modules inside, or else like siblings
     unrepeatable: Mapping[str, str] = {}  # by block: why it could differ when it is run again
     head: str | None = None  # the output layer
     head_width: int = 1

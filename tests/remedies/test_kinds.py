@@ -317,3 +317,25 @@ def test_the_layers_that_are_quantized_are_those_that_transformers_chooses(tmp_p
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     loaded = type(model).from_pretrained(tmp_path, quantization_config=four_bits, device_map="cpu")
     assert quantized(model) == quantized(loaded) != set()
+
+
+def test_blocks_that_are_in_no_list_are_checkpointed():
+    def level():
+        return nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
+
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.middle, self.up, self.out = (
+                level(),
+                level(),
+                level(),
+                nn.Conv2d(4, 1, 1),
+            )
+
+        def forward(self, x):
+            skip = self.down(x)
+            return self.out(self.up(self.middle(skip) + skip))
+
+    structure = structure_of(Step(UNet(), (torch.ones(2, 4, 3, 3),)), CPU)
+    assert Checkpointing(BASE, structure).blocks == ["down", "middle", "up"]

@@ -40,10 +40,12 @@ def structure_of(step: Step, device: torch.device) -> ModelStructure:
     model: Any = step.model
     paths = {module: path for path, module in model.named_modules()}
     units = repeated_blocks(model)
-    blocks = [paths[each] for each in units if any(each.children())]
     # The default loss has no logits to chunk, and wants gradients.
     forward = dataclasses.replace(step, loss=step.loss or (lambda output: output)).loss_of
     found = remedies.survey(model, lambda: forward(device))
+    head = model.get_submodule(found.head) if found.head else None
+    listed = [each for each in units if any(each.children())]
+    blocks = [paths[each] for each in listed or dict.fromkeys(_named_blocks(model, head))]
     inside = tuple(f"{block}." for block in blocks)
     tokenwise = [
         path
@@ -76,6 +78,21 @@ def structure_of(step: Step, device: torch.device) -> ModelStructure:
         has_bfloat16=torch.cuda.get_device_capability(device)[0] >= 8,
         has_expandable_segments=cuda_allocator_settings()["expandable_segments"],
     )
+
+
+def _named_blocks(module: nn.Module, head: nn.Module | None) -> list[nn.Module]:
+    """Blocks that are in no list, as a U-Net's `down1`, `down2` and so on, with their siblings."""
+    parts = [
+        child
+        for child in module.children()
+        if any(child.children())
+        and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        and any(weight.requires_grad for weight in child.parameters())
+        and head not in child.modules()
+    ]
+    if len(set(map(type, parts))) < len(parts):
+        return parts
+    return [block for child in module.children() for block in _named_blocks(child, head)]
 
 
 class _SideEffects(TorchFunctionMode):
