@@ -88,7 +88,7 @@ def _named_blocks(module: nn.Module, head: nn.Module | None) -> list[nn.Module]:
         if any(child.children())
         and not isinstance(child, nn.ModuleList | nn.ModuleDict)
         and any(weight.requires_grad for weight in child.parameters())
-        and head not in child.modules()
+        and all(each is not head for each in child.modules())
     ]
     if len(set(map(type, parts))) < len(parts):
         return parts
