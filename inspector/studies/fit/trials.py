@@ -13,6 +13,8 @@ from inspector import emulation
 from inspector.jobs.job import Job
 from inspector.jobs.runner import Runner
 from inspector.jobs.tasks import Task
+from inspector.remedies.kinds.chunked_loss import ChunkedLoss
+from inspector.remedies.kinds.chunked_tokens import ChunkedTokens
 from inspector.remedies.kinds.expandable_segments import ExpandableSegments
 from inspector.remedies.remedy import GradientComparison, ModelStructure
 from inspector.results.errors import InspectorError
@@ -23,7 +25,8 @@ from inspector.studies.fit.oversized import refuted
 from inspector.studies.fit.sizes import as_pretrained, with_sizes
 
 _SHARES = {"batch": 1.002, "seq": 1.01}  # the largest is exact to this factor
-# With a remedy, a batch of so many times the user's is of no use, and can take minutes in slices.
+# A step in slices takes longer the more there are, and a small model can have thousands.
+_SLICING = frozenset({ChunkedLoss.name, ChunkedTokens.name})
 _MAX_BATCH_GROWTH = 16
 _SURVEYED = {"batch": 2, "seq": 64}  # at most; batch norm needs two examples
 
@@ -119,7 +122,7 @@ class Trials:
 
         share = NEXT_SHARE if is_rough else _SHARES[varied]
         most = MAX_SIZE
-        if is_rough and varied == "batch":
+        if varied == "batch" and _SLICING & job.remedies.keys():
             most = _MAX_BATCH_GROWTH * max(self.job.keywords[varied], 4)
         search = functools.partial(find_largest, attempt, known, trial.capacity_bytes, share)
         largest = search(0, most)
