@@ -164,7 +164,9 @@ def test_an_extensions_result_is_supplied_and_a_mask_stays_known():
     assert mask.tolist() == [1] * 4
 
 
-def test_distributions_accept_supplied_values_and_still_check_known_ones():
+def test_distributions_accept_supplied_values_and_still_check_known_ones(monkeypatch):
+    # Any earlier `torch.compile` in this process has switched the checks off.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     scores = nn.Linear(4, 8).cuda()(torch.ones(4, device="cuda"))
     for policy in (Categorical(scores.softmax(-1)), Bernoulli(logits=scores)):
         assert policy.log_prob(policy.sample()).requires_grad
