@@ -1,4 +1,4 @@
-"""Writes results/remedies.csv: every remedy that `fit` prints for ten families, pasted and run.
+"""Writes results/remedies.csv: every remedy that `fit` prints for eleven families, pasted and run.
 
 Each row's lines go into a plain loop, and its `TrainingArguments` into a real `Trainer`, on the
 model that `from_pretrained` gives. Given names of families, it replaces only their rows.
@@ -48,6 +48,8 @@ FAMILIES = {
     "gemma2": Family("Gemma2ForCausalLM", DECODER, 2048, "7800MiB"),
     "gpt2": Family("GPT2LMHeadModel", TOWER | WORDS | {"n_positions": 2048}, 2048, "4500MiB"),
     "qwen2": Family("Qwen2ForCausalLM", DECODER | WIDE, 384, "2060MiB"),
+    # Its optimizer's update is the peak.
+    "mistral": Family("MistralForCausalLM", DECODER | WIDE, 16, "1290MiB"),
     "mixtral": Family(
         "MixtralForCausalLM",
         DECODER | {"num_local_experts": 4, "output_router_logits": True},
