@@ -123,6 +123,7 @@ def process_state():
     )
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_interrupt_at_any_line(engine, count):

@@ -87,7 +87,7 @@ def test_weights_that_are_too_large_stop_it_early(tmp_path, llama):
         "chunk" in r["remedy"] for r in answer["not_enough"][:1]
     )
     by_words = {row["remedy"]: row["changes_results"] for row in answer["remedies"]}
-    assert by_words["LoRA of rank 16"] and not by_words["a larger GPU: t4"]
+    assert by_words["LoRA of rank 16"] and not by_words["a larger GPU: h200"]
 
 
 @pytest.mark.parametrize(
