@@ -50,29 +50,22 @@ JOBS = {
 
 def checked(job: PlainJob) -> dict[str, Any]:
     folder = RESULTS.parent
-    answer = job.fit(folder)
-    largest, first = answer["largest"], answer["remedies"][0]
+    answer = job.fit(folder, "--no-remedies")
+    largest = answer["largest"]
     following = largest + 1 if job.largest == "batch" else math.ceil(1.03 * largest)
-    keeping = [row["largest"] or 0 for row in answer["remedies"] if _is_on_this_gpu(row)]
 
-    def runs(size: int, code: str = "") -> bool:
-        return job._replace(**{job.largest: size}).reserved_bytes(folder, code) is not None
+    def runs(size: int) -> bool:
+        return job._replace(**{job.largest: size}).reserved_bytes(folder) is not None
 
     return {
         "needed_bytes": answer["needed_bytes"],
         "capacity_bytes": answer["capacity_bytes"],
+        "recommended_size": answer["recommended"],
         "largest_size": largest,
-        "largest_runs": runs(largest),
+        "largest_runs": runs(largest) if largest else None,
         "next_size": following,
-        "next_runs_out": not runs(following),
-        "first_remedy": first["remedy"],
-        "first_remedy_runs": runs(getattr(job, job.largest), first["code"]),
-        "largest_with_a_remedy": max(keeping, default=None),
+        "next_runs_out": not runs(max(following, 1)),
     }
-
-
-def _is_on_this_gpu(row: dict[str, Any]) -> bool:
-    return not (row["changes_results"] or row["settings"].keys() & {"gpu", "ranks"})
 
 
 def main() -> None:
