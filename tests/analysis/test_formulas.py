@@ -82,6 +82,7 @@ def flags(count):
 
 @settings(max_examples=60)
 @given(st.data(), batches, batches, flags(2), st.booleans(), st.booleans())
+@pytest.mark.slow
 def test_products_of_any_layout(data, left, right, needs_grad, as_linear, autocast):
     x = data.draw(shuffled([*left, 3, 5]))
     y = data.draw(shuffled([7, 5] if as_linear else [*right, 5, 7]))
@@ -98,6 +99,7 @@ def test_products_of_any_layout(data, left, right, needs_grad, as_linear, autoca
     st.sampled_from([torch.float32, torch.bfloat16]),
     flags(3),
 )
+@pytest.mark.slow
 def test_attention(data, batch, kv_heads, dropout, mask, dtype, needs_grad):
     q = data.draw(shuffled([batch, 4, 6, 8])).to(dtype)
     k, v = (torch.rand(batch, 5, kv_heads, 8, dtype=dtype).transpose(1, 2) for _ in range(2))
@@ -116,6 +118,7 @@ def test_attention(data, batch, kv_heads, dropout, mask, dtype, needs_grad):
     st.sampled_from([0.0, 0.1]),
     st.lists(st.booleans(), min_size=7, max_size=7),
 )
+@pytest.mark.slow
 def test_multi_head_attention(batch, sources, dropout, switches):
     batch_first, need_weights, padded, masked, trained, needs_grad, autocast = switches
     assume(trained or needs_grad)

@@ -206,6 +206,7 @@ def possible_excess(trees):
 
 @settings(max_examples=40)
 @given(models, st.floats(0, 0.9))
+@pytest.mark.slow
 def test_any_model_at_any_budget(trees, share):
     profile = with_slow_products(inspector.inspect(*fresh(forest(trees))))
     least = minimum_budget(profile)
@@ -215,6 +216,7 @@ def test_any_model_at_any_budget(trees, share):
 
 @settings(max_examples=25)
 @given(models, st.randoms(use_true_random=False))
+@pytest.mark.slow
 def test_the_solvers_rows_are_the_simulation(trees, generator):
     step = Simulation(document_of(with_slow_products(inspector.inspect(*forest(trees)()))))
     options = [*Options(step).simple, *Options(step).further]

@@ -63,6 +63,7 @@ def test_the_files_that_fit_writes_today_are_known(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_watch_refuses_before_the_script_runs_and_after_it_has_taken_a_name(tmp_path):
     script = "train(); open('out/steps.csv', 'w').write('mine'); print('ran')"
     (tmp_path / "out").mkdir()

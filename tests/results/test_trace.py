@@ -124,6 +124,7 @@ def test_real_architectures_have_the_same_peak_in_both(name):
 
 @settings(max_examples=25)
 @given(st.lists(instructions, min_size=1, max_size=8), st.tuples(*[st.booleans()] * 3))
+@pytest.mark.slow
 def test_any_graph_gives_whole_traces(program, frozen):
     assume(trains(*build(program, frozen, "sum")))
     truth = oracle.step(*build(program, frozen, "sum"))

@@ -136,6 +136,7 @@ def test_without_namespaces_a_write_elsewhere_fails_and_names_the_flag(tmp_path)
     assert done.stdout == "old and more\n" * 2 and not done.changed
 
 
+@pytest.mark.slow
 def test_links_the_scripts_own_folder_and_a_staged_data_set_work(user):
     (user.work / "results").symlink_to(user.outside)
     (user.root / "tmp/staged.txt").write_text("data")

@@ -57,6 +57,7 @@ def test_a_rank_has_its_share(track, flags, weights):
     assert run.timeline["communication"].max() > 0 and run.ranks["rank"].tolist() == [1]
 
 
+@pytest.mark.slow
 def test_accumulating_keeps_the_gradients_beside_the_activations(track):
     target = ("hf:llama", "--seq", "256", "--batch", "4")
     one, two = (track("--accumulate", count, target=target) for count in "12")
