@@ -43,3 +43,12 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 def listed(names: Iterable[str], conjunction: str) -> str:
     *others, last = names
     return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def causes_of(error: BaseException | None) -> list[BaseException]:
+    """The error, and those that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is each for each in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain

@@ -19,9 +19,8 @@ from inspector.engines.observe.names import module_types
 from inspector.engines.observe.observer import Observer
 from inspector.engines.observe.profiler import TAKEN_OVER
 from inspector.engines.observe.recording import MemoryRecording
-from inspector.engines.observe.script import causes_of
 from inspector.results import schema
-from inspector.results.errors import InspectorError, describe
+from inspector.results.errors import InspectorError, causes_of, describe
 from inspector.results.notices import Notice, notice
 from inspector.results.rank_tables import total_bytes
 from inspector.results.run import Run

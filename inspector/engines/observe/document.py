@@ -10,9 +10,10 @@ from inspector.engines.observe.allocations import StepLog
 from inspector.engines.observe.counters import FailedAllocation
 from inspector.engines.observe.gap import SystemReading, gap_between, read_system
 from inspector.engines.observe.recording import MemoryRecording
-from inspector.engines.observe.script import Terminated, causes_of
+from inspector.engines.observe.script import Terminated
 from inspector.engines.observe.tracing import apply_origins, notices_on_origins, observed_trace
 from inspector.results import schema
+from inspector.results.errors import causes_of
 from inspector.results.notices import Notice, add_notices, notice
 from inspector.results.provenance import cpu_notices
 from inspector.results.trace import Trace

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from inspector import sandbox
-from inspector.results.errors import InspectorError
+from inspector.results.errors import InspectorError, causes_of
 
 _OURS = str(Path(__file__).parents[2]) + os.sep
 
@@ -93,15 +93,6 @@ def _compiled(name: str) -> types.CodeType:
 
 def is_ours(code: types.CodeType) -> bool:
     return code.co_filename.startswith(_OURS) or "runpy" in code.co_filename.rpartition("/")[2]
-
-
-def causes_of(error: BaseException | None) -> list[BaseException]:
-    """The error, and those that led to it."""
-    chain: list[BaseException] = []
-    while error is not None and not any(error is each for each in chain):
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain
 
 
 def _without_our_frames(error: BaseException) -> BaseException:

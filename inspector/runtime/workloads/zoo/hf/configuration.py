@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from inspector.results.errors import InspectorError, describe, suggestion
+from inspector.results.errors import InspectorError, causes_of, describe, suggestion
 from inspector.runtime.interception.patches import functions_replaced
 from inspector.runtime.workloads.zoo.common import OWN_FACTORY, library
 
@@ -130,11 +130,8 @@ def _lenient(loads: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _unreadable(name: str, error: BaseException) -> InspectorError:
-    causes = [error]
-    while cause := causes[-1].__cause__ or causes[-1].__context__:
-        causes.append(cause)
     remedy = "Give the name of a model on huggingface.co, or a folder with a config.json."
-    for cause in causes:
+    for cause in causes_of(error):
         if type(cause).__name__ == "GatedRepoError":
             return InspectorError(
                 f"{name} is a gated model. Accept its terms at https://huggingface.co/{name} and "
