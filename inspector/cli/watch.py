@@ -122,7 +122,6 @@ def _parse_steps(text: str) -> int | None:
 def _prepare_trial_run(job: Job, gpu_count: int | None) -> None:
     """Enter the sandbox, and start the job's emulated GPU if it has one."""
     from inspector import emulation, sandbox
-    from inspector.emulation.pretrained import load_shapes_only
 
     if not (job.makes_up_values or job.writable) and spans_nodes():
         raise InspectorError(_SEVERAL_NODES)
@@ -132,7 +131,6 @@ def _prepare_trial_run(job: Job, gpu_count: int | None) -> None:
         enter_sandbox()
     else:
         emulation.start(job.gpu, job.gpu_memory, gpu_count, enter_sandbox)
-        load_shapes_only()
         typer.echo(_EMULATED, err=True)
 
 

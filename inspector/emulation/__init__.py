@@ -19,6 +19,7 @@ from inspector import sandbox
 from inspector.emulation import sparse_saving
 from inspector.emulation.catalogue import GpuSpec, find_gpu
 from inspector.emulation.compiling import compiled_runtime
+from inspector.emulation.pretrained import load_shapes_only
 from inspector.emulation.runtime import Runtime
 from inspector.patching.imports import when_imported
 from inspector.results.errors import InspectorError
@@ -86,6 +87,7 @@ def start(
         return
     if _gpu is None:
         sparse_saving.install()
+        load_shapes_only()
         when_imported("torch", _intercept_kernels)
     _runtime.configure(spec, count)
     _gpu, _count = spec, count

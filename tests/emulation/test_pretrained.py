@@ -1,8 +1,7 @@
 """`from_pretrained` without weights is compared with transformers' own loader.
 
-`load_shapes_only` cannot be undone, so one emulating child does all the loading: this file, as a
-program. It loads each model from its files, calls `load_shapes_only`, and loads each again, from
-the files and from the config alone.
+One emulating child does all the loading: this file, as a program. It loads each model with the
+library's own loader, and then as any program would, from the files and from the config alone.
 """
 
 import concurrent.futures
@@ -21,7 +20,7 @@ import pytest
 import torch
 
 from inspector.emulation import caveats
-from inspector.emulation.pretrained import load_shapes_only, on_demand, placeholders
+from inspector.emulation.pretrained import on_demand, placeholders
 from inspector.emulation.pretrained.propagation import Propagation
 from inspector.results.errors import InspectorError
 from tests.support.paths import EXAMPLES, ROOT
@@ -222,12 +221,16 @@ def added_ram():
 
 
 def play(folder):
+    from transformers import PreTrainedModel
+
     os.chdir(folder / "files")
-    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or the order of allocations varies
-    seen = {"real": {name: describe(load) for name, load in LOADS.items()}}
-    del os.environ["HF_DEACTIVATE_ASYNC_LOAD"]
-    seen["real CPU"] = on_the_cpu()
-    load_shapes_only()
+    with pytest.MonkeyPatch.context() as patch:
+        real = classmethod(PreTrainedModel.from_pretrained.__wrapped__)
+        patch.setattr(PreTrainedModel, "from_pretrained", real)
+        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # or the order of allocations varies
+        assert not placeholders.are_in(causal("llama"))
+        seen = {"real": {name: describe(load) for name, load in LOADS.items()}}
+        seen["real CPU"] = on_the_cpu()
     seen["CPU"] = on_the_cpu()
     gc.collect()
     for source in ("files", "configs"):
@@ -242,6 +245,7 @@ def play(folder):
     seen["trained buffer"] = (
         auto("", "trained").embedder.embedder.normalization.running_mean[0].item()
     )
+    on_disk = {"model": 0, "lm_head": "disk"}
     seen["outcomes"] = {
         "no dtype": outcome(lambda: causal(EXAMPLES / "gpt2-small")),
         "only the files' dtype": outcome(lambda: causal("untyped")),
@@ -250,7 +254,8 @@ def play(folder):
         "on the Hub": outcome(lambda: causal("me/llama", cache_dir="cache")),
         "quantized": outcome(lambda: causal("quantized")),
         "gguf": outcome(lambda: causal("llama", gguf_file="llama.gguf")),
-        "disk": outcome(lambda: causal("llama", device_map={"model": 0, "lm_head": "disk"})),
+        "disk": outcome(lambda: causal("llama", device_map=on_disk)),
+        "disk, with files": outcome(lambda: causal("untyped", device_map=on_disk)),
     }
     seen["added RAM"] = added_ram()
     (folder / "seen.json").write_text(json.dumps(seen))
@@ -317,7 +322,7 @@ def test_against_the_real_loader(seen, subtests):
     outcomes = seen["outcomes"]
     assert outcomes["no dtype"][0] == "torch.float32"
     assert "has no dtype, so float32 is assumed" in outcomes["no dtype"][1]
-    for name in ("only the files' dtype", "pointer", "cut off", "on the Hub"):
+    for name in ("only the files' dtype", "pointer", "cut off", "on the Hub", "disk, with files"):
         assert outcomes[name][0] == "torch.bfloat16"
         assert "inspector:" not in outcomes[name][1]
     assert "it is stored quantized" in outcomes["quantized"][0]

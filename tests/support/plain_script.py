@@ -251,11 +251,9 @@ def _on_gpu(batch, dtype):
 def _used_bytes(job, code, arguments):
     import torch
 
-    from inspector.emulation.pretrained import load_shapes_only
     from inspector.runtime.ranks.placement import Placement
     from inspector.runtime.ranks.playing import playing
 
-    load_shapes_only()
     with contextlib.ExitStack() as stack:
         played = None
         if ranks := PastedCode(code).ranks:  # as torchrun would start the first of them

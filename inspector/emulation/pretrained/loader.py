@@ -101,7 +101,8 @@ def _from_pretrained(original: Function, /, *args: Any, **options: Any) -> Any:
             "the model runs without the kernels that transformers would fetch from the Hub, which "
             "can save some memory. Pass use_kernels=True to from_pretrained to fetch them."
         )
-    token = _LOAD.set(_Load() if options.get("state_dict") is None else None)
+    has_weights = options.get("state_dict") is not None or options.get("gguf_file")
+    token = _LOAD.set(None if has_weights else _Load())
     try:
         return _refuse_gguf(original, *args, **options)
     finally:
@@ -117,12 +118,24 @@ def _would_fetch_kernels(options: dict[str, Any]) -> bool:
 
 
 def _refuse_gguf(original: Function, /, *args: Any, **options: Any) -> Any:
-    if name := options.get("gguf_file"):
+    if (name := options.get("gguf_file")) and not _is_on_this_machine(name, args, options):
         raise _Load(name).refuse(
             "a GGUF file has the config and the weights in one",
-            "Name the model that it was made from, and leave out gguf_file",
+            "Download it, or name the model that it was made from and leave out gguf_file",
         )
     return original(*args, **options)
+
+
+def _is_on_this_machine(file: str, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    model = args[1] if len(args) > 1 else options.get("pretrained_model_name_or_path")
+    where = {
+        name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options
+    }
+    with contextlib.suppress(OSError):
+        return os.path.isfile(file) or bool(
+            transformers.utils.cached_file(str(model), file, local_files_only=True, **where)
+        )
+    return False
 
 
 def _find_files(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
@@ -170,6 +183,8 @@ def _load_weights(load: _Load, arguments: dict[str, Any], run: Function) -> Any:
         return run()
     model, settings = arguments["model"], arguments["load_config"]
     if "disk" in (settings.device_map or {}).values():
+        if load.files:
+            return run()
         raise load.refuse(
             "the device_map puts some on the disk, as 'auto' does with what fits neither on the "
             "GPU nor in this machine's RAM",
