@@ -134,7 +134,7 @@ class Collection(NamedTuple):
     """Python's cycle collector is running."""
 
     after_block: bool  # what it frees then was alive as the block ended
-    is_full: bool = False  # as by `gc.collect()`. Python itself seldom does that
+    is_asked_for: bool = False  # by `gc.collect()`, which would run without us too
 
 
 class Pause(NamedTuple):

@@ -7,13 +7,29 @@ in reference cycles without tracking would therefore go early under it, and unno
 from __future__ import annotations
 
 import contextlib
+import dis
 import gc
+import sys
 from collections.abc import Iterator
+from types import FrameType
 
 from inspector.engines.observe.annotations import Collection, RangeAnnotations
 from inspector.torch_compat.calls import never_compiled
 
 _YOUNG = 1  # the oldest generation is the whole heap, which takes longer than many a step
+
+
+def calls_collect(frame: FrameType | None, details: dict[str, int]) -> bool:
+    """Whether a collection is a frame's own `gc.collect()`, and not one that came by itself.
+
+    The collector's counts cannot tell, because the callbacks' own objects change them.
+    """
+    if frame is None or details["generation"] <= _YOUNG or "collect" not in frame.f_code.co_names:
+        return False
+    return any(
+        each.argval == "collect" and each.positions and each.positions.lineno == frame.f_lineno
+        for each in dis.get_instructions(frame.f_code)
+    )
 
 
 @contextlib.contextmanager
@@ -23,7 +39,8 @@ def collections_noted(annotations: RangeAnnotations) -> Iterator[None]:
     @never_compiled
     def on_collection(phase: str, details: dict[str, int]) -> None:
         if phase == "start" and annotations.is_open:
-            running.append(annotations.begin(Collection(False, details["generation"] > _YOUNG)))
+            is_asked_for = calls_collect(sys._getframe().f_back, details)
+            running.append(annotations.begin(Collection(False, is_asked_for)))
         elif running:
             annotations.end(running.pop())
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from inspector.engines.observe.allocations import Block
 from inspector.engines.observe.categories import category_of
 from inspector.engines.observe.counters import Usage
+from inspector.engines.observe.cycles import calls_collect
 from inspector.engines.observe.holders import Holder, HolderPath, Suspect, find_holders, length_at
 from inspector.engines.observe.script import is_ours
 from inspector.engines.observe.steps import WINDOW
@@ -122,10 +123,9 @@ class LeakFinder:
 
     def _on_collection(self, phase: str, details: dict[str, int]) -> None:
         """Notes the script's own calls of `gc.collect()`, after which no cycle would be left."""
-        if phase == "start" and details["generation"] == 2 and (caller := sys._getframe().f_back):
-            is_due = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
-            if not (is_due or is_ours(caller.f_code)) and "collect" in caller.f_code.co_names:
-                self._has_collected = True
+        caller = sys._getframe().f_back
+        if phase == "start" and caller and calls_collect(caller, details):
+            self._has_collected |= not is_ours(caller.f_code)
 
     def live_allocations(self, blocks: LiveBlocks) -> LiveByMaker:
         if self._has_collected:

@@ -220,7 +220,7 @@ class Replay:
         space.highest = max(space.highest, space.level)
 
     def _free(self, address: int, context: Context) -> None:
-        if self._collection and not self._collection.is_full:
+        if self._collection and not self._collection.is_asked_for:
             if (block := self.space.alive.get(address)) and block.maker:
                 self.garbage.append(block)
             if self._collection.after_block:

@@ -66,7 +66,7 @@ def _compiled(name: str) -> types.CodeType:
     path = Path(name)
     if path.suffix == ".ipynb":
         raise InspectorError(
-            f"{name} is a annotations. Make a script of it: jupyter nbconvert --to script {name}"
+            f"{name} is a notebook. Make a script of it: jupyter nbconvert --to script {name}"
         )
     if not path.is_file():
         if name.startswith("python") and not path.suffix.isalpha():

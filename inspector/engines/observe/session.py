@@ -140,11 +140,18 @@ class Session:
         self.on_work()
         if not self._is_on:
             return
-        recording, steps, updated = self._recording, self._steps, set(map(id, optimizers))
+        updated = set(map(id, optimizers))
         self._updated |= updated
-        if steps.begins_anew(updated):
+        if self._steps.begins_anew(updated):
             self._end_step()
             self.on_work()
+        # A collection in between would free the tensors whose holders are to be found.
+        with collector_paused():
+            self._note_update(updated)
+            self._find_leaks()
+
+    def _note_update(self, updated: set[int]) -> None:
+        recording, steps = self._recording, self._steps
         with self._paused():
             usage, self._usage = self._usage, None
             is_whole = self._is_window and recording.is_in_detail
@@ -160,6 +167,9 @@ class Session:
                 self._end_step()
             self._evaluation_ends = self._evaluation_ends and -1
             self._resume()
+
+    def _find_leaks(self) -> None:
+        recording, steps = self._recording, self._steps
         with interrupts.held():
             serials = recording.watcher.serials
             self._leaks.judge(recording.replay, steps.rows, serials, str(recording.device))

@@ -302,6 +302,14 @@ def test_a_leak_over_more_steps(name, steps, tmp_path):
     check(run_of(tmp_path, LEAKS[name].source, steps), LEAKS[name])
 
 
+@pytest.mark.parametrize("thresholds", [(20, 0, 0), (75, 1, 10), (230, 1, 1)])
+def test_a_cycle_is_found_whenever_the_collector_runs(thresholds, tmp_path):
+    # With the older objects frozen, Python's own full collections come often.
+    eager = f"gc.freeze(); gc.collect(); gc.set_threshold{thresholds}"
+    leak = LEAKS["a reference cycle"]
+    check(run_of(tmp_path, eager + textwrap.dedent(leak.source), "all"), leak)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ON_A_GPU)
 def test_a_leak_on_a_gpu(name, tmp_path):
