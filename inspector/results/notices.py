@@ -198,7 +198,8 @@ SENTENCES = {
     "not_steady": "Memory still grew by {bytes} in step {steps}, so a long run needs more. "
     "`inspector watch` finds leaks.",
     "skipped_tokens": "Only the first and the last tokens were generated, and the cache was grown "
-    "in hops between them. The allocator may cache more when it grows a token at a time.",
+    "in hops between them. The tensors are the same, but the allocator may round and cache its "
+    "blocks differently when they grow a token at a time.",
     "tight_fit": "At {size} the allocator runs short, gives cached blocks back and tries again. "
     "That is slow, and a script that differs a little may run out of memory. Leave some room, or "
     "use expandable segments.",

@@ -34,6 +34,7 @@ from inspector.results.notices import Notice, notice
 from inspector.results.run import Run
 from inspector.results.trace import Trace
 from inspector.runtime import interrupts
+from inspector.runtime.generation import middles_skipped
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.interception.patches import profilers_announced
 from inspector.runtime.meters.nvml import has_driver
@@ -101,6 +102,8 @@ class Session:
         enter(self._leaks.installed())
         enter(self._observer.installed())
         enter(gpu_failures_noted(recording.gpu_failures))
+        if emulated_gpu():
+            enter(middles_skipped(lambda: self._notices.setdefault(notice("skipped_tokens"))))
         # The profiler starts a GPU's driver, which then reads CUDA_VISIBLE_DEVICES for good.
         if emulated_gpu() or not has_driver():
             self.on_first_call()

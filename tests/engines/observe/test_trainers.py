@@ -68,6 +68,7 @@ def test_generation(gpu, tmp_path):
     script = EXAMPLES / "generate.py"
     run, output = watch(tmp_path, gpu, "--steps", "all", script)
     assert "36 tokens" in output
+    assert any("Only the first and the last tokens" in text for text in run.notices) == bool(gpu)
     assert_same_peak(run, script_oracle.measure(script, gpu=gpu, cwd=tmp_path))
     assert run.steps.empty and run.leaks.empty
 
