@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inspector.torch_compat.dispatcher import Parameter, parameters_of
+from inspector.torch_compat.dispatcher import Parameter, parameters_of, result_count_of
 from inspector.torch_compat.tensors import coo_parts, tensors_in
 
 _OVERWRITING = frozenset(
@@ -110,6 +110,10 @@ class Operator:
             p.name for p in self.parameters if p.is_written and (p.is_keyword or is_overwriting)
         ]
 
+    @property
+    def result_count(self) -> int:
+        return result_count_of(self.op)
+
     @functools.cached_property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
@@ -126,18 +130,26 @@ class KernelCall:
     def __init__(self, operator: Operator, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self.operator = operator
         self.arguments = arguments = dict(zip(operator.names, args, strict=False), **kwargs)
-        unread = operator.overwritten
-        reads = tensors_in([v for name, v in arguments.items() if name not in unread])
-        self.reads = list(filter(is_dense, reads))
-        self.writes = list(filter(is_dense, tensors_in([*map(arguments.get, operator.written)])))
-        self.is_dense = len(reads) == len(self.reads)
+        self.reads: list[Tensor] = []
+        self.writes: list[Tensor] = []
+        self.is_dense = True
+        for name, value in arguments.items():
+            if isinstance(value, Tensor):
+                tensors = [value]
+            elif not (isinstance(value, (list, tuple)) and (tensors := tensors_in(value))):
+                continue
+            dense = list(filter(is_dense, tensors))
+            if name not in operator.overwritten:
+                self.reads += dense
+                self.is_dense &= len(dense) == len(tensors)
+            if name in operator.written:
+                self.writes += dense
 
     def new_outputs(self, result: Any) -> dict[int, Tensor]:
         """What it returned and did not write to, by position. Some results may be None."""
+        written = set(map(id, self.writes))
         return {
             position: each
             for position, each in enumerate(results_of(result))
-            if isinstance(each, Tensor)
-            and is_dense(each)
-            and not any(each is written for written in self.writes)
+            if isinstance(each, Tensor) and id(each) not in written and is_dense(each)
         }

@@ -91,8 +91,8 @@ def _compile(folder: Path, version: int, headers: list[Path]) -> None:
             f"Emulating a GPU needs a C compiler the first time, and there is no {compiler[0]!r}. "
             "Install one, as with `apt-get install gcc`, or name yours in the variable CC."
         )
-    flags = ["-shared", "-fPIC", "-O1", "-Wl,-Bsymbolic", f"-DCUDA_VERSION={version}"]
-    flags += [f"-I{_SOURCES}", f"-I{headers[0].parent}"]
+    flags = ["-shared", "-fPIC", "-O1", "-fexceptions", "-Wl,-Bsymbolic"]
+    flags += [f"-DCUDA_VERSION={version}", f"-I{_SOURCES}", f"-I{headers[0].parent}"]
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         generated, nvml = Path(scratch, "stubs.c"), _SOURCES / "nvml.c"

@@ -50,6 +50,7 @@ class DelayedFrees:
             if self._is_of_another_stream(storage, stream):
                 recorded = _Recorded(weakref.ref(storage), storage.nbytes(), current_line())
                 self._recorded[storage.data_ptr()] = recorded
+                self._runtime.shared.watches_frees = True
 
     def note_frees(self) -> None:
         """Look for recorded tensors that are gone. FSDP frees one by resizing its storage."""
@@ -64,6 +65,7 @@ class DelayedFrees:
                 self._waiting.append((launch, recorded.nbytes))
                 waiting_bytes = sum(nbytes for _, nbytes in self._waiting)
                 caveats.current().note_delayed(recorded.line, waiting_bytes)
+        self._runtime.shared.watches_frees = bool(self._recorded)
 
     def note_host_waited(self) -> None:
         self._waiting.clear()

@@ -20,6 +20,7 @@ from inspector.emulation import caveats, numbers
 from inspector.emulation.calls import KernelCall, Operator, is_dense
 from inspector.emulation.catalogue import GpuSpec
 from inspector.emulation.delayed_frees import DelayedFrees
+from inspector.emulation.fast_path import FastPath
 from inspector.emulation.roofline import EstimatedClock
 from inspector.emulation.runtime import Runtime
 from inspector.emulation.values import reading, sparse
@@ -47,19 +48,19 @@ _LEFT_ALONE = frozenset(
 
 
 class _Thread(threading.local):
-    depth = 0  # kernels call each other
     is_hidden = False  # the running kernel's values are taken care of, and so are those it calls
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        self.depth = runtime.kernel_depth()
         self.on_recovery: list[Callable[[], object]] = []
 
 
 class Kernels:
     def __init__(self, runtime: Runtime, gpu: GpuSpec, count: int) -> None:
-        self.clock = EstimatedClock(gpu)
-        self._runtime, self._thread = runtime, _Thread()
-        self._answered_copies = 0
-        self._foreign = ForeignLaunches(runtime.launches)
+        self.clock = EstimatedClock(gpu, runtime.shared)
+        self._runtime, self._thread = runtime, _Thread(runtime)
+        self._shared, self._fast_path = runtime.shared, FastPath(runtime)
+        self._foreign = ForeignLaunches(runtime)
         self._delayed = DelayedFrees(runtime)
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
@@ -80,14 +81,17 @@ class Kernels:
         atexit.register(caveats.print_uncollected)
 
     def on_recovery(self, callback: Callable[[], object]) -> None:
-        if self._thread.depth:
+        if self._thread.depth.value:
             self._thread.on_recovery.append(callback)
 
     def _intercept(self, operator: Operator, key: str, call: Kernel | None = None) -> None:
         if not (operator.op.is_view or operator.name in _LEFT_ALONE):
-            original = numbers.replacement(operator) or kernel_of(operator.op, key)
+            replacement = numbers.replacement(operator)
+            original = replacement or kernel_of(operator.op, key)
             kernel = functools.partial(call or self._call, operator, original)
             self._library.impl(operator.op, kernel, key, with_keyset=True, allow_override=True)
+            if key == "CUDA" and not replacement and self._fast_path.covers(operator):
+                self._fast_path.add(operator, original, kernel_of(operator.op, key))
 
     @never_compiled
     def _call(
@@ -100,32 +104,34 @@ class Kernels:
             if thread.is_hidden:
                 return run()
             call, unsized = KernelCall(operator, args, kwargs), self._runtime.unsized_calls.value
-            if thread.depth or self._foreign.has_launched():
-                self._note_unanswered_copies(is_extension=not thread.depth)
+            depth = thread.depth.value
+            if depth or self._foreign.has_launched():
+                self._note_unanswered_copies(is_extension=not depth)
             else:  # a storage was written to a file or a pickle
-                self._answered_copies = self._runtime.copies_to_host.value
-            if not thread.depth:
+                self._shared.answered_copies = self._runtime.copies_to_host.value
+            if not depth:
                 self._foreign.before_kernel()
                 self._delayed.note_frees()
+                thread.on_recovery.clear()  # of a kernel on the fast path that failed
             if operator.name == "_local_scalar_dense":
                 self._delayed.note_host_waited()
                 return reading.number_in(args[0])
             writing = OutputValueTracker(call)
-            thread.depth += 1
             try:
+                thread.depth.value = depth + 1
                 result = self._run(call, run)
             except BaseException:
                 thread.on_recovery.clear()
                 raise
             finally:
-                thread.depth -= 1
+                thread.depth.value = depth
             self._note_unanswered_copies()
             new = call.new_outputs(result)
             outputs = [*call.writes, *new.values()]
             writing.finish(outputs, list(new))
-            if not thread.depth:
+            if not depth:
                 self._foreign.after_kernel(call, outputs)
-                if self.clock.is_running:
+                if self._shared.is_clock_running:
                     self.clock.advance(call, outputs)
                 is_unsized = self._runtime.unsized_calls.value != unsized
                 if doubt := doubt_about(call, outputs, is_unsized):
@@ -153,8 +159,8 @@ class Kernels:
 
     def _note_unanswered_copies(self, *, is_extension: bool = False) -> None:
         """Note that a kernel has copied a value to the host by itself, and so got zeros."""
-        if (copies := self._runtime.copies_to_host.value) != self._answered_copies:
-            self._answered_copies = copies
+        if (copies := self._runtime.copies_to_host.value) != self._shared.answered_copies:
+            self._shared.answered_copies = copies
             caveats.current().note_unanswered_copy(is_extension=is_extension)
 
     def _run(self, call: KernelCall, run: functools.partial[Any]) -> Any:
@@ -184,7 +190,7 @@ class Kernels:
             return run()
         finally:
             self._thread.is_hidden = False
-            self._answered_copies = self._runtime.copies_to_host.value
+            self._shared.answered_copies = self._runtime.copies_to_host.value
             if count:
                 self._runtime.supply_count(0)
 

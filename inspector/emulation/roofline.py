@@ -11,6 +11,7 @@ from torch import Tensor
 
 from inspector.emulation.calls import KernelCall, SparseParts
 from inspector.emulation.catalogue import GpuSpec
+from inspector.emulation.runtime import SharedState
 
 _LAUNCH_SECONDS = 2e-6
 _GATHERS = ("index", "index_select", "gather", "take")  # they read only what they return
@@ -52,10 +53,13 @@ def _recurrence(passes: int) -> _Flops:
     )
 
 
+LEFT_MATRIX = {
+    **dict.fromkeys(("mm", "bmm", "_scaled_mm", "_int_mm"), "self"),
+    **dict.fromkeys(("addmm", "addmm_", "_addmm_activation"), "mat1"),
+    **dict.fromkeys(("baddbmm", "baddbmm_"), "batch1"),
+}
 _FLOPS: dict[str, _Flops] = {
-    **dict.fromkeys(("mm", "bmm", "_scaled_mm", "_int_mm"), _matmul("self")),
-    **dict.fromkeys(("addmm", "addmm_", "_addmm_activation"), _matmul("mat1")),
-    **dict.fromkeys(("baddbmm", "baddbmm_"), _matmul("batch1")),
+    **{name: _matmul(left) for name, left in LEFT_MATRIX.items()},
     "_grouped_mm": _grouped_matmul,
     "convolution": lambda a, out: _convolution(a["weight"], a["input"] if a["transposed"] else out),
     "convolution_backward": _convolution_backward,
@@ -91,15 +95,19 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 
 class EstimatedClock:
-    """A clock that starts when it is first read, so that a program that never asks pays nothing."""
+    """A clock that starts when it is first read, so that a program that never asks pays nothing.
 
-    def __init__(self, gpu: GpuSpec) -> None:
-        self._gpu, self._seconds = gpu, 0.0
-        self.is_running = False
+    `csrc/fast_path.c` advances it too, by the same rules, for the kernels that it runs.
+    """
+
+    def __init__(self, gpu: GpuSpec, shared: SharedState) -> None:
+        self._gpu, self._shared = gpu, shared
+        shared.launch_seconds, shared.bytes_per_second = _LAUNCH_SECONDS, gpu.bytes_per_second
+        shared.half_flops = gpu.half_flops
 
     def read(self) -> float:
-        self.is_running = True
-        return self._seconds
+        self._shared.is_clock_running = True
+        return self._shared.seconds
 
     def advance(self, call: KernelCall, outputs: list[Tensor]) -> None:
         if not outputs:
@@ -115,7 +123,7 @@ class EstimatedClock:
             seconds = outputs[0].nbytes / self._gpu.link_bytes_per_second if is_waited_for else 0
         if flops := flops_of(call, outputs):
             seconds = max(seconds, flops / self._flops_per_second(call))
-        self._seconds += _LAUNCH_SECONDS + seconds
+        self._shared.seconds += _LAUNCH_SECONDS + seconds
 
     def _flops_per_second(self, call: KernelCall) -> int:
         if call.reads[0].element_size() < 4:

@@ -23,6 +23,20 @@ class _Gpu(ctypes.Structure):
     )
 
 
+class SharedState(ctypes.Structure):
+    """`inspector_shared` in csrc/fast_path.c: what kernels keep up to date, in Python and in C."""
+
+    _fields_ = (
+        ("answered_copies", ctypes.c_long),  # of `copies_to_host`, those that need no notice
+        ("accounted_launches", ctypes.c_long),  # `launches`, after the last of torch's kernels
+        ("fast_kernels", ctypes.c_long),  # how many ran without Python, inner ones left out
+        ("watches_frees", ctypes.c_bool),  # `DelayedFrees` has to look before each kernel
+        ("is_clock_running", ctypes.c_bool),
+        ("seconds", ctypes.c_double),
+        *((name, ctypes.c_double) for name in ("launch_seconds", "bytes_per_second", "half_flops")),
+    )
+
+
 class Runtime:
     """Our library, under the driver's name. Those that are loaded later find its symbols first."""
 
@@ -42,6 +56,13 @@ class Runtime:
             for name in ("unsized_calls", "launches", "copies_to_host")
         )
         self.awaited_launches = ctypes.c_long.in_dll(self._library, "inspector_awaited_launches")
+        self.shared = SharedState.in_dll(self._library, "inspector_shared")
+        self.helpers = ctypes.PyDLL(str(folder / DRIVER))  # its calls keep the GIL
+        self.helpers.inspector_kernel_depth.restype = ctypes.POINTER(ctypes.c_int)
+
+    def kernel_depth(self) -> ctypes.c_int:
+        """How many kernels this thread is inside of, since they call each other."""
+        return self.helpers.inspector_kernel_depth().contents
 
     def configure(self, gpu: GpuSpec, count: int = 1) -> None:
         """Say which GPU this is. Torch reads that once, so call it before torch is imported."""

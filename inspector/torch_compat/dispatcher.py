@@ -110,6 +110,10 @@ def parameters_of(op: Any) -> list[Parameter]:
     ]
 
 
+def result_count_of(op: Any) -> int:
+    return len(op._schema.returns)
+
+
 COALESCE = torch.ops.aten._coalesce.default
 
 

@@ -18,9 +18,13 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     if isinstance(value, dict):
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    tensors = []
+    for item in value if isinstance(value, (list, tuple)) else ():
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            tensors += tensors_in(item)
+    return tensors
 
 
 def mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:

@@ -172,6 +172,12 @@ def check_room(nbytes: int) -> None:
 
 # By storage, with the weak reference that removes it.
 _KNOWN: dict[int, tuple[StorageValues, Any]] = {}
+_LISTENERS: list[Callable[[int, bool], object]] = []
+
+
+def report_known_to(listener: Callable[[int, bool], object]) -> None:
+    """It gets a storage's key and True before its values are known, and False after they were."""
+    _LISTENERS.append(listener)
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -193,8 +199,10 @@ def contents_of(tensor: Tensor) -> StorageValues | None:
 
 
 def remember(tensor: Tensor, contents: StorageValues) -> None:
-    key, known = storage_key_of(tensor), _KNOWN
-    known[key] = (contents, weakref.ref(tensor.untyped_storage(), lambda _: known.pop(key, None)))
+    key, forget_it = storage_key_of(tensor), forget_storage
+    for listener in _LISTENERS:
+        listener(key, True)
+    _KNOWN[key] = (contents, weakref.ref(tensor.untyped_storage(), lambda _: forget_it(key)))
 
 
 def remember_values(tensor: Tensor, values: Tensor) -> None:
@@ -218,4 +226,6 @@ def forget_owner(alias: Tensor) -> None:
 
 
 def forget_storage(key: int) -> None:
-    _KNOWN.pop(key, None)
+    if _KNOWN and _KNOWN.pop(key, None):  # it is None while Python shuts down
+        for listener in _LISTENERS:
+            listener(key, False)

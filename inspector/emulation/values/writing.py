@@ -51,8 +51,10 @@ class OutputValueTracker:
 
     def __init__(self, call: KernelCall) -> None:
         self._call = call
-        self._before = {id(t): store.contents_of(t) for t in call.writes if t.is_cuda}
+        self._before: dict[int, StorageValues | None] = {}
         self._unknown = []
+        if call.operator.overwritten:  # or they are among those that it reads
+            self._before = {id(t): store.contents_of(t) for t in call.writes if t.is_cuda}
         for tensor in call.reads:
             if tensor.is_cuda:
                 self._before[id(tensor)] = contents = store.contents_of(tensor)

@@ -1,0 +1,246 @@
+/* Runs a kernel without Python where it only turns made-up floats into others. See fast_path.py.
+ *
+ * Torch has no C interface for standing before a kernel, and a user may have no C++ compiler. So
+ * this file spells out the few C++ types that it needs, as the Itanium ABI lays them out.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <search.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include "emulator.h"
+
+/* c10::TensorImpl, c10::IValue and torch::jit::Stack. A value that is a tensor is an at::Tensor. */
+struct tensor { void *vtable; uint64_t references; void *storage; };
+struct value { struct tensor *tensor; uint32_t tag; };
+struct stack { struct value *begin, *end; };
+enum { NONE, TENSOR };
+
+/* c10::BoxedKernel, with which KernelFunction and SafeKernelFunction begin. */
+struct kernel {
+    void *functor;
+    void (*call)(void *functor, const void *operator, uint64_t keys, struct stack *);
+};
+
+/* The values of c10::DeviceType and c10::ScalarType, which torch's stored files fix. */
+enum { CUDA = 1 };
+enum { INT64 = 4, FLOAT16 = 5, FLOAT32 = 6, FLOAT64 = 7, BFLOAT16 = 15 };
+
+static struct {
+    int (*is_defined)(const struct value *, bool *);
+    int (*device_type)(const struct value *, int32_t *);
+    int (*dtype)(const struct value *, int32_t *);
+    int (*numel)(const struct value *, int64_t *);
+    int (*dim)(const struct value *, int64_t *);
+    int (*sizes)(const struct value *, int64_t **);
+    int (*strides)(const struct value *, int64_t **);
+    int (*storage_bytes)(const struct value *, int64_t *);
+    size_t (*element_size)(int32_t);
+    bool (*is_grad_enabled)(void);
+    int (*graph_task)(void);
+    /* The two numbers are an empty std::optional. */
+    void (*new_function)(void *function, void *kernel, long, long, void **schema);
+    void (*delete_function)(void *function);
+    void (*register_function)(void *library, const char *name, void *function, int mode);
+    int (*new_library)(const char *space, const char *key, const char *file, uint32_t line, void **);
+    int (*delete_library)(void *);
+} torch;
+
+static void *library;
+static void (*forget)(void *storage);
+
+/* Whether this torch has all that is needed, and keeps that tensor's storage where it is expected. */
+int inspector_start_fast_path(void *libtorch, struct tensor *tensor, void *storage, void (*on_stale)(void *)) {
+#define FIND(field, name) (*(void **)&torch.field = dlsym(libtorch, name))
+    forget = on_stale;
+    return FIND(is_defined, "aoti_torch_is_defined")
+        && FIND(device_type, "aoti_torch_get_device_type")
+        && FIND(dtype, "aoti_torch_get_dtype")
+        && FIND(numel, "aoti_torch_get_numel")
+        && FIND(dim, "aoti_torch_get_dim")
+        && FIND(sizes, "aoti_torch_get_sizes")
+        && FIND(strides, "aoti_torch_get_strides")
+        && FIND(storage_bytes, "aoti_torch_get_storage_size")
+        && FIND(element_size, "aoti_torch_dtype_element_size")
+        && FIND(is_grad_enabled, "aoti_torch_grad_mode_is_enabled")
+        && FIND(new_library, "aoti_torch_library_init_impl")
+        && FIND(delete_library, "aoti_torch_delete_library_object")
+        && FIND(graph_task, "_ZN5torch8autograd25get_current_graph_task_idEv")
+        && FIND(new_function, "_ZN5torch11CppFunctionC1EN3c1014KernelFunctionESt8optionalINS1_4impl12"
+                              "CppSignatureEESt10unique_ptrINS1_14FunctionSchemaESt14default_deleteIS8_EE")
+        && FIND(delete_function, "_ZN5torch11CppFunctionD1Ev")
+        && FIND(register_function, "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE")
+        && tensor->storage == storage
+        && torch.new_library("aten", "CUDA", __FILE__, __LINE__, &library) == OK;
+}
+
+void inspector_stop_fast_path(void) { torch.delete_library(library); }
+
+/* The storages whose values are known: the keys of the table in values/contents.py. */
+static void *known;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void acquire(void) { pthread_mutex_lock(&lock); }
+static void release(void) { pthread_mutex_unlock(&lock); }
+__attribute__((constructor)) static void survive_forks(void) { pthread_atfork(acquire, release, release); }
+static int compare(const void *a, const void *b) { return ((uintptr_t)a > (uintptr_t)b) - ((uintptr_t)a < (uintptr_t)b); }
+
+void inspector_set_known(void *storage, int is_known) {
+    acquire();
+    if (is_known) tsearch(storage, &known, compare);
+    else tdelete(storage, &known, compare);
+    release();
+}
+
+static bool is_known(const struct value *value) {
+    acquire();
+    bool is_found = tfind(value->tensor->storage, &known, compare);
+    release();
+    return is_found;
+}
+
+/* `SharedState` in runtime.py, which says what the fields are. */
+struct {
+    long answered_copies, accounted_launches, fast_kernels;
+    bool watches_frees, is_clock_running;
+    double seconds, launch_seconds, bytes_per_second, half_flops;
+} inspector_shared;
+extern long inspector_launches, inspector_copies_to_host;
+
+static __thread int depth;
+int *inspector_kernel_depth(void) { return &depth; }
+
+/* `_Signature` in fast_path.py. A mask has a bit for each of the operator's arguments. */
+struct signature {
+    uint32_t arguments, results;
+    uint32_t read, written, dtypes, left_matrix;
+};
+
+/* A c10::OperatorKernel whose count of references never gets to zero. */
+struct operator {
+    void *vtable;
+    uint32_t references, weak_references;
+    struct kernel original, python;
+    struct signature signature;
+};
+
+#define GET(type, field, value) ({ type result; torch.field(value, &result); result; })
+
+static bool is_tensor(const struct value *value) { return value->tag == TENSOR && GET(bool, is_defined, value); }
+
+static bool is_float(const struct value *value) {
+    int32_t dtype = GET(int32_t, dtype, value);
+    return dtype == FLOAT16 || dtype == FLOAT32 || dtype == FLOAT64 || dtype == BFLOAT16;
+}
+
+static bool is_on_gpu(const struct value *value) { return GET(int32_t, device_type, value) == CUDA; }
+
+/* Whether the results are floats that values/writing.py would not record. */
+static bool gives_made_up_floats(const struct signature *signature, const struct value *arguments) {
+    bool reads_floats = false, writes_floats = false;
+    for (uint32_t index = 0; index < signature->arguments; index++) {
+        const struct value *value = arguments + index;
+        bool is_read = signature->read >> index & 1, is_written = signature->written >> index & 1;
+        if (signature->dtypes >> index & 1 && value->tag != NONE) return false;
+        if (!is_tensor(value)) continue;
+        if (!is_on_gpu(value)) {
+            if (is_written || GET(int64_t, dim, value)) return false;
+            continue; /* a number, as in `x * 2` */
+        }
+        if (!value->tensor->storage || is_known(value)) return false;
+        /* It is empty, or its storage was freed. */
+        if (!GET(int64_t, numel, value) || !GET(int64_t, storage_bytes, value)) return false;
+        if (is_float(value)) {
+            reads_floats |= is_read;
+            writes_floats |= is_written;
+        } else if (is_written) {
+            return false;
+        }
+    }
+    return reads_floats || (writes_floats && torch.graph_task() != -1 && !torch.is_grad_enabled());
+}
+
+/* What roofline.py counts, from here to `advance_clock`. */
+struct work { int64_t bytes, inner_size; };
+
+static int64_t distinct_bytes(const struct value *value) {
+    int64_t *sizes = GET(int64_t *, sizes, value), *strides = GET(int64_t *, strides, value);
+    int64_t bytes = torch.element_size(GET(int32_t, dtype, value));
+    for (int64_t dim = GET(int64_t, dim, value); dim--;)
+        if (strides[dim]) bytes *= sizes[dim];
+    return bytes;
+}
+
+/* False if only Python can tell: it knows the setting for TF32, the link's rate, and the dtype that
+ * numbers.py gives to a number. */
+static bool count_operands(const struct signature *signature, const struct value *arguments, struct work *work) {
+    int numbers = 0, float_arrays = 0, others = 0;
+    for (uint32_t index = 0; index < signature->arguments; index++) {
+        const struct value *value = arguments + index;
+        if (!(signature->read >> index & 1 && is_tensor(value))) continue;
+        int32_t dtype = GET(int32_t, dtype, value);
+        int64_t dim = GET(int64_t, dim, value);
+        if (signature->left_matrix && torch.element_size(dtype) >= 4) return false;
+        if (signature->left_matrix >> index & 1 && dim) work->inner_size = GET(int64_t *, sizes, value)[dim - 1];
+        work->bytes += distinct_bytes(value);
+        if (is_on_gpu(value)) dim && is_float(value) ? float_arrays++ : others++;
+        else if (dtype == INT64 || dtype == FLOAT64) numbers++;
+        else return false;
+    }
+    return !numbers || (float_arrays && !others);
+}
+
+static void advance_clock(struct work work, const struct value *results, const struct value *end) {
+    for (const struct value *result = results; result < end; result++)
+        if (is_tensor(result)) work.bytes += distinct_bytes(result);
+    double moving = work.bytes / inspector_shared.bytes_per_second;
+    double multiplying = work.inner_size ? 2.0 * GET(int64_t, numel, results) * work.inner_size / inspector_shared.half_flops : 0;
+    inspector_shared.seconds += inspector_shared.launch_seconds + (multiplying > moving ? multiplying : moving);
+}
+
+/* Whether something has happened since the last kernel that kernels.py has to look into. */
+static bool is_python_needed(void) {
+    if (inspector_copies_to_host != inspector_shared.answered_copies) return true;
+    return !depth && (inspector_shared.watches_frees || inspector_launches != inspector_shared.accounted_launches);
+}
+
+static void restore_depth(int *before) { depth = *before; }
+
+static void call(void *functor, const void *handle, uint64_t keys, struct stack *stack) {
+    const struct operator *operator = functor;
+    const struct signature *signature = &operator->signature;
+    const struct value *arguments = stack->end - signature->arguments;
+    bool is_timed = !depth && inspector_shared.is_clock_running;
+    struct work work = {0};
+    if (is_python_needed() || !gives_made_up_floats(signature, arguments)
+        || (is_timed && !count_operands(signature, arguments, &work))) {
+        operator->python.call(operator->python.functor, handle, keys, stack);
+        return;
+    }
+    __attribute__((cleanup(restore_depth))) int callers = depth++; /* the kernel may throw */
+    operator->original.call(operator->original.functor, handle, keys, stack);
+
+    const struct value *results = stack->end - signature->results;
+    for (const struct value *result = results; result < stack->end; result++)
+        if (is_tensor(result) && is_known(result)) forget(result->tensor->storage); /* an inner kernel filled it */
+    if (callers) return;
+    inspector_shared.accounted_launches = inspector_launches;
+    inspector_shared.fast_kernels++;
+    if (is_timed) advance_clock(work, results, stack->end);
+}
+
+/* From now on, a call of the operator on CUDA goes to one of these two kernels. */
+void inspector_add_fast_path(const char *name, const struct kernel *original, const struct kernel *python,
+                             const struct signature *signature) {
+    if (original->call == python->call) return; /* torch's own is in Python, and needs hiding from modes */
+    struct operator *operator = malloc(sizeof *operator);
+    if (!operator) return;
+    *operator = (struct operator){NULL, 2, 1, *original, *python, *signature}; /* torch takes over one */
+    /* A KernelFunction and a CppFunction, with room to spare. */
+    struct { struct kernel boxed; void *rest[30]; } kernel = {{operator, call}};
+    void *function[64], *no_schema = NULL;
+    torch.new_function(function, &kernel, 0, 0, &no_schema);
+    torch.register_function(library, name, function, 0);
+    torch.delete_function(function);
+}
