@@ -27,9 +27,9 @@ from inspector.torch_compat.tensors import storage_key_of
 OPERATORS = frozenset(
     """
     add sub mul div neg abs pow sqrt rsqrt reciprocal exp log log1p erf sin cos addcmul addcdiv lerp
-    maximum minimum where masked_fill copy fill zero sum mean linalg_vector_norm mm bmm addmm baddbmm
-    relu threshold_backward leaky_relu leaky_relu_backward gelu gelu_backward silu silu_backward
-    sigmoid sigmoid_backward tanh tanh_backward softplus softplus_backward
+    maximum minimum where masked_fill copy fill zero sum mean linalg_vector_norm mm bmm addmm
+    baddbmm relu threshold_backward leaky_relu leaky_relu_backward gelu gelu_backward
+    silu silu_backward sigmoid sigmoid_backward tanh tanh_backward softplus softplus_backward
     _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
     native_dropout native_dropout_backward native_layer_norm native_layer_norm_backward
     """.split()

@@ -226,6 +226,6 @@ def forget_owner(alias: Tensor) -> None:
 
 
 def forget_storage(key: int) -> None:
-    if _KNOWN and _KNOWN.pop(key, None):  # it is None while Python shuts down
+    if _KNOWN and _KNOWN.pop(key, None) is not None:  # the table is None as Python shuts down
         for listener in _LISTENERS:
             listener(key, False)
