@@ -12,9 +12,9 @@ from inspector.cli import options
 from inspector.cli.output import printing, progress
 from inspector.cli.report import write_page
 from inspector.jobs.job import Job
+from inspector.jobs.placement import choose_placement
 from inspector.results.errors import InspectorError
 from inspector.results.sizes import parse_percent
-from inspector.runtime.ranks.placement import choose_placement
 
 _STATUSES = {True: 0, False: 1, None: 3}
 ERROR_STATUS = 2

@@ -21,7 +21,7 @@ from inspector.runtime.meters import METERS
 if TYPE_CHECKING:
     import torch
 
-    from inspector.runtime.ranks.placement import Placement
+    from inspector.jobs.placement import Placement
     from inspector.runtime.workloads.step import Step
 
 Target = Annotated[

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from inspector.cli.output import Printer
-from inspector.runtime.ranks.placement import Placement, choose_placement, launched
+from inspector.jobs.placement import Placement, choose_placement, launched
 
 if TYPE_CHECKING:
     from inspector.results.run import Run

@@ -11,8 +11,8 @@ from inspector.cli import options
 from inspector.cli.output import printing, progress
 from inspector.cli.ranks import played_placement, run_to_show, write_run
 from inspector.cli.report import write_page
+from inspector.jobs.placement import launched
 from inspector.results.errors import InspectorError
-from inspector.runtime.ranks.placement import launched
 
 if TYPE_CHECKING:
     from inspector.jobs.job import Job

@@ -21,9 +21,9 @@ from inspector.cli.output import Printer, printing
 from inspector.cli.ranks import played_placement, run_to_show, write_run
 from inspector.cli.report import write_page
 from inspector.jobs.job import Job
+from inspector.jobs.placement import Placement, launched, spans_nodes
 from inspector.jobs.process import exit_at_once
 from inspector.results.errors import InspectorError
-from inspector.runtime.ranks.placement import Placement, launched, spans_nodes
 
 if TYPE_CHECKING:
     from inspector.engines.observe.watching import WatchOutcome

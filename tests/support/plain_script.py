@@ -251,7 +251,7 @@ def _on_gpu(batch, dtype):
 def _used_bytes(job, code, arguments):
     import torch
 
-    from inspector.runtime.ranks.placement import Placement
+    from inspector.jobs.placement import Placement
     from inspector.runtime.ranks.playing import playing
 
     with contextlib.ExitStack() as stack:

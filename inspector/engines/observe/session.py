@@ -28,6 +28,7 @@ from inspector.engines.observe.observer import Observer
 from inspector.engines.observe.recording import MemoryRecording
 from inspector.engines.observe.script import Stopped, Terminated
 from inspector.engines.observe.steps import Schedule, Steps
+from inspector.jobs.placement import Placement
 from inspector.results import schema
 from inspector.results.errors import describe
 from inspector.results.notices import Notice, notice
@@ -39,7 +40,6 @@ from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.interception.patches import profilers_announced
 from inspector.runtime.meters.nvml import has_driver
 from inspector.runtime.ranks.joining import lone_rank_refused
-from inspector.runtime.ranks.placement import Placement
 from inspector.runtime.ranks.playing import playing
 from inspector.runtime.ranks.tensor_parallel import tensor_parallel_ranks, undivided_heads
 from inspector.runtime.source_text import texts_at

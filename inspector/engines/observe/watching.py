@@ -14,8 +14,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from inspector.engines.observe.script import Script, Stopped, Terminated
+from inspector.jobs.placement import Placement
 from inspector.patching.imports import when_imported
-from inspector.runtime.ranks.placement import Placement
 
 if TYPE_CHECKING:
     from inspector.engines.observe.session import Session

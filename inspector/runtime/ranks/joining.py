@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from inspector.jobs.placement import launched
 from inspector.results.errors import InspectorError, describe
 from inspector.results.schema import Environment
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import rendezvous_replaced
-from inspector.runtime.ranks.placement import launched
 from inspector.runtime.ranks.playing import played_rank
 
 _PATIENCE = datetime.timedelta(seconds=20)

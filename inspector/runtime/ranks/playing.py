@@ -17,12 +17,12 @@ from torch import Tensor
 
 from inspector import emulation
 from inspector.emulation.catalogue import NCCL_GROUP_BYTES, nccl_allowance
+from inspector.jobs.placement import Placement
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice, notice
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import other_ranks_replaced, rendezvous_replaced
 from inspector.runtime.ranks import fake_collectives
-from inspector.runtime.ranks.placement import Placement
 from inspector.torch_compat import distributed
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective

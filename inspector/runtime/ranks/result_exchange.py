@@ -14,8 +14,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from inspector.jobs.placement import Placement
 from inspector.results import rank_tables, schema
-from inspector.runtime.ranks.placement import Placement
 
 _PATIENCE_SECONDS = 60
 _POLL_SECONDS = 0.05

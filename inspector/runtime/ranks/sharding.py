@@ -14,11 +14,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import Module
 
 from inspector.emulation import emulated_at
+from inspector.jobs.placement import check_sharding
 from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import Notice
 from inspector.runtime.devices import is_sharded
 from inspector.runtime.headroom import is_out_of_memory
-from inspector.runtime.ranks.placement import check_sharding
 from inspector.runtime.ranks.tensor_parallel import split_layers
 from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import fill_randomly, parse_dtype

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from inspector.jobs.job import Job
+from inspector.jobs.placement import Placement, launched
 from inspector.patching import variables_set
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice
 from inspector.runtime.devices import homes_of, is_sharded
 from inspector.runtime.headroom import is_out_of_memory
-from inspector.runtime.ranks.placement import Placement, launched
 from inspector.runtime.ranks.playing import playing
 from inspector.runtime.ranks.sharding import Sharding
 from inspector.runtime.workloads.step import Step

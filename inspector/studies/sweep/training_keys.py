@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
+from inspector.jobs.placement import MAX_RANKS, check_sharding
 from inspector.results.errors import InspectorError
 from inspector.results.optimizers import find_optimizer
-from inspector.runtime.ranks.placement import MAX_RANKS, check_sharding
 from inspector.studies.sweep.grid import Grid
 
 TRAINING_KEYS = ("optimizer", "ranks", "shard")  # each is a field of `Job`

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inspector.runtime.ranks.placement import choose_placement
+from inspector.jobs.placement import choose_placement
 from tests.support import rank_script, watching
 from tests.support.rank_script import BLOCK_BYTES, HIDDEN, ROOT_BYTES, WEIGHT_BYTES, WIDTH
 
