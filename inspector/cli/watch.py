@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import os
-import signal
-import sys
 import threading
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -22,27 +19,21 @@ from inspector.cli.ranks import played_placement, run_to_show, write_run
 from inspector.cli.report import write_page
 from inspector.jobs.job import Job
 from inspector.jobs.placement import Placement, launched, spans_nodes
-from inspector.jobs.process import exit_at_once
+from inspector.jobs.process import Signalled, exit_as
 from inspector.results.errors import InspectorError
 
 if TYPE_CHECKING:
     from inspector.engines.observe.watching import WatchOutcome
 
 _NO_TENSOR = (
-    "{script} used no tensor, so there is nothing to show. Check its arguments. Only its main "
-    "thread is watched, and no process that it starts, so name the script that trains. If it "
-    "spawns its ranks, add --ranks N."
+    "{script} used no tensor, so there is nothing to show. Check its arguments. Only a process's "
+    "main thread is watched, and no child that it forks. If it forks its ranks, add --ranks N."
 )
-_WITHOUT_GPU = ("no NVIDIA driver", "No CUDA GPUs are available")  # in torch's errors
-_NO_GPU = "note: the script needs a GPU. To emulate one, put --gpu NAME before the script."
 _SEVERAL_NODES = (
     "The ranks are on several nodes, and each node would hold back its own changes to files, so "
     "ranks would not see each other's. Add --steps all for a real run, or name the folder that "
     "they share with --writable PATH."
 )
-# A read-only disk, a colleague's file that an overlay cannot copy, and a folder that is a mount.
-_SANDBOX_ERRORS = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EACCES)
-_NOT_WRITABLE = "note: if the sandbox refused that, --writable FOLDER lets the real write through."
 _EMULATED = (
     "inspector: the GPU is emulated, so losses and other values that depend on weights are "
     "meaningless."
@@ -52,7 +43,10 @@ _EMULATED = (
 def watch(
     command: Annotated[
         list[str],
-        typer.Argument(metavar="SCRIPT.py [ARGS]...", help="What follows the script is its own."),
+        typer.Argument(
+            metavar="SCRIPT.py|COMMAND [ARGS]...",
+            help="A script, or a whole launch line such as torchrun's.",
+        ),
     ],
     is_module: Annotated[
         bool, typer.Option("-m", help="The script is a module, as in python -m.")
@@ -72,40 +66,44 @@ def watch(
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the peak and the leaks of a training script, unchanged."""
-    from inspector import sandbox
-    from inspector.engines.observe import watching as engine
+    """Show the peak and the leaks of a training script or a launch line, unchanged."""
+    from inspector.engines.observe import root
+    from inspector.engines.observe.script import Script
+    from inspector.jobs.launching.command import split_assignments
 
     total = _parse_steps(steps)
     options.check_gpu(gpu, gpu_memory, None)
     if gpu is None and gpu_count is not None:
         raise InspectorError("--gpu-count is of emulated GPUs. Name one, as in --gpu h100.")
-    launcher, played = launched(), played_placement(ranks, rank, gpu, gpu_count)
+    variables, words = ({}, ["-m", *command]) if is_module else split_assignments(command)
+    os.environ.update(variables)
+    program = root.program_of(words, is_new_process=bool(variables))
+    has_launcher = ranks is None and (is_module or not isinstance(program, Script))
+    launcher = launched()
+    played = played_placement(ranks, None if has_launcher else rank, gpu, gpu_count)
     options.check_outputs(
         out, "run.json steps.csv leaks.csv at_peak.csv timeline.csv tensors.csv", html
     )
     job = Job(
-        command=("-m", *command) if is_module else tuple(command),
+        command=tuple(words),
         ranks=played and played.ranks,
         gpu=gpu,
         gpu_memory=gpu_memory,
         writable=tuple(writable or ()),
     )
-    script = engine.Script(job.command)
     if job.makes_up_values or total is not None:
         _prepare_trial_run(job, gpu_count or (played and played.per_node))
-    may_unwind = not ((layer := sandbox.current()) and layer.kind == "unenforced")
     with contextlib.ExitStack() as stack:
         printer = stack.enter_context(printing(as_json))
 
-        def abort(outcome: WatchOutcome) -> NoReturn:
-            _show(outcome, printer, out, html, launcher)
+        def show(outcome: WatchOutcome, meets_ranks: bool = True) -> WatchOutcome:
+            outcome = _checked(outcome, program.name, rank)
+            _show(outcome, printer, out, html, launcher, meets_ranks)
             stack.close()
-            exit_at_once(runs_handlers=may_unwind)
+            return outcome
 
-        outcome = engine.watch(script, total, played, abort, may_unwind)
-        _show(outcome, printer, out, html, launcher)
-    _exit_as_the_script(outcome, script.name)
+        outcome = root.watch(program, total, played, rank, ranks, show)
+    _exit_as_the_script(outcome)
 
 
 def _parse_steps(text: str) -> int | None:
@@ -134,26 +132,37 @@ def _prepare_trial_run(job: Job, gpu_count: int | None) -> None:
         typer.echo(_EMULATED, err=True)
 
 
+def _checked(outcome: WatchOutcome, name: str, rank: int | None) -> WatchOutcome:
+    """The outcome, with an error if it does not answer what was asked."""
+    run, error = outcome.run, outcome.error
+    if error and not (isinstance(error, SystemExit) and not error.code):
+        return outcome
+    if run is None:
+        return outcome._replace(error=InspectorError(_NO_TENSOR.format(script=name)))
+    if rank and run.environment.get("rank") != rank:
+        lacking = InspectorError(f"{name} has no rank {rank}. Say how many it has, with --ranks N.")
+        return outcome._replace(run=None, error=lacking)
+    return outcome
+
+
 def _show(
     outcome: WatchOutcome,
     printer: Printer,
     out: Path | None,
     html: Path | None,
     launcher: Placement | None,
+    meets_ranks: bool,
 ) -> None:
     from inspector import sandbox
-    from inspector.engines.observe.script import Terminated, causes_of
+    from inspector.engines.observe import failures
     from inspector.runtime.host_memory import collector_paused
 
     run, error = outcome.run, outcome.error
-    if ours := next((e for e in causes_of(error) if isinstance(e, InspectorError)), None):
+    failures.print_traceback(error)
+    for note in outcome.notes:
+        typer.echo(f"note: {note}", err=True)
+    if ours := failures.own_error(error):
         typer.echo(f"error: {ours}", err=True)
-    elif error and not isinstance(error, SystemExit | Terminated):
-        sys.excepthook(type(error), error, error.__traceback__)
-        if any(words in str(each) for each in causes_of(error) for words in _WITHOUT_GPU):
-            typer.echo(_NO_GPU, err=True)
-        if sandbox.current() and any(map(_may_be_the_sandboxs, causes_of(error))):
-            typer.echo(_NOT_WRITABLE, err=True)
     if run and run.out_of_memory:  # it may have taken hours to get here
         if out is None and html is None:
             name = f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
@@ -163,7 +172,7 @@ def _show(
     if run and out is not None and launcher:
         write_run(run, out, printer, launcher)
     has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-    if shown := run_to_show(run, launcher, has_failed):
+    if shown := run_to_show(run, launcher if meets_ranks else None, has_failed):
         typer.echo()
         with collector_paused():  # it would walk the script's whole heap
             printer.show_result(shown)
@@ -173,25 +182,15 @@ def _show(
         write_page([shown], html, printer)
 
 
-def _may_be_the_sandboxs(error: BaseException) -> bool:
-    """Whether an error quotes an errno of the sandbox. Compiled code raises no `OSError`."""
-    text = str(error)
-    return "--writable" not in text and any(os.strerror(each) in text for each in _SANDBOX_ERRORS)
-
-
-def _exit_as_the_script(outcome: WatchOutcome, script: str) -> None:
-    from inspector.engines.observe.script import Terminated
-
+def _exit_as_the_script(outcome: WatchOutcome) -> None:
     run, error = outcome.run, outcome.error
-    if outcome.was_stopped and any(not each.daemon for each in threading.enumerate()[1:]):
-        exit_at_once()  # they may be waiting for a step that never comes
-    if isinstance(error, KeyboardInterrupt | Terminated):
-        exit_at_once(signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
+    # Threads may be waiting for a step that never comes.
+    has_threads = outcome.was_stopped and any(not each.daemon for each in threading.enumerate()[1:])
+    if has_threads or isinstance(error, KeyboardInterrupt | Signalled):
+        exit_as(error)
     if run and run.out_of_memory:
         raise typer.Exit(1)
     if isinstance(error, SystemExit) and error.code:
         raise error
     if error and not isinstance(error, SystemExit):
         raise typer.Exit(1)
-    if run is None:
-        raise InspectorError(_NO_TENSOR.format(script=script))

@@ -186,6 +186,13 @@ def emulating(spec: GpuSpec, count: int) -> dict[str, str]:
     }
 
 
+def with_at_least(count: int) -> dict[str, str]:
+    """The variables that give a child so many emulated GPUs, if this process has fewer."""
+    if not _gpu or count <= _count:
+        return {}
+    return {_INHERITED: json.dumps([_gpu.name, _gpu.memory_bytes, min(count, MAX_GPUS)])}
+
+
 def emulate_as_parent_does() -> None:
     """Emulate the parent's GPU, unless this Python lacks torch, as a launcher or a tool may."""
     if (inherited := os.environ.get(_INHERITED)) and importlib.util.find_spec("torch"):

@@ -10,12 +10,23 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from traceback import FrameSummary
 from types import ModuleType
 from typing import NoReturn
 
 from inspector import emulation, sandbox
 from inspector.jobs.job import Job
+
+exit_unwatched = os._exit  # `watch` replaces that, to make a report first
+
+
+class Signalled(BaseException):
+    """A signal that would end the process, as an exception. A crash has the `stack` it came in."""
+
+    def __init__(self, number: int, stack: Sequence[FrameSummary] = ()) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number, self.stack = number, stack
 
 
 def prepare_process(job: Job) -> None:
@@ -40,8 +51,25 @@ def share_sandbox(job: Job) -> None:
         sandbox.enter(job.writable)
 
 
+def exit_as(error: BaseException | None, runs_handlers: bool = True) -> NoReturn:
+    """Exit at once, with the status or the signal with which Python would after this error."""
+    if isinstance(error, Signalled):
+        exit_at_once(error.number, runs_handlers and not error.stack)
+    if isinstance(error, KeyboardInterrupt):
+        exit_at_once(signal.SIGINT, runs_handlers)
+    status = error.code if isinstance(error, SystemExit) else int(error is not None)
+    if not isinstance(status, int | None):
+        print(status, file=sys.stderr)
+    exit_at_once(
+        None, runs_handlers, status=status if isinstance(status, int) else int(bool(status))
+    )
+
+
 def exit_at_once(
-    by_signal: int | None = None, runs_handlers: bool = True, modules: Iterable[ModuleType] = ()
+    by_signal: int | None = None,
+    runs_handlers: bool = True,
+    modules: Iterable[ModuleType] = (),
+    status: int = 0,
 ) -> NoReturn:
     """Exit without waiting for threads, but flush files and end children as Python would.
 
@@ -61,6 +89,7 @@ def exit_at_once(
             with contextlib.suppress(OSError, ValueError):
                 item.flush()
     if by_signal:
-        signal.signal(by_signal, signal.SIG_DFL)
+        with contextlib.suppress(OSError, ValueError):  # SIGKILL, or off the main thread
+            signal.signal(by_signal, signal.SIG_DFL)
         signal.raise_signal(by_signal)
-    os._exit(0)
+    exit_unwatched(status)

@@ -100,10 +100,10 @@ def _rank_files(folder: Path) -> dict[int, Path]:
     return {int(match[1]): folder / match[0] for match in matches if match}
 
 
-def run_from(document: Any, ranks: list[schema.RankRow]) -> Run:
-    """The run of a document that another rank has sent as JSON, with all ranks' rows."""
+def run_from(document: Any, ranks: list[schema.RankRow] | None = None) -> Run:
+    """The run of a document that another process has sent as JSON, with all ranks' rows."""
     checked = pydantic.TypeAdapter(schema.RunDocument).validate_python(document)
-    return Run(rank_tables.with_ranks(checked, ranks))
+    return Run(checked if ranks is None else rank_tables.with_ranks(checked, ranks))
 
 
 def _worst_of(files: dict[int, Path]) -> Run:

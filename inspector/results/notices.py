@@ -146,6 +146,9 @@ SENTENCES = {
     "are unknown. Record with context='all', which is the default.",
     # Scripts
     "script_raised": "The script raised {error}. The figures end there.",
+    "script_crashed": "The script crashed with {signal} at {source}. The figures end there.",
+    "script_killed": "The script was killed without warning, as when Linux runs out of RAM. Only "
+    "the sizes that were noted before that are known, so the job may need more.",
     "peak_without_detail": "The peak came while only counters were recorded. Its size is exact, "
     "but of what was alive then only older tensors are known.",
     "caught_out_of_memory": "A request for memory failed in step {step}, and the script went on. "
@@ -259,7 +262,13 @@ SENTENCES = {
 }
 
 # These can make every figure wrong, so they come before the figures. The gravest is first.
-SHOWN_FIRST = ("uncomputed_values", "unknown_size", "blank_weights", "supplied_values")
+SHOWN_FIRST = (
+    "script_killed",
+    "uncomputed_values",
+    "unknown_size",
+    "blank_weights",
+    "supplied_values",
+)
 
 
 class Notice(NamedTuple):

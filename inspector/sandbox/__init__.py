@@ -144,6 +144,11 @@ def join_parent() -> None:
         hooks.install(bool(client.layer.writable))
 
 
+def is_unenforced() -> bool:
+    """Whether nothing would keep a script's handlers from saving over the user's files."""
+    return (layer := current()) is not None and layer.kind == "unenforced"
+
+
 def in_mirror(word: str) -> str:
     """A path or a `--flag=PATH` of the command line, led to the mirror of the working folder."""
     flag, equals, path = word.rpartition("=")

@@ -10,7 +10,15 @@ import shutil
 import signal
 import sys
 
-_GUARDED = ("scp", "rsync", "rclone", "aws", "gsutil", "gcloud", "git", "curl")
+STARTS_ELSEWHERE = (
+    *"srun sbatch salloc scancel qsub bsub ssh pdsh mpirun mpiexec kubectl sky".split(),
+    *"docker podman singularity apptainer enroot".split(),
+)
+_GUARDED = ("scp", "rsync", "rclone", "aws", "gsutil", "gcloud", "git", "curl", *STARTS_ELSEWHERE)
+# What git, scp and rsync ask of ssh. Their own guards have seen to the direction.
+_TRANSFERS = re.compile(
+    r" (git-(upload|receive)-pack|git-lfs-\w+|rsync --server|scp -\w|sftp$|-G )"
+)
 _CHANGES = {"rm", "mv", "rb", "delete", "deletefile", "purge", "move", "put-object"}
 _COPIES = {"cp", "sync", "rsync", "copy", "copyto", "moveto"}
 _CURL_SENDS = re.compile(
@@ -28,8 +36,16 @@ def make_guards(folder: str, hosts: list[str]) -> None:
         os.chmod(guard, 0o700)
 
 
+def starts_elsewhere(name: str, arguments: list[str]) -> bool:
+    if name == "ssh" and _TRANSFERS.search(f" {' '.join(arguments)}"):
+        return False
+    return name in STARTS_ELSEWHERE and arguments not in (["--version"], ["-V"])
+
+
 def sends(name: str, arguments: list[str]) -> bool:
     """Whether a command would change something elsewhere. Downloads and listings do not."""
+    if name in STARTS_ELSEWHERE:
+        return starts_elsewhere(name, arguments)
     operands = [word for word in arguments if not word.startswith("-")]
     if name in ("git", "curl"):
         is_push = name == "git" and "push" in operands[:3] and "stash" not in operands[:3]

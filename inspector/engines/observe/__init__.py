@@ -1,1 +1,1 @@
-"""Observing real steps: a `with` block in `block.py`, or a whole script in `watching.py`."""
+"""Observing real steps: a `with` block in `block.py`, or a whole script in `root.py`."""

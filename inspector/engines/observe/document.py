@@ -10,8 +10,8 @@ from inspector.engines.observe.allocations import StepLog
 from inspector.engines.observe.counters import FailedAllocation
 from inspector.engines.observe.gap import SystemReading, gap_between, read_system
 from inspector.engines.observe.recording import MemoryRecording
-from inspector.engines.observe.script import Terminated
 from inspector.engines.observe.tracing import apply_origins, notices_on_origins, observed_trace
+from inspector.jobs.process import Signalled
 from inspector.results import schema
 from inspector.results.errors import causes_of
 from inspector.results.notices import Notice, add_notices, notice
@@ -33,7 +33,9 @@ def ending_of(error: BaseException | None) -> schema.Ending:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "finished"
     causes = causes_of(error)
-    if any(isinstance(each, KeyboardInterrupt | Terminated) for each in causes):
+    if isinstance(error, Signalled) and error.stack:
+        return "raised"
+    if any(isinstance(each, KeyboardInterrupt | Signalled) for each in causes):
         return "interrupted"
     return "out_of_memory" if any(map(is_out_of_memory, causes)) else "raised"
 

@@ -6,6 +6,7 @@ import importlib.machinery
 import os
 import runpy
 import sys
+import traceback
 import types
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,10 +19,6 @@ _OURS = str(Path(__file__).parents[2]) + os.sep
 
 class Stopped(BaseException):
     """Raised in a script after enough steps. As with Ctrl-C, `except Exception` lets it pass."""
-
-
-class Terminated(BaseException):
-    """Raised in a script when the process gets SIGTERM."""
 
 
 class Script:
@@ -44,7 +41,7 @@ class Script:
             else:
                 self._globals = runpy.run_module(self.name, run_name="__main__", alter_sys=True)
         except BaseException as error:
-            error = _without_our_frames(error)
+            error = without_our_frames(error)
             if isinstance(error, ImportError) and error.__traceback__ is None:
                 raise InspectorError(
                     f"Cannot run the module {self.name!r}: {error}. Check its name, and start in "
@@ -69,16 +66,10 @@ def _compiled(name: str) -> types.CodeType:
             f"{name} is a notebook. Make a script of it: jupyter nbconvert --to script {name}"
         )
     if not path.is_file():
-        if name.startswith("python") and not path.suffix.isalpha():
-            remedy = "Leave it out, as in: inspector watch train.py"
-        elif name in ("torchrun", "accelerate", "deepspeed"):
-            remedy = (
-                "Leave the launcher out and add --ranks N, or put it first: torchrun "
-                "--nproc-per-node N -m inspector watch train.py"
-            )
-        else:
-            remedy = f"Check the path, which starts at {Path.cwd()}. Name a module with -m."
-        raise InspectorError(f"There is no script {name}. {remedy}")
+        raise InspectorError(
+            f"There is no script {name}. Check the path, which starts at {Path.cwd()}. Name a "
+            "module with -m."
+        )
     try:
         return compile(path.read_bytes(), os.path.abspath(name), "exec", dont_inherit=True)
     except OSError as error:
@@ -92,10 +83,21 @@ def _compiled(name: str) -> types.CodeType:
 
 
 def is_ours(code: types.CodeType) -> bool:
-    return code.co_filename.startswith(_OURS) or "runpy" in code.co_filename.rpartition("/")[2]
+    return _is_our_file(code.co_filename)
 
 
-def _without_our_frames(error: BaseException) -> BaseException:
+def _is_our_file(path: str) -> bool:
+    return path.startswith(_OURS) or "runpy" in path.rpartition("/")[2]
+
+
+def scripts_stack() -> list[traceback.FrameSummary]:
+    """The running script's frames, without those that have started it and without ours."""
+    stack = traceback.extract_stack()[:-1]
+    start = next((at for at, each in enumerate(stack) if each.filename == __file__), 0)
+    return [each for each in stack[start:] if not _is_our_file(each.filename)]
+
+
+def without_our_frames(error: BaseException) -> BaseException:
     for each in causes_of(error):
         entries, entry = [], each.__traceback__
         while entry:

@@ -16,8 +16,10 @@ from inspector.emulation import caveats, emulated_gpu
 from inspector.engines.observe.allocations import COMPILING
 from inspector.engines.observe.counters import Usage, gpu_failures_noted
 from inspector.engines.observe.cycles import collections_noted
+from inspector.engines.observe.deaths import ENDING_SIGNALS
 from inspector.engines.observe.document import DeviceResult, assemble, ending_of
 from inspector.engines.observe.host_tensors import HostTensors
+from inspector.engines.observe.journal import Journal
 from inspector.engines.observe.leaks import (
     HostLeakFinder,
     LeakFinder,
@@ -26,20 +28,23 @@ from inspector.engines.observe.leaks import (
 )
 from inspector.engines.observe.observer import Observer
 from inspector.engines.observe.recording import MemoryRecording
-from inspector.engines.observe.script import Stopped, Terminated
+from inspector.engines.observe.script import Stopped
 from inspector.engines.observe.steps import Schedule, Steps
+from inspector.jobs.launching.following import Following, leave_unless_played, stop_following
 from inspector.jobs.placement import Placement
+from inspector.jobs.process import Signalled
 from inspector.results import schema
 from inspector.results.errors import describe
 from inspector.results.notices import Notice, notice
 from inspector.results.run import Run
 from inspector.results.trace import Trace
 from inspector.runtime import interrupts
+from inspector.runtime.environment import describe_environment
 from inspector.runtime.generation import middles_skipped
 from inspector.runtime.host_memory import collector_paused
 from inspector.runtime.interception.patches import profilers_announced
 from inspector.runtime.meters.nvml import has_driver
-from inspector.runtime.ranks.joining import lone_rank_refused
+from inspector.runtime.ranks.joining import describe_rank, lone_rank_refused, played_on_joining
 from inspector.runtime.ranks.playing import playing
 from inspector.runtime.ranks.tensor_parallel import tensor_parallel_ranks, undivided_heads
 from inspector.runtime.source_text import texts_at
@@ -57,14 +62,17 @@ class Session:
     def __init__(
         self,
         script: str,
-        total: int | None,
+        following: Following,
         played: Placement | None,
+        journal: Journal,
         abort: Callable[[], None],
         may_unwind: bool,
     ) -> None:
-        """`total` is the number of steps to watch. `abort` is for a script that will not stop, and
-        for one whose handlers must not run."""
-        self._script, self._total, self._abort = script, total, abort
+        """`abort` is for a script that will not stop, and for one whose handlers must not run."""
+        self._script, self._abort, self._following = script, abort, following
+        self._total = total = following.steps
+        self._journal = journal
+        self._journal_device: torch.device | None = None
         self._may_unwind = may_unwind
         self._placement = played
         self._recording = MemoryRecording()
@@ -92,10 +100,15 @@ class Session:
         with collector_paused():  # it would walk all that is imported, several times over
             importlib.import_module(COMPILER)
         enter, recording = self._stack.enter_context, self._recording
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, *ENDING_SIGNALS):
             enter(interrupts.deferred(catchable=True, number=number))
         self._caveats = enter(caveats.collected())
-        enter(playing(self._placement) if self._placement else lone_rank_refused())
+        if self._placement:
+            enter(playing(self._placement))
+        elif emulated_gpu() and self._following.is_trial:
+            enter(played_on_joining(self._on_joining))
+        else:
+            enter(lone_rank_refused())
         enter(recording.peaks.installed())
         enter(profilers_announced(self._step_aside))
         enter(collections_noted(recording.annotations))
@@ -107,6 +120,9 @@ class Session:
         # The profiler starts a GPU's driver, which then reads CUDA_VISIBLE_DEVICES for good.
         if emulated_gpu() or not has_driver():
             self.on_first_call()
+
+    def _on_joining(self, rank: int) -> None:
+        leave_unless_played(self._following, rank)
 
     def on_first_call(self) -> None:
         self.is_waiting, self._visible = False, os.environ.get(_VISIBLE)
@@ -143,6 +159,7 @@ class Session:
         self.on_work()
         if not self._is_on:
             return
+        stop_following()
         updated = set(map(id, optimizers))
         self._updated |= updated
         if self._steps.begins_anew(updated):
@@ -187,7 +204,7 @@ class Session:
         try:
             self._conclude(error)
         finally:
-            with contextlib.suppress(KeyboardInterrupt, Terminated):  # too late to end anything
+            with contextlib.suppress(KeyboardInterrupt, Signalled):  # too late to end anything
                 self._stack.close()
         return self._run
 
@@ -230,8 +247,17 @@ class Session:
         is_wanted = self._is_window or self._calls < (self._evaluation_ends or 0)
         if is_wanted and self._calls > MAX_CALLS:
             self._notices[notice("too_many_calls", calls=MAX_CALLS)] = None
+        self._write_journal()
         self._recording.resume(is_wanted and self._calls <= MAX_CALLS, self._steps.current)
         self._resumed_at = time.monotonic()
+
+    def _write_journal(self) -> None:
+        device, steps = self._recording.device, self._steps
+        if device != self._journal_device:
+            self._journal_device = device
+            self._journal.begin(describe_environment(device, False) | describe_rank(device))
+        reserved = self._recording.replay.log.reserved_bytes if device.type == "cuda" else None
+        self._journal.note(steps.rows, self._usage.peak_bytes if self._usage else 0, reserved)
 
     def _end_step(self) -> None:
         self._steps.end_round()
@@ -323,6 +349,9 @@ def _notices_on_figures(
 ) -> Iterator[Notice]:
     if ending == "out_of_memory":
         yield notice("out_of_memory")
+    elif isinstance(error, Signalled) and error.stack:
+        source = f"{error.stack[-1].filename}:{error.stack[-1].lineno}"
+        yield notice("script_crashed", signal=str(error), source=source)
     elif ending == "raised" and error:
         yield notice("script_raised", error=describe(error))
     if trace.peak_event["phase"] == schema.UNKNOWN and ending != "out_of_memory":

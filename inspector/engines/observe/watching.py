@@ -1,4 +1,4 @@
-"""Watching a user's script, unchanged: its steps, its peak, its leaks, and its failure.
+"""Watching a user's script or command, unchanged: its steps, its peak, its leaks, and its failure.
 
 Torch is not imported before the script does so, because a script may first set variables for it.
 """
@@ -13,7 +13,11 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from inspector.engines.observe.script import Script, Stopped, Terminated
+from inspector import sandbox
+from inspector.engines.observe import deaths, failures
+from inspector.engines.observe.journal import Journal
+from inspector.engines.observe.script import Stopped, without_our_frames
+from inspector.jobs.launching.following import Following
 from inspector.jobs.placement import Placement
 from inspector.patching.imports import when_imported
 
@@ -24,61 +28,90 @@ if TYPE_CHECKING:
 
 class WatchOutcome(NamedTuple):
     run: Run | None  # None if the script used no tensor
-    error: BaseException | None  # the script's own, also `SystemExit`
-    was_stopped: bool  # by us, after enough steps
+    error: BaseException | None = None  # the script's own, also `SystemExit`
+    was_stopped: bool = False  # by us, after enough steps
+    notes: tuple[str, ...] = ()
 
 
-def watch(
-    script: Script,
-    steps: int | None,
-    played: Placement | None,
-    abort: Callable[[WatchOutcome], None],
-    may_unwind: bool = True,
-) -> WatchOutcome:
-    """Run a script for so many `steps`, or to its end if that is None.
+class ProcessWatcher:
+    """Watches this process from when it imports torch.
 
-    `abort` ends the process if the script will not stop. Unless it `may_unwind`, nothing is raised
-    in it, so that no `finally` block saves anything: `abort` stops it, and SIGTERM just kills it.
+    `abort` gets the outcome and ends the process, if the script will not stop or dies suddenly.
+    Unless it `may_unwind`, enough steps raise nothing, so that no `finally` block saves anything.
     """
-    sessions: list[Session] = []
-    process, streams = os.getpid(), (sys.stdout, sys.stderr)
 
-    def begin(_: object) -> None:
-        from inspector.engines.observe.session import Session
+    def __init__(
+        self,
+        name: str,
+        following: Following,
+        played: Placement | None,
+        abort: Callable[[WatchOutcome], object],
+        may_unwind: bool,
+    ) -> None:
+        self._name, self._following, self._played = name, following, played
+        self._abort, self._may_unwind = abort, may_unwind
+        self._process, self._streams = os.getpid(), (sys.stdout, sys.stderr)
+        self.journal = Journal(following.folder, name)
+        self._session: Session | None = None
+        self._has_ended = False
 
-        if threading.current_thread() is threading.main_thread() and os.getpid() == process:
-            sessions.append(Session(script.name, steps, played, stop, may_unwind))
-            sessions[0].begin()
+    @property
+    def is_on(self) -> bool:
+        """It is not after the end, nor in a forked child."""
+        return os.getpid() == self._process and not self._has_ended
 
-    def stop() -> None:
-        abort(end(Stopped()))
+    @property
+    def has_begun(self) -> bool:
+        return self._session is not None
 
-    def end(error: BaseException | None) -> WatchOutcome:
+    def install(self) -> None:
+        when_imported("torch", self._begin)
+
+    def _begin(self, _: object) -> None:
+        if not self.is_on or threading.current_thread() is not threading.main_thread():
+            return
+        try:
+            from inspector.engines.observe.session import Session
+        except ModuleNotFoundError as error:
+            self._following.refuse(
+                f"{self._name} runs in {sys.executable}, which lacks {error.name}. Install "
+                "Inspector in that environment too."
+            )
+        if not sandbox.is_unenforced():
+            deaths.raise_on_signals()
+        deaths.on_sudden_end(self.abort)
+        self._session = Session(
+            self._name,
+            self._following,
+            self._played,
+            self.journal,
+            lambda: self.abort(Stopped()),
+            self._may_unwind,
+        )
+        self._session.begin()
+
+    def abort(self, error: BaseException | None) -> None:
+        if self.is_on:
+            self._abort(self.end(error))
+
+    def leave(self) -> None:
+        """End without a result, and give the process its own streams again."""
+        self._has_ended = True
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        sys.stdout, sys.stderr = streams
-        run = sessions[0].end(error) if sessions else None
-        if sessions and sessions[0].has_stopped_script:
+        sys.stdout, sys.stderr = self._streams
+
+    def end(self, error: BaseException | None) -> WatchOutcome:
+        self.leave()
+        run = self._session.end(error and without_our_frames(error)) if self._session else None
+        if self._session and self._session.has_stopped_script:
             return WatchOutcome(run, None, True)
-        return WatchOutcome(run, error, False)
-
-    if may_unwind and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _terminate_only(process))
-    if played:
-        os.environ.update(played.variables())
-    when_imported("torch", begin)
-    error = script.run()
-    if os.getpid() != process:  # the script has forked, and this is the child
-        raise error or SystemExit
-    return end(error)
+        return WatchOutcome(run, error, False, failures.notes_on(error))
 
 
-def _terminate_only(process: int) -> Callable[[int, object], None]:
-    def handler(number: int, frame: object) -> None:
-        if os.getpid() == process:
-            raise Terminated
-        signal.signal(number, signal.SIG_DFL)  # a pool ends its workers in this way
-        signal.raise_signal(number)
-
-    return handler
+def ignore_signals() -> None:
+    """From here on there is only the result to hand over, and a launcher may repeat a signal."""
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, *deaths.ENDING_SIGNALS):
+            signal.signal(number, signal.SIG_IGN)

@@ -157,7 +157,7 @@ def leaks_text(document: RunDocument) -> str:
     codes = {each["code"] for each in document["notice_codes"]}
     if document["leaks"] and document["script"]["ending"] == "stopped":
         return "A cache that is still filling looks the same. --steps all tells them apart."
-    if document["leaks"] or not count:
+    if document["leaks"] or not count or "script_killed" in codes:
         return ""
     if count < _STEPS_FOR_LEAKS:
         return f"Finding leaks takes {_STEPS_FOR_LEAKS} optimizer steps."

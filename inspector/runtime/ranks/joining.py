@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from inspector.jobs.placement import launched
+from inspector.emulation import emulated_count
+from inspector.jobs.placement import Placement, launched
 from inspector.results.errors import InspectorError, describe
 from inspector.results.schema import Environment
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import rendezvous_replaced
-from inspector.runtime.ranks.playing import played_rank
+from inspector.runtime.ranks.playing import played_rank, playing
 
 _PATIENCE = datetime.timedelta(seconds=20)
 _LAUNCHERS = ("TORCHELASTIC_RUN_ID", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _REMEDY = (
-    "Play one rank with --ranks N, or start them all: torchrun --nproc-per-node N -m inspector "
-    "watch SCRIPT.py"
+    "Give the line with its launcher, as in: inspector watch torchrun --nproc-per-node N "
+    "SCRIPT.py. Or add --ranks N."
 )
 
 
@@ -31,6 +33,32 @@ def lone_rank_refused() -> contextlib.AbstractContextManager[None]:
     if any(name in os.environ for name in _LAUNCHERS):
         return contextlib.nullcontext()
     return rendezvous_replaced(_impatient)
+
+
+@contextlib.contextmanager
+def played_on_joining(on_rank: Callable[[int], None]) -> Iterator[None]:
+    """Play the rank as which the script joins a group, as when it has started its ranks itself."""
+
+    def on_rendezvous(original: Function, args: Args, kwargs: Kwargs) -> Any:
+        if not (played := played_rank()):
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            rank, ranks = (_given(given, name) for name in ("rank", "world_size"))
+            if not 0 <= rank < ranks or ranks == 1:
+                return _impatient(original, args, kwargs)
+            on_rank(rank)
+            placement = Placement(rank, ranks, min(ranks, emulated_count()))
+            played = stack.enter_context(playing(placement))
+        return played.on_rendezvous(original, args, kwargs)
+
+    with rendezvous_replaced(on_rendezvous), contextlib.ExitStack() as stack:
+        yield
+
+
+def _given(arguments: Mapping[str, Any], name: str) -> int:
+    text = os.environ.get(name.upper(), "")
+    return (
+        arguments[name] if arguments.get(name, -1) >= 0 else int(text) if text.isdecimal() else -1
+    )
 
 
 def _impatient(original: Function, args: Args, kwargs: Kwargs) -> Iterator[Any]:

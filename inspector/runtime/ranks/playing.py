@@ -77,6 +77,8 @@ class SimulatedRank:
             emulation.set_aside(device, -nbytes)
 
     def notices(self) -> list[Notice]:
+        if self.placement.ranks == 1:
+            return []
         if not self._has_joined:
             return [notice("no_process_group", ranks=self.placement.ranks)]
         lacking = [notice("unreceived", source=self._unreceived)] if self._unreceived else []

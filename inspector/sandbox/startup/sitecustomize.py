@@ -1,4 +1,4 @@
-"""Python imports this at start-up in a process whose parent is in a sandbox or emulates a GPU."""
+"""Python imports this at start-up in a process whose parent is sandboxed, emulating or watched."""
 
 import importlib.machinery
 import importlib.util
@@ -15,6 +15,8 @@ def _follow_parent(package: str) -> None:
     try:
         importlib.import_module("inspector.sandbox").join_parent()
         importlib.import_module("inspector.emulation").emulate_as_parent_does()
+        if "INSPECTOR_WATCH" in os.environ:
+            importlib.import_module("inspector.engines.observe.followed").follow()
     except module.InspectorError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # Python would report an exception here and go on, without the emulation

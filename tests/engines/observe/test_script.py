@@ -168,7 +168,9 @@ def test_its_own_ranges_may_span_steps(tmp_path):
     ("source", "arguments", "words"),
     [
         ("", ["trian.py"], "There is no script trian.py"),
-        ("", ["python", "train.py"], "Leave it out"),
+        ("", ["torchrn", "train.py"], "There is no script or command torchrn"),
+        ("", ["RANK=0"], "There is no command after RANK=0"),
+        ("", ["--rank", "1", "train.py"], "Say how many"),
         ("", ["train.ipynb"], "nbconvert"),
         ("", ["-m", "nowhere"], "Cannot run the module 'nowhere'"),
         ("x = 1\nif x\n", ["train.py"], "train.py:2 has a syntax error"),

@@ -1,0 +1,116 @@
+"""What the processes of a watched command share: its settings, and a folder for their reports.
+
+The `root` is the process of `inspector watch`. Every Python below it is followed, until one trains.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from inspector.jobs.placement import Placement
+from inspector.jobs.process import exit_unwatched
+
+VARIABLE = "INSPECTOR_WATCH"
+_PLAYED = "INSPECTOR_PLAYED_RANK"
+# It tells the root of a final report. A process that does not expect it ignores it.
+NOTIFY = getattr(signal, "SIGURG", None)
+
+
+class Report(NamedTuple):
+    """How one process has ended."""
+
+    pid: int
+    run: Any = None  # its document, unless it used no tensor
+    is_final: bool = False  # the command goes no further
+    error: str | None = None  # Inspector's own
+    failure: str | None = None  # the program's exception, in a sentence
+    notes: tuple[str, ...] = ()
+    left_out: str | None = None  # why it was ended before it trained
+
+
+class Following(NamedTuple):
+    folder: str
+    root: int
+    steps: int | None
+    is_trial: bool  # in a sandbox, where ranks are played
+    rank: int | None
+    ranks: int | None
+
+    @classmethod
+    def inherited(cls) -> Following | None:
+        text = os.environ.get(VARIABLE)
+        return cls(*json.loads(text)) if text else None
+
+    def variables(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(self)}
+
+    def post(self, report: Report) -> None:
+        path = Path(self.folder, f"{time.monotonic_ns():020}-{report.pid}.draft")
+        with contextlib.suppress(FileNotFoundError):  # the root has gone
+            path.write_text(json.dumps(report))
+            path.rename(path.with_suffix(".final" if report.is_final else ".report"))
+
+    def reports(self) -> list[Report]:
+        """In the order in which the processes ended."""
+        return [Report(*json.loads(path.read_bytes())) for path in self._posted()]
+
+    def count_final_reports(self) -> int:
+        return len(list(Path(self.folder).glob("*.final")))
+
+    def has_trained(self) -> bool:
+        """Whether a process has made steps, or has failed to."""
+        return any(each.failure or (each.run and each.run["steps"]) for each in self.reports())
+
+    def _posted(self) -> list[Path]:
+        paths = Path(self.folder).glob("*")
+        return sorted(path for path in paths if path.suffix in (".final", ".report"))
+
+    def end_command(self) -> None:
+        """Tell the root, and end all else below it, so that no shell goes on to its next line."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            own, root = psutil.Process(), psutil.Process(self.root)
+            above, below = own.parents(), own.children(recursive=True)
+            if root not in above and not os.path.isdir(self.folder):
+                return  # its id may be another process's by now
+            others = [each for each in root.children(recursive=True) if each not in (own, *below)]
+            if NOTIFY:
+                root.send_signal(NOTIFY)
+            for each in others:  # parents come first
+                with contextlib.suppress(psutil.Error):
+                    each.kill() if each in above else each.terminate()
+
+    def refuse(self, error: str) -> NoReturn:
+        """End the whole command with an error, whatever its scripts would make of a status."""
+        self.post(Report(os.getpid(), is_final=True, error=error))
+        self.end_command()
+        exit_unwatched(1)
+
+
+def leave_unless_played(following: Following, rank: int) -> None:
+    """Of ranks that a script has started itself, all but one end as they would meet."""
+    if os.getpid() != following.root and rank != (played := following.rank or 0):
+        why = f"a process was rank {rank}, and only rank {played} is played. Add --rank {rank}."
+        following.post(Report(os.getpid(), left_out=why))
+        exit_unwatched(0)
+
+
+def stop_following() -> None:
+    """Leave this process's later children alone."""
+    os.environ.pop(VARIABLE, None)
+
+
+def playing_variables(placement: Placement) -> dict[str, str]:
+    return {_PLAYED: json.dumps(placement)}
+
+
+def inherited_placement() -> Placement | None:
+    text = os.environ.get(_PLAYED)
+    return Placement(*json.loads(text)) if text else None

@@ -1,0 +1,128 @@
+"""Slurm, played: an allocation is a set of variables, and `srun` becomes one of its tasks."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from inspector import emulation
+from inspector.jobs.launching.following import playing_variables
+from inspector.jobs.placement import MAX_RANKS, Placement
+from inspector.results.errors import InspectorError
+
+Options = dict[str, str]
+_HOST = "localhost"  # every node's name, so that no script dials another machine
+_SHORT = {"N": "nodes", "n": "ntasks", "G": "gpus", "c": "cpus-per-task", "J": "job-name"}
+_SHORT |= {"D": "chdir", "a": "array"}
+_SHORT_FLAGS = "EhHIkKlOQsuvVXZ"
+_FLAGS = """contiguous disable-status exact exclusive hold ignore-pbs immediate kill-on-bad-exit
+label multi-prog nice no-allocate no-container-mount-home no-kill no-requeue overcommit overlap
+oversubscribe parsable preserve-env propagate pty quiet quit-on-interrupt reboot requeue spread-job
+test-only unbuffered use-min-nodes verbose version container-writable container-remap-root
+container-mount-home get-user-env x11""".split()
+
+
+def parse(program: str, words: Sequence[str]) -> tuple[Options, list[str]]:
+    """The options of `srun` or `sbatch` by their long names, and the command after them."""
+    options, rest = {}, list(words)
+    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+        if word.startswith("--"):
+            name, has_value, value = word[2:].partition("=")
+            name = name.replace("_", "-")
+            is_flag = name in _FLAGS or (program, name) == ("sbatch", "wait")
+        else:
+            name, has_value, value = _SHORT.get(word[1:2], word[1:2]), word[2:], word[2:]
+            is_flag = word[1:2] in _SHORT_FLAGS or (program, name) == ("sbatch", "W")
+        options[name] = value if has_value or is_flag or not rest else rest.pop(0)
+    return options, rest
+
+
+def directives(script: Path) -> Options:
+    """A batch script's #SBATCH lines. As for Slurm, they end at its first command."""
+    options: Options = {}
+    for line in map(str.strip, script.read_text("utf-8-sig", "replace").splitlines()):
+        if line.startswith("#SBATCH"):
+            try:
+                words = shlex.split(line.removeprefix("#SBATCH"), comments=True)
+            except ValueError as error:
+                raise InspectorError(f"Cannot read {line!r} in {script}: {error}.") from error
+            options |= parse("sbatch", words)[0]
+        elif line and not line.startswith("#"):
+            break
+    return options
+
+
+def allocation(options: Options, outer: Mapping[str, str]) -> dict[str, str]:
+    """The variables of a job with these options, or of a step inside the `outer` one."""
+
+    def number(name: str, variable: str = "") -> int:
+        text = options.get(name) or outer.get(variable) or "0"
+        if not (found := re.fullmatch(r"(?:[\w.-]+:)*(\d+)(-\d+)?", text)):
+            raise InspectorError(f"Slurm's --{name} is {text!r}. Give it a number.")
+        return int(found[1])
+
+    asked, per_node = number("ntasks"), number("ntasks-per-node") or number("tasks-per-node")
+    nodes = number("nodes") or (-(-asked // per_node) if asked and per_node else 0)
+    nodes = nodes or min(number("nodes", "SLURM_NNODES") or 1, asked or MAX_RANKS)
+    per_node = per_node or (0 if asked else number("ntasks-per-node", "SLURM_NTASKS_PER_NODE"))
+    tasks = asked or nodes * per_node or number("ntasks", "SLURM_NTASKS") or nodes
+    if tasks > MAX_RANKS:
+        raise InspectorError(
+            f"Slurm would start {tasks:,} tasks. Up to {MAX_RANKS:,} can be played."
+        )
+    on_node = -(-tasks // nodes)
+    gres = re.search(r"\bgpu(?::[\w.-]+?)??(?::(\d+))?(?:,|$)", options.get("gres", ""))
+    gpus = int(gres[1] or 1) if gres else number("gpus-per-node") or number("gpus") // nodes
+    gpus = gpus or number("gpus-per-task") * on_node or number("", "SLURM_GPUS_ON_NODE")
+    gpus = gpus or emulation.emulated_count()
+    facts = {
+        "JOB_ID JOBID": 1,
+        "JOB_NAME": options.get("job-name") or outer.get("SLURM_JOB_NAME", "job"),
+        "JOB_NODELIST NODELIST": _HOST,
+        "JOB_NUM_NODES NNODES": nodes,
+        "TASKS_PER_NODE": f"{on_node}(x{nodes})" if nodes > 1 else on_node,
+        "NTASKS NPROCS": tasks if asked or per_node or "SLURM_NTASKS" in outer else None,
+        "NTASKS_PER_NODE": per_node or None,
+        "GPUS_ON_NODE GPUS_PER_NODE": gpus or None,
+        "CPUS_PER_TASK": number("cpus-per-task") or None,
+        "SUBMIT_DIR": outer.get("SLURM_SUBMIT_DIR", os.getcwd()),
+        "PROCID LOCALID NODEID": 0,
+        "ARRAY_TASK_ID": (re.findall(r"\d+", options.get("array", "")) or [None])[0],
+    }
+    variables = {
+        f"SLURM_{name}": str(value)
+        for names, value in facts.items()
+        for name in names.split()
+        if value is not None
+    }
+    return variables | {"SLURMD_NODENAME": _HOST} | emulation.with_at_least(gpus)
+
+
+def task(options: Options, wanted_rank: int) -> dict[str, str]:
+    """The variables of the task that `srun` becomes. A launcher in it places its own ranks."""
+    variables = allocation(options, os.environ)
+    nodes = int(variables["SLURM_NNODES"])
+    tasks = int(variables.get("SLURM_NTASKS", nodes))
+    placement = Placement(wanted_rank if wanted_rank < tasks else 0, tasks, -(-tasks // nodes))
+    facts = {
+        "PROCID": placement.rank,
+        "LOCALID": placement.local_rank,
+        "NODEID": placement.rank // placement.per_node,
+        "NTASKS": tasks,
+        "STEP_ID": 0,
+        "STEP_NUM_TASKS": tasks,
+        "STEP_NUM_NODES": nodes,
+        "STEP_NODELIST": _HOST,
+        "LAUNCH_NODE_IPADDR": "127.0.0.1",
+    }
+    variables |= {f"SLURM_{name}": str(value) for name, value in facts.items()}
+    gpus = max(placement.per_node, int(variables.get("SLURM_GPUS_ON_NODE", 0)))
+    variables |= emulation.with_at_least(gpus)
+    return variables | (playing_variables(placement) if tasks > 1 else {})
+
+
+def hostnames() -> list[str]:
+    return [_HOST] * int(os.environ.get("SLURM_NNODES", 1))
