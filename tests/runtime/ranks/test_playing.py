@@ -114,7 +114,7 @@ def test_what_needs_another_rank_gets_an_error_with_its_line(tmp_path, source, w
         (["--ranks", 0], "Give --ranks from 1 to 65,536"),
         (["--rank", 1], "Say how many"),
         (["--gpu-count", 2], "Name one, as in --gpu h100"),
-        ([], "no launcher has set RANK. Play one rank with --ranks N"),
+        ([], "no launcher has set RANK. Give the line with its launcher"),
     ],
 )
 def test_bad_flags(tmp_path, flags, words):
