@@ -98,11 +98,13 @@ def start(
 
 
 def _intercept_kernels(_: ModuleType) -> None:
+    from inspector.emulation import tuners
     from inspector.emulation.kernels import Kernels
 
     global _kernels
     assert _runtime and _gpu
     _kernels = Kernels(_runtime, _gpu, _count)
+    tuners.install()
 
 
 def estimated_seconds() -> float:

@@ -27,6 +27,10 @@ from inspector.torch_compat.calls import is_compiled_call
 
 FUNCTION_CONTEXT = torch.autograd.function.FunctionCtx  # compiled code calls its save_for_backward
 INDUCTOR = "torch._inductor.compile_fx"  # a module that `torch.compile` imports at once
+# Inductor's tuners, as `patching` names functions.
+KERNEL_TIMER = "torch._inductor.runtime.benchmarking:InductorBenchmarker.benchmark_gpu"
+COORDINATE_DESCENT = "torch._inductor.runtime.coordinate_descent_tuner:CoordescTuner.autotune"
+TEMPLATE_SEARCH = "torch._inductor.select_algorithm:AlgorithmSelectorCache.__call__"
 WRAPPED_MODULE = "_orig_mod"  # the child of what `torch.compile(module)` returns
 
 # Where a module is in a frame's variables, as in L['self'].mlp, and its class.

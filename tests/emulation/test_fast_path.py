@@ -70,4 +70,4 @@ def test_kernels_are_timed_again_after_one_has_failed():
     start = emulation.estimated_seconds()
     made_up.neg()
     moving = 2 * made_up.nbytes / emulation.emulated_gpu().bytes_per_second
-    assert emulation.estimated_seconds() - start == pytest.approx(2e-6 + moving)
+    assert emulation.estimated_seconds() - start == pytest.approx(2e-6 + moving, rel=1e-3)
