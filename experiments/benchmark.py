@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from subprocess import DEVNULL
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 import pandas as pd
@@ -394,6 +394,49 @@ def cost_of_emulation() -> list[Row]:
     )
 
 
+# For each line of its input, it takes a step and prints the CPU's seconds.
+_STEPS_ON_REQUEST = """
+import sys, time, torch, transformers
+from inspector import emulation
+config = transformers.AutoConfig.from_pretrained("examples/llama-8b", use_cache=False)
+with torch.device("cuda"):
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    tokens = torch.zeros(1, 256, dtype=torch.long)
+optimizer = torch.optim.AdamW(model.parameters())
+for request in sys.stdin:
+    if request.strip() == "estimate":
+        emulation.estimated_seconds()
+    start = time.process_time()
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(time.process_time() - start, flush=True)
+"""
+
+
+def cost_of_an_emulated_step() -> list[Row]:
+    def started(*arguments: str) -> psutil.Popen:
+        pipes = {"stdin": PIPE, "stdout": PIPE, "text": True}
+        return psutil.Popen([sys.executable, *arguments], cwd=RESULTS.parent, **pipes)
+
+    def step(process: psutil.Popen, request: str = "") -> float:
+        print(request, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    emulate = ("-m", "inspector", "emulate", "--gpu", "h200", "--", sys.executable)
+    bare_h200 = _BARE_RUNTIME.replace("h100", "h200")  # an H100 has no room for AdamW
+    name, rows = "A step of Llama 8B at 256 tokens on an emulated H200", []
+    with (
+        started("-c", bare_h200 + _STEPS_ON_REQUEST) as bare,
+        started(*emulate, "-c", _STEPS_ON_REQUEST) as ours,
+    ):
+        for measure, request in ((name, ""), (f"{name}, with its time estimated", "estimate")):
+            pairs = [(step(bare), step(ours, request)) for _ in range(17)][2:]
+            plain, times = map(list, zip(*pairs, strict=True))
+            rows.append(ratio_row(measure, times, plain, "steps on the bare runtime", "<= 2"))
+    return rows
+
+
 def cost_of_a_rank() -> list[Row]:
     script = ("examples/fsdp_llama.py", "examples/llama-70b", "--seq", "8192", "--steps", "2")
     command = ("watch", "--gpu", "h100", "--ranks", "64", *script)
@@ -465,6 +508,7 @@ PARTS: dict[str, Callable[[], list[Row]]] = {
     "encoder": lambda: in_new_process(encoder_memory),
     "meta": llama_on_meta,
     "emulation": cost_of_emulation,
+    "emulated-step": cost_of_an_emulated_step,
     "rank": cost_of_a_rank,
     "fit": cost_of_a_verdict,
     "remedies": cost_of_remedies,
