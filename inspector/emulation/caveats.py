@@ -25,7 +25,11 @@ class Caveats:
         self._supplied: dict[str, dict[str, None]] = {}  # by a notice's code, a set of lines
         self._shares: dict[str, set[float | None]] = {}  # that each line's sizes have selected
         self.workspaces = Workspaces()
+        self.stand_ins: dict[Notice, None] = {}  # for what cannot run here
         self._delayed = ("", 0)  # the first line that recorded a stream, and the most bytes
+
+    def note_stand_in(self, code: str, **fields: int) -> None:
+        self.stand_ins[notice(code, **fields)] = None
 
     def note_delayed(self, line: str, nbytes: int) -> None:
         first, most = self._delayed
@@ -93,7 +97,8 @@ class Caveats:
         return notices
 
     def notices(self) -> list[Notice]:
-        return [*self.supplied_notices(), *self.workspaces.notices(), *self._delay_notices()]
+        doubts = [*self.workspaces.notices(), *self._delay_notices()]
+        return [*self.supplied_notices(), *self.stand_ins, *doubts]
 
 
 def _line() -> str:

@@ -47,6 +47,18 @@ def _attention(matmuls: int) -> _Flops:
     return flops
 
 
+def _flash_attention(matmuls: int) -> _Flops:
+    """Tokens come before heads. Packed sequences are taken to be as long as the longest."""
+
+    def flops(a: dict[str, Any], out: Tensor) -> float:
+        keys = a["max_k"] * (0.5 if a["is_causal"] and a["max_q"] > 1 else 1)
+        if (left := a.get("window_size_left")) is not None and left >= 0:
+            keys = min(keys, (left + 1) * (1 if a["is_causal"] else 2))
+        return 2 * matmuls * a["query"].numel() * keys
+
+    return flops
+
+
 def _recurrence(passes: int) -> _Flops:
     return lambda a, out: (
         2 * passes * math.prod(a["input"].shape[:-1]) * sum(w.numel() for w in a["weight"])
@@ -63,6 +75,8 @@ _FLOPS: dict[str, _Flops] = {
     "_grouped_mm": _grouped_matmul,
     "convolution": lambda a, out: _convolution(a["weight"], a["input"] if a["transposed"] else out),
     "convolution_backward": _convolution_backward,
+    "_flash_attention_forward": _flash_attention(2),
+    "_flash_attention_backward": _flash_attention(5),
     "_cudnn_rnn": _recurrence(1),
     "_cudnn_rnn_backward": _recurrence(2),
     **{

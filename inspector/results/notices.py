@@ -36,6 +36,11 @@ SENTENCES = {
     "Download that model first, with `hf download`.",
     "supplied_values": "A size or a branch at {sources} depends on weights, so made-up values were "
     "supplied: floats lie between 0 and 1, and experts are chosen evenly. A real step can differ.",
+    "flash_attn_stand_in": "flash_attn is not installed here, or does not load, so torch's own "
+    "flash attention kernel stood in for it. It keeps the same tensors. The real job needs the "
+    "package.",
+    "nccl_stand_in": "Copies stood in for NCCL between the GPUs of this process, as DataParallel "
+    "uses it. Its buffers are outside the allocator, so each GPU has {bytes} less room.",
     "missing_workspace": "The workspace of {calls} is missing, because NVIDIA's library cannot "
     "size it without a GPU. Allow up to {missing_bytes} more on a real one.",
     "estimated_rnn_reserve": "What cuDNN keeps for the backward of {calls}, and its workspace, are "

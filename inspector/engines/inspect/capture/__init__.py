@@ -98,7 +98,7 @@ def _supplied_values_noted(graph: Graph) -> Iterator[None]:
             for supplied in emulation.supplied_notices():  # they may be why it failed
                 error.args = (f"{error} {supplied.text}",)
             raise
-    graph.notices.update(dict.fromkeys(emulation.supplied_notices()))
+    graph.notices.update(dict.fromkeys([*emulation.supplied_notices(), *emulation.stand_ins]))
 
 
 def _note_garbage(graph: Graph, numbers: set[int]) -> None:

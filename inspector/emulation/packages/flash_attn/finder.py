@@ -1,0 +1,118 @@
+"""Giving `import flash_attn` the stand-in, unless the program only looks for the package."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from inspector.emulation.packages.fallbacks import has_fallback
+from inspector.patching import Function, replace_on_import
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
+
+VERSION = "2.8.3"  # whose allocations the stand-in makes
+AS_INSTALLED = "INSPECTOR_FLASH_ATTN"
+
+_PACKAGE, _INTERFACE = "flash_attn", "flash_attn.flash_attn_interface"
+_OURS = {_PACKAGE: "interface", _INTERFACE: "interface", "flash_attn.bert_padding": "bert_padding"}
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+
+
+def stand_in(name: str = _PACKAGE) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{_OURS[name]}")
+
+
+def is_stand_in(module: object) -> bool:
+    return isinstance(getattr(module, "__loader__", None), _Loader)
+
+
+def _counts_as_installed() -> bool:
+    return os.environ.get(AS_INSTALLED) == "1"
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _OURS:
+            return None
+        if not is_stand_in(sys.modules.get(_PACKAGE)):
+            is_needed = _counts_as_installed() or (_is_importing() and not has_fallback())
+            if not (is_needed and self._is_missing(name)):
+                return None
+        return ModuleSpec(name, _Loader(), is_package=name == _PACKAGE)
+
+    def _is_missing(self, name: str) -> bool:
+        """Of a package whose compiled part cannot load, only the module that loads it is."""
+        if name == _PACKAGE:
+            others = (each for each in sys.meta_path if each is not self)
+            specs = (each.find_spec(name, None) for each in others if hasattr(each, "find_spec"))
+            # A folder of that name without an `__init__.py` is no installation.
+            return not any(spec and spec.loader for spec in specs)
+        return name == _INTERFACE and not _has_kernels()
+
+    def find_distributions(self, context: Any = None) -> Iterator[Distribution]:
+        wanted = (getattr(context, "name", None) or _PACKAGE).lower().replace("-", "_")
+        if wanted == _PACKAGE and _counts_as_installed() and not PathFinder.find_spec(_PACKAGE):
+            yield _distribution()
+
+
+def _is_importing() -> bool:
+    """Whether an import has asked the finder, and not `importlib.util.find_spec`."""
+    return sys._getframe(3).f_code.co_name == "_find_and_load_unlocked"
+
+
+def _has_kernels() -> bool:
+    try:
+        importlib.import_module("torch")  # whose libraries the extension links to
+        importlib.import_module("flash_attn_2_cuda")
+    except (ImportError, OSError):
+        return False
+    return True
+
+
+def _distribution() -> Distribution:
+    from importlib.metadata import Distribution  # it is slow to import, and each Python starts here
+
+    files = {"METADATA": f"Name: flash_attn\nVersion: {VERSION}\n", "top_level.txt": _PACKAGE}
+
+    class _Distribution(Distribution):
+        def read_text(self, filename: str) -> str | None:
+            return files.get(filename)
+
+        def locate_file(self, path: Any) -> Any:
+            return path
+
+    return _Distribution()
+
+
+class _Loader(importlib.abc.Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        ours = stand_in(module.__name__)
+        vars(module).update({name: getattr(ours, name) for name in ours.__all__})
+        if module.__name__ == _PACKAGE:
+            vars(module).update(__version__=VERSION)
+            importlib.import_module(_INTERFACE)
+            _hide_from_find_spec()
+
+
+@functools.cache
+def _hide_from_find_spec() -> None:
+    """A library that found the stand-in by looking would go on to import parts that it lacks."""
+    replace_on_import({"importlib.util:find_spec": _find_spec})
+
+
+def _find_spec(original: Function, name: str, package: str | None = None) -> ModuleSpec | None:
+    spec = original(name, package)
+    is_hidden = spec and isinstance(spec.loader, _Loader) and not _counts_as_installed()
+    return None if is_hidden else spec
