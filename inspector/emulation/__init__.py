@@ -8,8 +8,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.util
+import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -19,6 +21,7 @@ from inspector import sandbox
 from inspector.emulation import sparse_saving
 from inspector.emulation.catalogue import GpuSpec, find_gpu
 from inspector.emulation.compiling import compiled_runtime
+from inspector.emulation.packages import flash_attn
 from inspector.emulation.pretrained import load_shapes_only
 from inspector.emulation.runtime import Runtime
 from inspector.patching.imports import when_imported
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
     from inspector.emulation.kernels import Kernels
 
 _INHERITED = "INSPECTOR_EMULATED_GPU"
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_VISIBLE_ENTRY = re.compile(r"[ +]*(\d|GPU-|MIG-)")  # as in csrc/visible.h
 _MAX_BYTES = 2**44
 MAX_GPUS = 16  # as in csrc/emulator.h
 _gpu: GpuSpec | None = None
@@ -87,6 +92,7 @@ def start(
         return
     if _gpu is None:
         sparse_saving.install()
+        flash_attn.install()
         load_shapes_only()
         when_imported("torch", _intercept_kernels)
     _runtime.configure(spec, count)
@@ -98,12 +104,15 @@ def start(
 
 
 def _intercept_kernels(_: ModuleType) -> None:
-    from inspector.emulation import tuners
+    from inspector.emulation import data_parallel, tuners
     from inspector.emulation.kernels import Kernels
+    from inspector.torch_compat.allocator import report_gpus
 
     global _kernels
     assert _runtime and _gpu
-    _kernels = Kernels(_runtime, _gpu, _count)
+    _kernels = Kernels(_runtime, _gpu)
+    report_gpus(_runtime.visible_count)
+    data_parallel.install(_runtime)
     tuners.install()
 
 
@@ -180,7 +189,8 @@ def emulating(spec: GpuSpec, count: int) -> dict[str, str]:
     return {
         **os.environ,
         **sandbox.starting_with(first),
-        _INHERITED: json.dumps([spec.name, spec.memory_bytes, count]),
+        **_showing(spec, count),
+        _INHERITED: _described(spec, count),
         "TRITON_LIBCUDA_PATH": str(folder),
         # These remember which kernels were quickest, and emulated times say nothing of that.
         "TORCHINDUCTOR_CACHE_DIR": str(folder.with_name("inductor")),
@@ -192,7 +202,24 @@ def with_at_least(count: int) -> dict[str, str]:
     """The variables that give a child so many emulated GPUs, if this process has fewer."""
     if not _gpu or count <= _count:
         return {}
-    return {_INHERITED: json.dumps([_gpu.name, _gpu.memory_bytes, min(count, MAX_GPUS)])}
+    count = min(count, MAX_GPUS)
+    return {_INHERITED: _described(_gpu, count), **_showing(_gpu, count)}
+
+
+def _showing(spec: GpuSpec, count: int) -> dict[str, str]:
+    """CUDA_VISIBLE_DEVICES, if it was set for real GPUs and would hide those that are asked for.
+
+    Once they are emulated, it hides them as it would real ones.
+    """
+    listed = os.environ.get(_VISIBLE)
+    if listed is None or os.environ.get(_INHERITED) == _described(spec, count):
+        return {}
+    entries = itertools.takewhile(_VISIBLE_ENTRY.match, listed.split(","))
+    return {} if len(list(entries)) >= count else {_VISIBLE: ",".join(map(str, range(count)))}
+
+
+def _described(spec: GpuSpec, count: int) -> str:
+    return json.dumps([spec.name, spec.memory_bytes, count])
 
 
 def emulate_as_parent_does() -> None:

@@ -33,14 +33,15 @@ def compiled_runtime() -> Path:
             "container or a Linux server, or leave --gpu out to measure on the CPU."
         )
     version, headers = _find_cuda()
-    digest = hashlib.sha256(str(version).encode())
+    bindings = _nvml_bindings()
+    digest = hashlib.sha256(f"{version}{bindings}".encode())
     for path in (*sorted(_SOURCES.rglob("*.[ch]")), Path(stubs.__file__), *headers):
         digest.update(path.read_bytes())
     cache = cache_folder()
     folder = cache / f"cuda-{version}-{digest.hexdigest()[:16]}"
     try:
         if not (folder / DRIVER).is_file():
-            _compile(folder, version, headers)
+            _compile(folder, version, headers, bindings)
     except OSError as error:
         raise InspectorError(
             f"Cannot compile the emulated GPU into {cache}: {error.strerror}. Set XDG_CACHE_HOME "
@@ -84,7 +85,13 @@ def _find_cuda() -> tuple[int, list[Path]]:
     return 1000 * major + 10 * minor, headers
 
 
-def _compile(folder: Path, version: int, headers: list[Path]) -> None:
+def _nvml_bindings() -> str:
+    """The source of pynvml, which another environment's Python may lack."""
+    spec = importlib.util.find_spec("pynvml")
+    return Path(spec.origin).read_text("latin-1") if spec and spec.origin else ""
+
+
+def _compile(folder: Path, version: int, headers: list[Path], nvml_bindings: str) -> None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if not shutil.which(compiler[0]):
         raise InspectorError(
@@ -97,8 +104,10 @@ def _compile(folder: Path, version: int, headers: list[Path]) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         generated, nvml = Path(scratch, "stubs.c"), _SOURCES / "nvml.c"
         generated.write_text(stubs.stub_source(headers))
+        unsupported = Path(scratch, "nvml_stubs.c")
+        unsupported.write_text(stubs.nvml_stub_source(nvml_bindings))
         driver = [generated, *sorted(set(_SOURCES.glob("*.c")) - {nvml}), "-ldl", "-lpthread"]
-        for name, inputs in ((NVML, [nvml]), (DRIVER, driver)):
+        for name, inputs in ((NVML, [nvml, unsupported]), (DRIVER, driver)):
             command = [*compiler, *flags, f"-Wl,-soname,{name}", "-o", name, *map(str, inputs)]
             done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
             if done.returncode:

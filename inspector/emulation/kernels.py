@@ -28,7 +28,7 @@ from inspector.emulation.values.contents import forget, forget_owner, is_weight
 from inspector.emulation.values.foreign import ForeignLaunches
 from inspector.emulation.values.writing import OutputValueTracker
 from inspector.emulation.workspaces import doubt_about, doubt_about_sparse
-from inspector.torch_compat.allocator import accept_any_cudnn, report_gpus
+from inspector.torch_compat.allocator import accept_any_cudnn
 from inspector.torch_compat.calls import never_compiled
 from inspector.torch_compat.dispatcher import (
     COALESCE,
@@ -56,7 +56,7 @@ class _Thread(threading.local):
 
 
 class Kernels:
-    def __init__(self, runtime: Runtime, gpu: GpuSpec, count: int) -> None:
+    def __init__(self, runtime: Runtime, gpu: GpuSpec) -> None:
         self.clock = EstimatedClock(gpu, runtime.shared)
         self._runtime, self._thread = runtime, _Thread(runtime)
         self._shared, self._fast_path = runtime.shared, FastPath(runtime)
@@ -75,7 +75,6 @@ class Kernels:
             kernel = functools.partial(self._delayed.record_stream, kernel_of(op, "CUDA"))
             self._library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
         torch.nn.modules.module.register_module_parameter_registration_hook(_forget_weight)
-        report_gpus(count)
         if gpu.capability < (7, 5):  # a real one would have an older build of torch
             accept_any_cudnn()
         atexit.register(caveats.print_uncollected)

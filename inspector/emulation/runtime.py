@@ -81,6 +81,10 @@ class Runtime:
         self._library.cudaDeviceGetAttribute(ctypes.byref(value), number)
         return value.value
 
+    def visible_count(self) -> int:
+        """How many of the GPUs CUDA_VISIBLE_DEVICES now leaves."""
+        return self._library.inspector_visible_count()
+
     def set_aside(self, index: int, nbytes: int) -> None:
         self._library.inspector_set_aside(index, ctypes.c_size_t(nbytes))
 

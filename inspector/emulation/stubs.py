@@ -1,6 +1,7 @@
 """C source for all the calls into NVIDIA's libraries that `csrc/` does not answer.
 
-They are read from the headers that came with torch, so they suit its version of CUDA.
+They are read from the headers that came with torch, so they suit its version of CUDA. NVML has
+no header there, so its calls are read from pynvml.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ _LEFT_REAL = re.compile(r"cu(?:blas|dnn|fft|solver|sparse)\w*Get(?:\w*Version|Pr
 _NUMBER_RESULT = re.compile(r"(?:size_t|int)\s*\*\s*\w*(?:work|size|info)\w*", re.IGNORECASE)
 _HANDLE_RESULT = re.compile(r"\w+_t\s*\*\s*\w+")
 _FLOAT_BY_VALUE = re.compile(r"(?:const )?(?:float|double) \w+")
+_NVML_CALL = re.compile(r"""GetFunctionPointer\(["'](nvml\w+)""")
 
 
 def stub_source(headers: Iterable[Path]) -> str:
@@ -37,6 +39,14 @@ def stub_source(headers: Iterable[Path]) -> str:
             lines.append(f"__attribute__((weak)) int {name}{bodies[name]}")
         elif not _LEFT_REAL.match(name):
             lines.append(f'int {name}(void) __attribute__((weak, alias("succeed")));')
+    return "\n".join(lines)
+
+
+def nvml_stub_source(bindings: str) -> str:
+    """A weak definition of each function that the bindings call, which answers NOT_SUPPORTED."""
+    lines = ["static int unsupported(void) { return 3; }"]
+    for name in sorted(set(_NVML_CALL.findall(bindings))):
+        lines.append(f'int {name}(void) __attribute__((weak, alias("unsupported")));')
     return "\n".join(lines)
 
 

@@ -102,9 +102,19 @@ def on_cuda_out_of_memory(callback: Callable[[int, int], None]) -> None:
 when_cuda_starts: Callable[[Callable[[], None]], None] = torch.cuda._lazy_call
 
 
-def report_gpus(count: int) -> None:
-    """Torch would count none if CUDA_VISIBLE_DEVICES names a real machine's second or third."""
-    torch.cuda._device_count_nvml = lambda: count
+def report_gpus(visible_now: Callable[[], int]) -> None:
+    """Count the GPUs by this until CUDA starts, however early the profiler has asked the driver.
+
+    By NVML, torch would count none if CUDA_VISIBLE_DEVICES names a real machine's second or third.
+    """
+    by_driver, at_start = _C._cuda_getDeviceCount, []
+
+    def count() -> int:
+        return min(at_start[0] if at_start else visible_now(), by_driver())
+
+    when_cuda_starts(lambda: at_start.append(visible_now()))
+    vars(_C).update(_cuda_getDeviceCount=count)
+    vars(torch.cuda).update(_device_count_nvml=visible_now)
 
 
 def accept_any_cudnn() -> None:

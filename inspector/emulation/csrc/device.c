@@ -2,6 +2,7 @@
 #include <string.h>
 #include <driver_types.h>
 #include "emulator.h"
+#include "visible.h"
 
 struct gpu inspector_gpu;
 long inspector_unsized_calls;
@@ -13,10 +14,22 @@ int inspector_new_handle(void **handle) {
     return OK;
 }
 
-int cudaGetDeviceCount(int *count) { *count = inspector_gpu.count; return OK; }
+int inspector_visible_count(void) { return visible_among(inspector_gpu.count); }
+
+/* As with a real driver, the first answer holds for good. */
+static int device_count(void) {
+    static int count = -1;
+    if (count < 0) count = inspector_visible_count();
+    return count;
+}
+
+int cudaGetDeviceCount(int *count) {
+    *count = device_count();
+    return *count ? OK : (inspector_last_error = cudaErrorNoDevice);
+}
 int cudaGetDevice(int *device) { *device = inspector_current_device; return OK; }
 int cudaSetDevice(int device) {
-    if (device < 0 || device >= inspector_gpu.count) return inspector_last_error = cudaErrorInvalidDevice;
+    if (device < 0 || device >= device_count()) return inspector_last_error = cudaErrorInvalidDevice;
     inspector_current_device = device;
     return OK;
 }
@@ -33,6 +46,7 @@ int cudaGetLastError(void) {
 const char *cudaGetErrorString(int error) {
     if (error == OK) return "no error";
     if (error == OUT_OF_MEMORY) return "out of memory";
+    if (error == cudaErrorNoDevice) return "no CUDA-capable device is detected";
     if (error == cudaErrorInvalidDevice) return "invalid device ordinal";
     return "not supported by the emulated GPU";
 }
@@ -51,9 +65,11 @@ static struct multiprocessor multiprocessor(void) {
     }
 }
 
-int cudaGetDeviceProperties(struct cudaDeviceProp *p) {
+int cudaGetDeviceProperties(struct cudaDeviceProp *p, int device) {
     memset(p, 0, sizeof *p);
     strcpy(p->name, inspector_gpu.name);
+    p->uuid.bytes[15] = device + 1; /* as in nvml.c */
+    p->pciBusID = device;
     p->totalGlobalMem = inspector_gpu.memory_bytes;
     p->major = inspector_gpu.major;
     p->minor = inspector_gpu.minor;
@@ -74,12 +90,12 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *p) {
     p->unifiedAddressing = p->cooperativeLaunch = 1;
     return OK;
 }
-int cudaGetDeviceProperties_v2(struct cudaDeviceProp *p) { return cudaGetDeviceProperties(p); }
+int cudaGetDeviceProperties_v2(struct cudaDeviceProp *p, int device) { return cudaGetDeviceProperties(p, device); }
 
 int cudaDeviceGetAttribute(int *value, int attribute) {
     enum { FABRIC_HANDLES = 128 };
     struct cudaDeviceProp p;
-    cudaGetDeviceProperties(&p);
+    cudaGetDeviceProperties(&p, 0);
     switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor: *value = p.major; break;
     case cudaDevAttrComputeCapabilityMinor: *value = p.minor; break;

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include "emulator.h"
 
+int cudaGetDeviceCount(int *count);
 int cudaDeviceGetAttribute(int *value, int attribute);
 const char *cudaGetErrorString(int error);
 
@@ -31,7 +32,7 @@ int cuGetExportTable(void) { return NOT_SUPPORTED; }
 int cuGetErrorString(int error, const char **text) { *text = cudaGetErrorString(error); return OK; }
 int cuGetErrorName(int error, const char **text) { return cuGetErrorString(error, text); }
 int cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return OK; }
-int cuDeviceGetCount(int *count) { *count = inspector_gpu.count; return OK; }
+int cuDeviceGetCount(int *count) { return cudaGetDeviceCount(count); }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return OK; }
 int cuDeviceGetAttribute(int *value, int attribute) { return cudaDeviceGetAttribute(value, attribute); }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *flags = 0; *active = 1; return OK; }
