@@ -21,7 +21,7 @@ from inspector import sandbox
 from inspector.emulation import sparse_saving
 from inspector.emulation.catalogue import GpuSpec, find_gpu
 from inspector.emulation.compiling import compiled_runtime
-from inspector.emulation.packages import flash_attn
+from inspector.emulation.packages import install_stand_ins
 from inspector.emulation.pretrained import load_shapes_only
 from inspector.emulation.runtime import Runtime
 from inspector.patching.imports import when_imported
@@ -92,7 +92,7 @@ def start(
         return
     if _gpu is None:
         sparse_saving.install()
-        flash_attn.install()
+        install_stand_ins()
         load_shapes_only()
         when_imported("torch", _intercept_kernels)
     _runtime.configure(spec, count)

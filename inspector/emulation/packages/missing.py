@@ -27,12 +27,12 @@ _PACKAGES = {
         r"flash_attn\.cute|flash.?attn.?4|FlashAttention.?4",
         f"Use {_SAME_MEMORY}, which Inspector stands in for. It keeps the same tensors.",
     ),
-    "flash_attn's other parts": _Package(
+    "a part of flash_attn": _Package(
         r"flash_attn\.(?:layers|losses|models|modules|ops|utils)|name '\w+' from 'flash_attn[\w.]*"
         r"|dropout_layer_norm|fused_dense_lib|rotary_emb|xentropy_cuda_lib",
-        "Inspector stands in only for its attention functions and bert_padding. Switch to the "
-        "script's plain norms, rotary embeddings and loss, which can take more memory. Or install "
-        "its Python and Triton code alone: FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE pip install "
+        "Inspector stands in for its attention, but not for this part. Switch to the script's "
+        "plain layers, which can take more memory. Or install the package's Python and Triton "
+        "code alone: FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE pip install "
         "--no-build-isolation flash-attn",
     ),
     "flash_attn": _Package(

@@ -14,6 +14,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import inspector
 from inspector import emulation
@@ -162,6 +163,36 @@ def test_padding_comes_out_and_goes_back():
     padded = pad_input(rows, indices, 2, 3)
     assert padded.flatten().tolist() == [1, 2, 0, 4, 5, 6]
     assert torch.autograd.grad(padded.sum(), x)[0].shape == x.shape
+
+
+@emulated
+@pytest.mark.parametrize("in_place", [False, True])
+@undisturbed()
+def test_the_loss_and_the_rotary_embedding_copy_no_more_than_the_packages(in_place):
+    from flash_attn.layers.rotary import apply_rotary_emb
+    from flash_attn.losses.cross_entropy import CrossEntropyLoss
+
+    x = torch.empty(1, 64, 8, 2048, **BF16, requires_grad=True)
+    angles, labels = torch.empty(64, 32, **BF16), torch.zeros(512, device="cuda").long()
+    before = requested()
+    torch.cuda.reset_peak_memory_stats()
+    logits = apply_rotary_emb(x, angles, angles, inplace=in_place).view(512, -1)
+    torch.autograd.grad(CrossEntropyLoss(inplace_backward=in_place)(logits, labels), x)
+    # The rotated tensor, and two gradients.
+    assert (requested("peak") - before) // x.nbytes == (0 if in_place else 3)
+
+
+@emulated
+def test_a_gathered_tensor_has_each_ranks_rows():
+    from flash_attn.utils.distributed import all_gather
+
+    x = torch.ones(3, 5, device="cuda", requires_grad=True)
+    torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    try:
+        whole = all_gather(x, None)
+        assert (whole.shape, torch.autograd.grad(whole.sum(), x)[0].shape) == ((12, 5), (3, 5))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @emulated

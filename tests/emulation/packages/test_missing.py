@@ -22,7 +22,7 @@ def not_found(module):
         (not_found("grouped_gemm"), "grouped_gemm", "grouped_mm"),
         (not_found("flash_attn_interface"), "FlashAttention 3", "flash_attention_2"),
         (not_found("flash_attn.cute"), "FlashAttention 4", "flash_attention_2"),
-        (not_found("flash_attn.losses"), "flash_attn's other parts", "SKIP_CUDA_BUILD"),
+        (not_found("flash_attn.modules"), "a part of flash_attn", "SKIP_CUDA_BUILD"),
         (not_found("pointnet2_cuda"), "the compiled extension pointnet2_cuda", "plain torch"),
         (ImportError("libcudart.so.11.0: cannot open it"), "NVIDIA's libcudart.so", "build"),
         (ImportError("Please install flash-attn."), "flash_attn,", "INSPECTOR_FLASH_ATTN=1"),

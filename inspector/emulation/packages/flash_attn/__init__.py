@@ -1,7 +1,7 @@
 """A stand-in for the `flash_attn` package, for a program that would fail without it.
 
-`finder` decides which imports get it, and `in_transformers` which models. `interface` and
-`bert_padding` are what they get, and `operators` runs torch's own copy of the same kernels.
+`finder` decides which imports get it, and `in_transformers` which models. `operators` runs torch's
+own copy of the attention kernels for `interface`, and the other modules are the package's helpers.
 Importing this package does not import torch.
 """
 

@@ -6,6 +6,7 @@ keeps the indices, and makes only the result.
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import torch
@@ -19,6 +20,13 @@ __all__ = [
     "unpad_input",
     "unpad_input_for_concatenated_sequences",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Programs also take from this module what the package's has imported from einops."""
+    if name not in ("rearrange", "repeat"):
+        raise AttributeError(f"module 'flash_attn.bert_padding' has no attribute {name!r}")
+    return getattr(importlib.import_module("einops"), name)
 
 
 def _spread(rows: Tensor, indices: Tensor, count: int) -> Tensor:

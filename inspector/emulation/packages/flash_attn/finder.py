@@ -23,7 +23,17 @@ VERSION = "2.8.3"  # whose allocations the stand-in makes
 AS_INSTALLED = "INSPECTOR_FLASH_ATTN"
 
 _PACKAGE, _INTERFACE = "flash_attn", "flash_attn.flash_attn_interface"
-_OURS = {_PACKAGE: "interface", _INTERFACE: "interface", "flash_attn.bert_padding": "bert_padding"}
+_OURS = {  # by the package's module, ours that has its contents
+    _PACKAGE: "interface",
+    _INTERFACE: "interface",
+    "flash_attn.bert_padding": "bert_padding",
+    "flash_attn.layers.rotary": "rotary",
+    "flash_attn.losses.cross_entropy": "cross_entropy",
+    "flash_attn.ops.triton.cross_entropy": "cross_entropy",
+    "flash_attn.ops.triton.rotary": "rotary",
+    "flash_attn.utils.distributed": "distributed",
+}
+_FOLDERS = {name.rpartition(".")[0] for name in _OURS} - {""} | {"flash_attn.ops"}
 
 
 def install() -> None:
@@ -44,13 +54,13 @@ def _counts_as_installed() -> bool:
 
 class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _OURS:
+        if name not in _OURS and name not in _FOLDERS:
             return None
         if not is_stand_in(sys.modules.get(_PACKAGE)):
             is_needed = _counts_as_installed() or (_is_importing() and not has_fallback())
             if not (is_needed and self._is_missing(name)):
                 return None
-        return ModuleSpec(name, _Loader(), is_package=name == _PACKAGE)
+        return ModuleSpec(name, _Loader(), is_package=name in _FOLDERS)
 
     def _is_missing(self, name: str) -> bool:
         """Of a package whose compiled part cannot load, only the module that loads it is."""
@@ -98,8 +108,12 @@ def _distribution() -> Distribution:
 
 class _Loader(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ not in _OURS:
+            return
         ours = stand_in(module.__name__)
         vars(module).update({name: getattr(ours, name) for name in ours.__all__})
+        if fallback := vars(ours).get("__getattr__"):
+            vars(module).update(__getattr__=fallback)
         if module.__name__ == _PACKAGE:
             vars(module).update(__version__=VERSION)
             importlib.import_module(_INTERFACE)
