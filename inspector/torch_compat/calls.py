@@ -82,7 +82,9 @@ def remove_mode(mode: TorchFunctionMode) -> None:
 def insert_mode(mode: TorchFunctionMode) -> None:
     """Put a mode beneath those whose blocks are open. Only a default device is lower still."""
     stack = torch.overrides._get_current_function_mode_stack()
-    stack.insert(sum(isinstance(each, torch.utils._device.DeviceContext) for each in stack), mode)
+    # `with torch.device(...)` pushes such a mode too, without entering it, and pops the top one.
+    defaults = [each for each in stack if isinstance(each, torch.utils._device.DeviceContext)]
+    stack.insert(sum(hasattr(each, "old_device") for each in defaults), mode)
     _replace_modes(stack)
 
 

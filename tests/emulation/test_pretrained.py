@@ -272,7 +272,7 @@ def save_odd_models():
     Path("pointer/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     os.truncate("cut/model.safetensors", 50_000)
     shutil.copytree("llama", "quantized")
-    with_config("quantized", quantization_config={"quant_method": "fp8"})
+    with_config("quantized", quantization_config={"quant_method": "bitnet"})
     commit = "0" * 40
     shutil.copytree("llama", f"cache/models--me--llama/snapshots/{commit}")
     os.mkdir("cache/models--me--llama/refs")

@@ -1,28 +1,39 @@
-"""transformers' `from_pretrained` without the weights, which an emulated GPU has no use for.
+"""Models without their weights, which an emulated GPU has no use for.
 
-transformers' own loader still runs, so its options work and it allocates on the GPU as usual.
-`loader` gives it the tensors from `checkpoints`, of which the large ones are `placeholders`.
-`propagation` puts their conversions off, and `on_demand` runs those for a model that the CPU uses.
+A library's own loader still runs, so its options work and it allocates on the GPU as usual. Each
+`*_loader` gives it the tensors from `checkpoints` or `quantized`, of which the large ones are
+`placeholders`. So are those of a large model that a constructor makes, by `construction`.
+`propagation` puts their conversions off, and `on_demand` runs those for a model that the CPU uses,
+after `downloads` has fetched any files that it lacks.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 from types import ModuleType
 
 from inspector.patching.imports import when_imported
 
+# By the library's module, ours that changes it.
+_INSTALLERS = {
+    "torch": "construction",
+    "transformers.modeling_utils": "transformers_loader",
+    "diffusers.models.modeling_utils": "diffusers_loader",
+    "timm.models._builder": "timm_loader",
+    "torchvision.models._api": "torchvision_loader",
+}
+
 
 @functools.cache
 def load_shapes_only() -> None:
-    """From now on `from_pretrained` downloads no weights, and reads only what the CPU uses.
+    """From now on a model's weights are downloaded, read or drawn only if the CPU uses them.
 
-    It holds for this process, and cannot be undone. It imports neither torch nor transformers.
+    It holds for this process, and cannot be undone. It imports none of the libraries.
     """
-    when_imported("transformers.modeling_utils", _install)
+    for library, installer in _INSTALLERS.items():
+        when_imported(library, functools.partial(_install, installer))
 
 
-def _install(modeling_utils: ModuleType) -> None:
-    from inspector.emulation.pretrained import loader
-
-    loader.install(modeling_utils)
+def _install(installer: str, module: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.{installer}").install(module)

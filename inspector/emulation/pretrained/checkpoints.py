@@ -11,10 +11,24 @@ from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
-from transformers import modeling_utils
 
 from inspector.emulation.pretrained import placeholders
 from inspector.emulation.pretrained.propagation import Propagation
+
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_INDICES = (torch.int64, torch.bool)  # the GPU follows their values, even as parameters
 
 
 def is_readable(path: str) -> bool:
@@ -32,30 +46,37 @@ def is_readable(path: str) -> bool:
 def from_files(paths: Iterable[str], buffers: Container[str]) -> dict[str, Tensor]:
     """The files' tensors. Only small ones are read now, and those named as one of `buffers`."""
 
-    def is_read_now(name: str, nbytes: int) -> bool:
-        return nbytes <= placeholders.SMALL_BYTES or name.rpartition(".")[2] in buffers
+    def is_read_now(name: str, nbytes: int, dtype: torch.dtype) -> bool:
+        is_data = name.rpartition(".")[2] in buffers or dtype in _INDICES
+        return is_data or nbytes <= placeholders.SMALL_BYTES
 
     tensors = {}
     for path in paths:
         if not path.endswith(".safetensors"):
-            for name, mapped in modeling_utils.load_state_dict(path).items():
-                is_kept = is_read_now(name, mapped.nbytes)
+            for name, mapped in torch.load(path, "cpu", weights_only=True, mmap=True).items():
+                is_kept = is_read_now(name, mapped.nbytes, mapped.dtype)
                 tensors[name] = mapped.clone() if is_kept else placeholders.adopted(mapped)
             continue
         with open(path, "rb") as file:
             header, start = _header(file), file.tell()
             for name, entry in header.items():
-                shape, dtype = entry["shape"], modeling_utils.str_to_torch_dtype[entry["dtype"]]
+                shape, dtype = entry["shape"], getattr(torch, _DTYPES[entry["dtype"]])
                 first, last = entry["data_offsets"]
                 if last == first:
                     tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
-                elif is_read_now(name, last - first):
+                elif is_read_now(name, last - first, dtype):
                     file.seek(start + first)
                     data = torch.frombuffer(bytearray(file.read(last - first)), dtype=dtype)
                     tensors[name] = data.view(shape).clone()
                 else:
                     tensors[name] = placeholders.in_file(file, start + first, shape, dtype)
     return tensors
+
+
+def buffer_names(model: torch.nn.Module) -> set[str]:
+    """For `from_files`. There are none in a quantized model, which may keep weights in them."""
+    names = [] if getattr(model, "is_quantized", False) else model.named_buffers()
+    return {name.rpartition(".")[2] for name, _ in names}
 
 
 def _header(file: BinaryIO) -> dict[str, Any]:
@@ -68,10 +89,35 @@ def _header(file: BinaryIO) -> dict[str, Any]:
     return header
 
 
-def from_model(on_meta: Any) -> dict[str, Tensor]:
-    """What `save_pretrained` would write for a new model like this one, which is left as it is."""
-    from transformers import core_model_loading  # transformers 4 has none
+def like_model(model: torch.nn.Module) -> dict[str, Tensor]:
+    """A model's state dict, with zeros for its parameters and for whatever is on `meta`."""
+    return {
+        name: placeholders.zeros(each.shape, each.dtype)
+        if each.is_meta or isinstance(each, torch.nn.Parameter)
+        else each
+        for name, each in model.state_dict(keep_vars=True).items()
+    }
 
+
+def make_blank(model: torch.nn.Module) -> None:
+    """Take their values, and so their RAM, from a model's large weights on the CPU."""
+    for weight in model.parameters():
+        is_plain = type(weight) is torch.nn.Parameter and weight.is_cpu
+        if is_plain and weight.nbytes > placeholders.SMALL_BYTES:
+            weight.data = placeholders.like(weight)
+
+
+def blank_copy(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy of a model with zeros for its parameters, on the CPU."""
+    zeros = {
+        id(each): torch.nn.Parameter(placeholders.zeros(each.shape, each.dtype), each.requires_grad)
+        for each in model.parameters()
+    }
+    return copy.deepcopy(model, zeros)
+
+
+def from_model(on_meta: Any) -> dict[str, Tensor]:
+    """The state dict of a new transformers model like this one, which is left as it is."""
     model = copy.deepcopy(on_meta)
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     for module in model.modules():
@@ -81,10 +127,19 @@ def from_model(on_meta: Any) -> dict[str, Tensor]:
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.is_meta and id(buffer) in saved:
                 setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu"))
-    with torch.random.fork_rng(devices=[]), Propagation():
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), Propagation():
         model.initialize_weights()
         tied = getattr(model, "all_tied_weights_keys", {})
-        tensors = {name: each for name, each in model.state_dict().items() if name not in tied}
-        # Experts are stored one by one, for example, and the loader stacks them on the GPU.
+        return {name: each for name, each in model.state_dict().items() if name not in tied}
+
+
+def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What `save_pretrained` would write for a transformers model with this state dict.
+
+    Experts are stored one by one, for example, and the loader stacks them on the GPU.
+    """
+    from transformers import core_model_loading  # transformers 4 has none
+
+    with Propagation():
         stored = core_model_loading.revert_weight_conversion(model, tensors)
         return {name: tensor.contiguous() for name, tensor in stored.items()}

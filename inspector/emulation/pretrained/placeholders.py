@@ -54,6 +54,13 @@ class Pages:
                 self._sources.append(source)
                 source._readers.add(self)
 
+    def discard(self) -> None:
+        """Forget its values, before a write that replaces them all."""
+        self.fill_readers()
+        for source in self._sources:
+            source._readers.discard(self)
+        self.is_blank, self._steps, self._sources = False, [], []
+
     def fill(self) -> None:
         """Give it its values, if it is pending."""
         if not self._steps or (buffer := self._buffer()) is None:
@@ -94,6 +101,14 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, *, is_blank: bool = True) ->
         return _over(mmap.mmap(-1, nbytes, flags=_PRIVATE), dtype, is_blank).resize_(tuple(shape))
 
 
+def like(tensor: Tensor, dtype: torch.dtype | None = None, *, is_blank: bool = True) -> Tensor:
+    """As `zeros`, with the strides that `empty_like` would give."""
+    with unobserved():
+        layout = torch.empty_like(tensor, device="meta")
+        made = zeros(layout.shape, dtype or layout.dtype, is_blank=is_blank)
+        return made.as_strided_(layout.shape, layout.stride())
+
+
 def in_file(file: BinaryIO, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A placeholder with a file's values. Writing to it leaves the file as it is."""
     buffer = mapped(file.fileno(), offset, math.prod(shape) * dtype.itemsize, _PRIVATE)
@@ -102,7 +117,7 @@ def in_file(file: BinaryIO, offset: int, shape: Sequence[int], dtype: torch.dtyp
 
 
 def adopted(tensor: Tensor) -> Tensor:
-    """A placeholder with the memory of a tensor that torch has mapped from a file."""
+    """A placeholder with the memory, and so the values, of a tensor that torch has made."""
     storage = tensor.untyped_storage()
     buffer: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     buffer.owner = storage
@@ -141,5 +156,5 @@ def are_in(owner: torch.nn.Module | Tensor) -> bool:
     return any(map(is_placeholder, [owner] if isinstance(owner, Tensor) else owner.parameters()))
 
 
-def any_need_watching() -> bool:
-    return any(pages.needs_watching for pages in list(_PAGES.values()))
+def any_exist() -> bool:
+    return bool(_PAGES)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from inspector.emulation.calls import KernelCall, Operator, results_of
+from inspector.emulation.calls import KernelCall, Operator, is_dense, results_of
 from inspector.emulation.pretrained import placeholders
 from inspector.emulation.pretrained.placeholders import pages_in, pages_of
 from inspector.torch_compat.dispatcher import TorchDispatchMode, unobserved
@@ -26,15 +26,17 @@ _WITHOUT_VALUES = {
     getattr(torch.ops.aten, name).default
     for name in "empty_like zeros_like ones_like new_empty new_zeros new_ones is_pinned".split()
 }
+_ROOM = {getattr(torch.ops.aten, name).default for name in ("empty_like", "new_empty", "new_zeros")}
+_NEW = (torch.ops.aten.empty.memory_format, torch.ops.aten.zeros.default)
 
 
 class Propagation(TorchDispatchMode):
     """What the CPU would compute from a placeholder is another, and nothing is written to one."""
 
-    def __init__(self, *, makes_weights: bool = False) -> None:
-        """With `makes_weights`, a new, empty and large tensor of floats is a placeholder too."""
+    def __init__(self, *, weights_above: int | None = None) -> None:
+        """A new, empty tensor of floats is a placeholder too, above so many bytes."""
         super().__init__()
-        self._makes_weights = makes_weights
+        self._weights_above = weights_above
 
     def __enter__(self) -> Propagation:
         DEPTH.set(DEPTH.get() + 1)
@@ -46,11 +48,10 @@ class Propagation(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._makes_weights and func is torch.ops.aten.empty.memory_format:
-            empty = func(*args, **kwargs | {"device": "meta"})
-            is_large = empty.nbytes > placeholders.SMALL_BYTES
-            if _stays_on_cpu(kwargs) and empty.is_floating_point() and is_large:
-                return _zeros_like(empty, empty.dtype, is_blank=False)
+        if self._weights_above and func in _NEW:
+            room = _room(func, args, kwargs, self._weights_above)
+            if room is not NotImplemented:
+                return room
         if not pages_in(tensors_in([args, kwargs])):
             return func(*args, **kwargs)
         with self:  # under inference_mode, `to` and `contiguous` arrive whole
@@ -64,27 +65,51 @@ class Propagation(TorchDispatchMode):
         """The result of a call on placeholders, or NotImplemented if it has to run as it is."""
         if func is torch.ops.aten._to_copy.default and not _stays_on_cpu(kwargs):
             return _moved(args[0], kwargs)
+        if func in _ROOM:  # for a copy, or for a shard with padding
+            return _room(func, args, kwargs, placeholders.SMALL_BYTES)
+        if func is torch.ops.aten.copy_.default and _changes_nothing(*args[:2]):
+            return args[0]
         if not computes_on_cpu(func, args, kwargs):
             return NotImplemented
         sources = pages_in(tensors_in([args, kwargs]))
         writes = KernelCall(Operator(func), args, kwargs).writes
         if len(writes) == 1 and (pages := pages_of(writes[0])):
-            pages.defer(_step(func, args, kwargs, pages), sources)
+            pages.defer(step_of(func, args, kwargs, pages), sources)
             return writes[0]
         result = NotImplemented if writes else _on_meta(func, args, kwargs)
         if result is NotImplemented:
             # Resizing an embedding reads its covariance, only to add noise of 1e-9 to new rows.
-            if writes or not self._makes_weights:
+            if writes or not self._weights_above:
                 make_ready(sources, writes)
             return NotImplemented
         is_blank, results = any(each.is_blank for each in sources), list(results_of(result))
         for position, each in enumerate(results):
             if isinstance(each, Tensor):
-                results[position] = made = _zeros_like(each, each.dtype, is_blank)
+                results[position] = made = placeholders.like(each, is_blank=is_blank)
                 if not is_blank and (pages := pages_of(made)):
-                    step = _step(func, args, kwargs, pages, _View.of(made), position)
+                    step = step_of(func, args, kwargs, pages, _View.of(made), position)
                     pages.defer(step, sources)
         return type(result)(results) if type(result) in (tuple, list) else results[0]
+
+
+def _room(func: Any, args: Any, kwargs: dict[str, Any], above: int) -> Any:
+    """A placeholder with true zeros for a new tensor, if it is a large one of floats on the CPU."""
+    if not _stays_on_cpu(kwargs) or kwargs.get("pin_memory"):
+        return NotImplemented
+    empty = _on_meta(func, args, kwargs | {"device": "meta"})
+    is_floats = empty is not NotImplemented and is_dense(empty) and empty.is_floating_point()
+    if not is_floats or empty.nbytes <= above:
+        return NotImplemented
+    return placeholders.like(empty, is_blank=False)
+
+
+def _changes_nothing(target: Tensor, source: Tensor) -> bool:
+    """Whether blank weights go to plain memory that is zeros, which takes no RAM until written."""
+    pages = pages_of(source)
+    if not (pages and pages.is_blank and target.is_cpu and target.shape == source.shape):
+        return False
+    is_plain = type(target) in (Tensor, Parameter) and is_dense(target) and not pages_of(target)
+    return is_plain and target.element_size() > 1 and not target.count_nonzero()
 
 
 def computes_on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -118,13 +143,15 @@ class _View(NamedTuple):
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, *self.layout)
 
 
-def _step(
+def step_of(
     func: Any,
     args: Any,
     kwargs: dict[str, Any],
     target: placeholders.Pages,
     output: _View | None = None,
     position: int = 0,
+    *,
+    is_random: bool = False,
 ) -> functools.partial[None]:
     """The call, to run later. Its result at `position` goes to `output`, unless it is in place."""
 
@@ -138,12 +165,24 @@ def _step(
                 else tensor.detach().clone()
             )
 
-    return functools.partial(_run, func, _mapped(kept, Tensor, [args, kwargs]), output, position)
+    seed = None
+    if is_random or Operator(func).is_random:
+        with unobserved():
+            seed = int(torch.randint(2**62, (), device="cpu"))
+    arguments = _mapped(kept, Tensor, [args, kwargs])
+    return functools.partial(_run, func, arguments, output, position, seed)
 
 
 def _run(
-    func: Any, arguments: Any, output: _View | None, position: int, storage: torch.UntypedStorage
+    func: Any,
+    arguments: Any,
+    output: _View | None,
+    position: int,
+    seed: int | None,
+    storage: torch.UntypedStorage,
 ) -> None:
+    if seed is not None:
+        torch.default_generator.manual_seed(seed)
     args, kwargs = _mapped(lambda view: view.over(storage), _View, arguments)
     result = func(*args, **kwargs)
     if output:
@@ -156,14 +195,6 @@ def _mapped(convert: Any, kind: type, value: Any) -> Any:
     if type(value) is dict:
         return {name: _mapped(convert, kind, each) for name, each in value.items()}
     return [_mapped(convert, kind, e) for e in value] if type(value) in (list, tuple) else value
-
-
-def _zeros_like(tensor: Tensor, dtype: torch.dtype, is_blank: bool = True) -> Tensor:
-    """A placeholder with the strides that `empty_like` would give."""
-    layout = torch.empty_like(tensor, device="meta")
-    with unobserved():
-        made = placeholders.zeros(layout.shape, dtype, is_blank=is_blank)
-        return made.as_strided_(layout.shape, layout.stride())
 
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -181,7 +212,7 @@ def _moved(source: Tensor, options: dict[str, Any]) -> Tensor:
     # Torch converts on the CPU, in a temporary tensor, unless the copy is non-blocking.
     dtype = source.dtype if options.get("non_blocking") else options.get("dtype") or source.dtype
     # The emulated GPU keeps a copy of what comes from the host, but not of a parameter.
-    weight = Parameter(_zeros_like(source, dtype), requires_grad=False)
+    weight = Parameter(placeholders.like(source, dtype), requires_grad=False)
     return torch.ops.aten._to_copy.default(weight, **options)
 
 
