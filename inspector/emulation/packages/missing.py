@@ -94,7 +94,7 @@ _PACKAGES = {
 }
 # By custom, a compiled extension's name ends so.
 _EXTENSION = re.compile(r"\w+_cuda|[\w.]+\._C")
-_IS_LACKING = re.compile(r"install|not available|unavailable|not found", re.IGNORECASE)
+_IS_LACKING = re.compile(r"install|not available|unavailable", re.IGNORECASE)
 _CUDA_LIBRARY = re.compile(r"\blib(?:cu|nv|nccl)[\w-]*\.so")
 _ANY_REMEDY = (
     "Install a build for this release of torch, or switch the script to its plain torch code, "
@@ -131,6 +131,8 @@ def _identify(error: BaseException) -> tuple[str, str] | None:
         clues = [words]
     for clue in clues:
         for name, package in _PACKAGES.items():
+            if clue != module and name in sys.modules and not is_stand_in(sys.modules[name]):
+                continue  # it has loaded, so the words are about something else
             if re.search(rf"(?<![\w.])(?:{package.names})\b", clue, re.IGNORECASE):
                 return name, package.remedy
     if _EXTENSION.fullmatch(module or ""):

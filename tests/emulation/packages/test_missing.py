@@ -1,5 +1,8 @@
 """The note for a script that dies for lack of a package that needs a GPU."""
 
+import sys
+import types
+
 import pytest
 
 from inspector.emulation.packages.missing import missing_package_note
@@ -51,6 +54,11 @@ def test_the_note_names_the_package_and_a_remedy(error, package, remedy):
 )
 def test_other_errors_get_none(error):
     assert missing_package_note(error) is None
+
+
+def test_a_package_that_has_loaded_is_not_blamed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
+    assert missing_package_note(ImportError("DeepSpeed needs you to install mpi4py")) is None
 
 
 def test_an_import_is_found_behind_a_librarys_own_error():

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 
@@ -47,3 +48,14 @@ def test_a_stage(tmp_path, stage):
     in_bfloat16, master = 2 * WEIGHTS // (4 if stage == 3 else 1), 4 * WEIGHTS // 4
     assert (end["parameter"], end["optimizer_state"]) == (in_bfloat16 + master, 2 * master)
     assert run.timeline["communication"].max() >= 2 * 2**19
+
+
+def test_its_own_fused_adam_needs_no_compiler(tmp_path):
+    own = 'config=config | {"optimizer": {"type": "AdamW"}}, model_parameters=groups'
+    script = SCRIPT.replace("config=config, optimizer=torch.optim.AdamW(groups)", own)
+    (tmp_path / "train.py").write_text(script)
+    flags = "--gpu", "h100", "--ranks", "4", "--out", "out"
+    command = [sys.executable, "-m", "inspector", "watch", *flags, "train.py", "2"]
+    subprocess.run(command, cwd=tmp_path, check=True, env=os.environ | {"CUDA_HOME": "/none"})
+    end = inspector.load(tmp_path / "out").timeline.iloc[-1]
+    assert end["optimizer_state"] == 2 * 4 * WEIGHTS // 4

@@ -53,8 +53,10 @@ def _counts_as_installed() -> bool:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    _is_searching = False
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _OURS and name not in _FOLDERS:
+        if self._is_searching or (name not in _OURS and name not in _FOLDERS):
             return None
         if not is_stand_in(sys.modules.get(_PACKAGE)):
             is_needed = _counts_as_installed() or (_is_importing() and not has_fallback())
@@ -65,16 +67,22 @@ class _Finder(importlib.abc.MetaPathFinder):
     def _is_missing(self, name: str) -> bool:
         """Of a package whose compiled part cannot load, only the module that loads it is."""
         if name == _PACKAGE:
-            others = (each for each in sys.meta_path if each is not self)
-            specs = (each.find_spec(name, None) for each in others if hasattr(each, "find_spec"))
-            # A folder of that name without an `__init__.py` is no installation.
-            return not any(spec and spec.loader for spec in specs)
+            try:
+                self._is_searching = True
+                spec = importlib.util.find_spec(name)
+            finally:
+                self._is_searching = False
+            return not (spec and spec.origin)  # a folder of that name is no installation
         return name == _INTERFACE and not _has_kernels()
 
     def find_distributions(self, context: Any = None) -> Iterator[Distribution]:
         wanted = (getattr(context, "name", None) or _PACKAGE).lower().replace("-", "_")
-        if wanted == _PACKAGE and _counts_as_installed() and not PathFinder.find_spec(_PACKAGE):
+        if wanted == _PACKAGE and _counts_as_installed() and not _is_on_path():
             yield _distribution()
+
+
+def _is_on_path() -> bool:
+    return bool((spec := PathFinder.find_spec(_PACKAGE)) and spec.origin)
 
 
 def _is_importing() -> bool:
