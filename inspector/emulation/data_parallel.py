@@ -104,13 +104,15 @@ class _Replica:
         # It may have a DataParallel of its own inside.
         others = [each for each in _PENDING.replicas if each is not self]
         _PENDING.replicas = []
-        with _if_it_waits(lambda: [each._start_thread() for each in others]):
+        with _if_it_waits(functools.partial(self._start_threads, others)):
             self._run()
         _PENDING.replicas = [each for each in others if not each._thread]
 
-    def _start_thread(self) -> None:
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+    @staticmethod
+    def _start_threads(replicas: list[_Replica]) -> None:
+        for each in replicas:
+            each._thread = threading.Thread(target=each._run, daemon=True)
+            each._thread.start()
 
 
 class _Pending(threading.local):

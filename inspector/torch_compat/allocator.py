@@ -107,7 +107,8 @@ def report_gpus(visible_now: Callable[[], int]) -> None:
 
     By NVML, torch would count none if CUDA_VISIBLE_DEVICES names a real machine's second or third.
     """
-    by_driver, at_start = _C._cuda_getDeviceCount, []
+    by_driver = _C._cuda_getDeviceCount
+    at_start: list[int] = []
 
     def count() -> int:
         return min(at_start[0] if at_start else visible_now(), by_driver())
