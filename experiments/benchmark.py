@@ -29,6 +29,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 import inspector
 from experiments.common import RESULTS, write_table
+from experiments.generation_cost import cost_of_generating
 from experiments.ratios import Row, ratio_row, row
 from experiments.sandbox_cost import cost_of_the_sandbox
 from experiments.watch_cost import a_million_calls, cost_of_watching, growth_of_watching
@@ -522,6 +523,7 @@ PARTS: dict[str, Callable[[], list[Row]]] = {
     "watch": cost_of_watching,
     "watch-memory": growth_of_watching,
     "watch-million": a_million_calls,
+    "generation": cost_of_generating,
     "sandbox": cost_of_the_sandbox,
 }
 
