@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.emulation import caveats, numbers
+from inspector.emulation import caveats, freed_storages, numbers
 from inspector.emulation.calls import KernelCall, Operator, is_dense
 from inspector.emulation.catalogue import GpuSpec
 from inspector.emulation.delayed_frees import DelayedFrees
@@ -75,6 +75,7 @@ class Kernels:
             kernel = functools.partial(self._delayed.record_stream, kernel_of(op, "CUDA"))
             self._library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
         torch.nn.modules.module.register_module_parameter_registration_hook(_forget_weight)
+        freed_storages.check_when_pickled()
         if gpu.capability < (7, 5):  # a real one would have an older build of torch
             accept_any_cudnn()
         atexit.register(caveats.print_uncollected)
@@ -109,6 +110,7 @@ class Kernels:
             else:  # a storage was written to a file or a pickle
                 self._shared.answered_copies = self._runtime.copies_to_host.value
             if not depth:
+                freed_storages.check_operands(call)
                 self._foreign.before_kernel()
                 self._delayed.note_frees()
                 thread.on_recovery.clear()  # of a kernel on the fast path that failed

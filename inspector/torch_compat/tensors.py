@@ -155,3 +155,10 @@ def weight_slots(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
         for name, value in slots.items()
         if isinstance(value, Tensor)
     ]
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether it has elements, but its storage has no memory. It is asked before each kernel."""
+    if _C._data_address(tensor) or not tensor.numel():
+        return False
+    return not (tensor.is_meta or tensor._is_zerotensor())
