@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from inspector.emulation.decisions import Read, decision_by
+from inspector.emulation.decisions import Read, decision_by, failed_check
 from inspector.emulation.values.supplied import ValueOrigin
 from inspector.emulation.workspaces import CallKind, CallSite, Workspaces
 from inspector.results.notices import SHOWN_FIRST, Notice, notice, texts
@@ -76,6 +76,10 @@ class Caveats:
             lines.setdefault("supplied_values" if is_largest else "unknown_size", {})[line] = None
         return lines
 
+    def note_ended_loop(self, line: str, *, grows: bool) -> None:
+        """Note that made-up values have decided how many rounds a loop ran."""
+        self._note_line("unknown_size" if grows else "supplied_values", line)
+
     def note_blank_weights(self) -> None:
         if "blank_weights" not in self._supplied:
             self._note_line("blank_weights", script_line())
@@ -129,5 +133,8 @@ def ignored() -> contextlib.AbstractContextManager[object]:
 
 
 def print_uncollected() -> None:
-    for text in texts(_COLLECTING[0].notices()):
+    notices = _COLLECTING[0].notices()
+    if (error := getattr(sys, "last_value", None)) and (line := failed_check(error)):
+        notices.append(notice("failed_on_supplied_values", source=Path(line).name))
+    for text in texts(notices):
         print(f"inspector: {text}", file=sys.stderr)

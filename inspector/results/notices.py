@@ -30,7 +30,8 @@ SENTENCES = {
     "CPU lacks. Prepare that data on the CPU, and move it to the GPU.",
     "unknown_size": "The memory that this job needs is UNKNOWN. A size at {sources} depends on "
     "weights or on an extension's kernel, so made-up values were supplied. The figures hold only "
-    "for the size that those gave. To measure the worst case, put the largest size there.",
+    "for the size that those gave. To measure the worst case, put the largest size there. For a "
+    "loop whose memory grows with each round, that size is the number of rounds.",
     "blank_weights": "The code at {sources} computes on the CPU with weights whose files are not "
     "on this machine, so zeros were supplied. If its results decide a size, the figures are wrong. "
     "Download that model first, with `hf download`.",
@@ -154,6 +155,8 @@ SENTENCES = {
     "script_crashed": "The script crashed with {signal} at {source}. The figures end there.",
     "script_killed": "The script was killed without warning, as when Linux runs out of RAM. Only "
     "the sizes that were noted before that are known, so the job may need more.",
+    "failed_on_supplied_values": "The check at {source} failed on made-up values, and may pass on "
+    "a real GPU.",
     "peak_without_detail": "The peak came while only counters were recorded. Its size is exact, "
     "but of what was alive then only older tensors are known.",
     "caught_out_of_memory": "A request for memory failed in step {step}, and the script went on. "

@@ -391,6 +391,7 @@ class ScriptRecord(TypedDict):
     name: str
     ending: Ending
     searched_host: NotRequired[bool]  # for leaks, beside a GPU
+    failed_check: NotRequired[str]  # the line of a check that failed on made-up values
 
 
 class StepRow(TypedDict):

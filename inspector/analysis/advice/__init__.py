@@ -21,11 +21,17 @@ from inspector.results.schema import AdviceRow, ProfileDocument, RunDocument
 from inspector.results.trace import Trace
 
 _FINDERS = (logits, attention, small_ops, checkpointing, weights, retention, fragmentation)
+_FAILED_CHECK = (
+    "This check failed on values that depend on weights, which an emulated GPU makes up, so it may "
+    "pass on a real one. Turn it off for the trial run. PYTHONOPTIMIZE=1 turns off each `assert`."
+)
 
 
 def advice_rows(document: ProfileDocument | RunDocument, trace: Trace) -> list[AdviceRow]:
     """The advice for a profile or a run, the weightiest first."""
     evidence = Evidence(document, trace)
+    if line := evidence.document.get("script", {}).get("failed_check"):
+        return [AdviceRow(cause="made_up_values", bytes=None, source=line, advice=_FAILED_CHECK)]
     found = [diagnosis for finder in _FINDERS for diagnosis in finder.diagnose(evidence)]
     found += list(shortage.diagnose(evidence, [each for each in found if not each.is_on_host]))
     return [

@@ -70,6 +70,7 @@ class ValueFlow:
         self._seen: set[tuple[ast.AST, Taint]] = set()
         self._waiting: list[tuple[SourceFile, ast.AST, Taint]] = []
         self._decisions: list[Decision] = []
+        self.checks: list[tuple[SourceFile, ast.stmt]] = []  # that the value can make fail
         self._calls: dict[ast.AST, list[tuple[SourceFile, ast.AST]]] = {}  # by function
         self._returns: dict[ast.AST, list[Taint]] = {}
         live = [each for each in callers if each]
@@ -98,7 +99,7 @@ class ValueFlow:
             self._add(source, node.slice, taint)
             if any(map(_has_variable_bounds, ast.walk(node.slice))):
                 self._select(source, node)
-        elif isinstance(node, ast.If | ast.While | ast.IfExp):
+        elif isinstance(node, ast.If | ast.While | ast.IfExp | ast.Assert):
             self._add(source, node.test, taint)
         elif isinstance(node, Comprehension):
             for test in (each for generator in node.generators for each in generator.ifs):
@@ -160,6 +161,8 @@ class ValueFlow:
             case ast.If() | ast.While() | ast.IfExp() if node is parent.test:
                 if not taint.path:
                     self._branch(source, parent)
+            case ast.Assert() if node is parent.test:
+                self.checks.append((source, parent))
             case ast.Match():
                 self._branch(source, parent)
             case ast.For() | ast.comprehension() if node is parent.iter:
@@ -253,6 +256,9 @@ class ValueFlow:
 
     def _branch(self, source: SourceFile, node: Any) -> None:
         """A branch counts if it does work. What it assigns depends on the value either way."""
+        blocks = (getattr(node, name, None) for name in ("body", "orelse"))
+        statements = [each for block in blocks if isinstance(block, list) for each in block]
+        self.checks += [(source, each) for each in statements if isinstance(each, ast.Raise)]
         if source not in self._deciding:
             return
         head = getattr(node, "test", None) or getattr(node, "iter", None) or node.subject
@@ -260,7 +266,10 @@ class ValueFlow:
         arms += source.skipped_by(node)
         if any(self._objects.does_work(source, each) for each in arms):
             self._decide(source, head, is_size=False)
-            return
+        else:
+            self._add_assigned(source, node, arms)
+
+    def _add_assigned(self, source: SourceFile, node: ast.AST, arms: list[ast.AST]) -> None:
         self._add(source, node, _VALUE)
         for each in (inner for arm in arms for inner in ast.walk(arm)):
             if isinstance(each, ast.Name | ast.Attribute | ast.Subscript):
@@ -298,6 +307,8 @@ class ValueFlow:
         name, is_argument = name_of(call.func), part is not call.func
         if name in vocabulary.CHECKS:
             return
+        if vocabulary.is_assertion(call):
+            self.checks.append((source, source.around(call, ast.stmt)))
         is_followed = is_argument and source in self._deciding
         if is_followed and (callee := self._objects.callee(source, call)):
             self._enter(source, call, part, taint, *callee)

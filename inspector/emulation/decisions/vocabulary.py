@@ -69,6 +69,11 @@ def is_log(call: ast.Call) -> bool:
     return not _LOG_WORDS.isdisjoint(words)
 
 
+def is_assertion(call: ast.Call) -> bool:
+    """As `torch.testing.assert_close` and unittest's `assertLess` are."""
+    return name_of(call.func).lstrip("_").startswith("assert")
+
+
 def is_of_library(call: ast.Call) -> bool:
     return isinstance(call.func, ast.Attribute) and name_of(call.func.value) in _LIBRARIES
 

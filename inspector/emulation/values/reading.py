@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.emulation import caveats
+from inspector.emulation import caveats, convergence
 from inspector.emulation.calls import KernelCall, results_of
 from inspector.emulation.decisions import Read
 from inspector.emulation.values import host_copies, uploads
@@ -33,6 +33,8 @@ def _values_of(tensor: Tensor, read: Read) -> Tensor:
         values = view.values()
     if view.origin and tensor.numel():
         caveats.current().note_supplied(read, view.origin)
+        with unobserved():
+            return convergence.steered(read, values, view.origin)
     return values
 
 
@@ -103,6 +105,8 @@ def run_counting(call: KernelCall, run: Callable[[int], Any]) -> Any:
             values = (view := _view(source)).values()
             is_blank = source.dtype is torch.bool and view.computed() is None
             count = source.numel() if is_blank else int(values.count_nonzero())  # or the most
+            if view.origin and source.numel():
+                count = convergence.steered_count(count, source.numel(), view.origin)
             shapes = [torch.Size((count, source.dim()))]
             if view.origin and source.numel():
                 caveats.current().note_supplied(Read.COUNT, view.origin, count / source.numel())

@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from inspector.emulation import caveats, emulated_gpu
+from inspector.emulation.decisions import failed_check
 from inspector.engines.observe.allocations import COMPILING
 from inspector.engines.observe.counters import Usage, gpu_failures_noted
 from inspector.engines.observe.cycles import collections_noted
@@ -332,6 +333,8 @@ class Session:
         document = assemble(recording, results, settings, error, first, last)
         document["model"] = document["model"] or self._script
         document["script"] = schema.ScriptRecord(name=self._script, ending=ending)
+        if error and (line := failed_check(error)):
+            document["script"]["failed_check"] = line
         if self._host:
             document["script"]["searched_host"] = True
             leaks += self._host_leaks.leaks(steps.rows)
