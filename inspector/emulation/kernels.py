@@ -23,7 +23,7 @@ from inspector.emulation.delayed_frees import DelayedFrees
 from inspector.emulation.fast_path import FastPath
 from inspector.emulation.roofline import EstimatedClock
 from inspector.emulation.runtime import Runtime
-from inspector.emulation.values import reading, sparse
+from inspector.emulation.values import packed_lengths, reading, sparse
 from inspector.emulation.values.contents import forget, forget_owner, is_weight
 from inspector.emulation.values.foreign import ForeignLaunches
 from inspector.emulation.values.writing import OutputValueTracker
@@ -71,9 +71,12 @@ class Kernels:
                 for operator in map(Operator, cuda_operators(["mv"], key)):
                     if operator.name in sparse.KERNELS:
                         self._intercept(operator, key, self._call_sparse)
-            op = torch.ops.aten.record_stream.default
-            kernel = functools.partial(self._delayed.record_stream, kernel_of(op, "CUDA"))
-            self._library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
+            for op, wrapper in (
+                (torch.ops.aten.record_stream.default, self._delayed.record_stream),
+                (torch.ops.aten._pack_padded_sequence.default, packed_lengths.pack),
+            ):
+                kernel = functools.partial(wrapper, kernel_of(op, "CUDA"))
+                self._library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
         torch.nn.modules.module.register_module_parameter_registration_hook(_forget_weight)
         freed_storages.check_when_pickled()
         if gpu.capability < (7, 5):  # a real one would have an older build of torch

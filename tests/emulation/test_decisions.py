@@ -135,6 +135,25 @@ def train(rate=0.1):
     assert settings["rate"] == 0.1
 train()
 
+best, bad = math.inf, 0
+for epoch in range(9):
+    model(x).mean().backward()
+    if (value := model(x).mean().item()) < best:
+        best, bad = value, 0
+    else:
+        bad += 1
+        if bad >= 3:
+            print("stopping early")
+            break
+
+def train_one_epoch():
+    (loss := model(x).mean()).backward()
+    return loss.item()
+for epoch in range(2):
+    value = train_one_epoch()
+    if value < 1e-4:
+        break
+
 import torchmetrics
 accuracy = torchmetrics.Accuracy("multiclass", num_classes=8).cuda()
 print(accuracy(h, y), accuracy.compute())
@@ -246,6 +265,17 @@ step()
 experts = [model, model]
 experts[h[0, :2].argmax().item()](x)  # supplied_values
 
+for epoch in range(2):
+    model(x).mean().backward()
+    if loss.item() < 0.9:  # supplied_values
+        break
+
+from torch.nn.utils.rnn import pack_padded_sequence
+lengths = (h[:, 0].sigmoid() * 4).long().cpu()
+packed = pack_padded_sequence(h[:, :, None], lengths, batch_first=True)  # unknown_size
+assert len(packed.data) == 32 * 8
+packed.data.sum().backward()
+
 h = model(x) if loss < 0.5 else h  # supplied_values
 """
 
@@ -272,6 +302,11 @@ def test_a_size_or_a_branch_gets_one_with_its_line(program, tmp_path):
     number, code = next((n, line.split("# ")[1]) for n, line in lines if "# " in line)
     unbounded = {"missing_bytes": None} if code == "unknown_size" else {}
     assert noted_in(program, tmp_path) == [(code, {"sources": f"train.py:{number}", **unbounded})]
+
+
+def test_true_lengths_that_cannot_be_packed_are_still_refused():
+    with pytest.raises(RuntimeError, match="greater than 0"):
+        nn.utils.rnn.pack_padded_sequence(torch.ones(4, 2, 1, device="cuda"), [3, 0])
 
 
 def test_code_without_a_file_gets_one_for_all_but_floats():

@@ -81,6 +81,11 @@ def decision_by(read: Read) -> Decision | None:
     return _ANSWERS[site][0]
 
 
+def has_made_up_size(line: str) -> bool:
+    """Whether a value that has been read decides a size at this line."""
+    return any(decision == Decision(True, line) for decision, _ in _ANSWERS.values())
+
+
 def failed_check(error: BaseException) -> str | None:
     """The line of the assertion or `raise` that made-up values have led to this error, if any."""
     places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]

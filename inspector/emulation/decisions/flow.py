@@ -16,6 +16,7 @@ import torch
 from inspector.emulation.decisions import vocabulary
 from inspector.emulation.decisions.objects import Objects, is_a
 from inspector.emulation.decisions.syntax import Comprehension, Function, SourceFile, name_of
+from inspector.emulation.values.supplied import LEAST_FLOAT
 from inspector.torch_compat.compiler import locals_of
 
 _MAX_PATH, _MAX_STEPS = 3, 20_000
@@ -70,6 +71,9 @@ class ValueFlow:
         self._seen: set[tuple[ast.AST, Taint]] = set()
         self._waiting: list[tuple[SourceFile, ast.AST, Taint]] = []
         self._decisions: list[Decision] = []
+        # The branches that assign something. They are followed after all that has the value itself.
+        self._assigning: list[tuple[SourceFile, ast.AST, list[ast.AST]]] = []
+        self._is_indirect = False
         self.checks: list[tuple[SourceFile, ast.stmt]] = []  # that the value can make fail
         self._calls: dict[ast.AST, list[tuple[SourceFile, ast.AST]]] = {}  # by function
         self._returns: dict[ast.AST, list[Taint]] = {}
@@ -133,11 +137,15 @@ class ValueFlow:
         return None if isinstance(node, ast.JoinedStr) else Decision(True, line)
 
     def _finish(self) -> Decision | None:
-        while self._waiting:
+        while self._waiting or self._assigning:
             if len(self._seen) > _MAX_STEPS:  # it may decide something further on
                 self._decide(self._first.source, self._first.node, is_size=False)
                 break
-            self._step(*self._waiting.pop(0))
+            if self._waiting:
+                self._step(*self._waiting.pop(0))
+            else:
+                self._is_indirect = True
+                self._add_assigned(*self._assigning.pop(0))
         return max(self._decisions, key=lambda each: each.is_size, default=None)
 
     def _add(self, source: SourceFile, node: ast.AST, taint: Taint | None) -> None:
@@ -264,10 +272,32 @@ class ValueFlow:
         head = getattr(node, "test", None) or getattr(node, "iter", None) or node.subject
         arms = [each for each in ast.iter_child_nodes(node) if each is not head]
         arms += source.skipped_by(node)
+        self._objects.early_stops = self._early_stops(source, node)
         if any(self._objects.does_work(source, each) for each in arms):
             self._decide(source, head, is_size=False)
         else:
-            self._add_assigned(source, node, arms)
+            self._assigning.append((source, node, arms))
+
+    def _early_stops(self, source: SourceFile, branch: ast.AST) -> list[ast.Break]:
+        """The branch's breaks that can only leave out training steps like those that have run.
+
+        They wait for patience to run out, or for a loss below any made-up one. Another comparison
+        could end the training in its first step.
+        """
+        breaks = [each for each in ast.walk(branch) if isinstance(each, ast.Break)]
+        loop = source.around(branch, ast.For | ast.While)
+        if not (breaks and loop and isinstance(branch, ast.If)):
+            return []
+        before = (each for each in loop.body if each.lineno < branch.lineno)
+        if not any(self._objects.trains(source, each) for each in before):
+            return []
+        match branch.test:
+            case ast.Compare(ops=[ast.Lt()], comparators=[ast.Constant(value=float(limit))]):
+                is_late = self._is_indirect or limit <= LEAST_FLOAT
+            case _:
+                is_late = self._is_indirect
+        # One under a further condition is judged when the flow reaches that.
+        return [each for each in breaks if is_late or source.around(each, ast.If) is not branch]
 
     def _add_assigned(self, source: SourceFile, node: ast.AST, arms: list[ast.AST]) -> None:
         self._add(source, node, _VALUE)

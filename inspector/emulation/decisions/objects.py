@@ -30,6 +30,7 @@ def is_a(value: object, kind: Any) -> bool:
 class Objects:
     def __init__(self) -> None:
         self.variables: dict[ast.AST, Mapping[str, Any]] = {}  # by function or module
+        self.early_stops: list[ast.Break] = []  # of the branch at hand, which skip no new work
         self.passed: dict[tuple[ast.AST, str], list[tuple[SourceFile, ast.AST]]] = {}
 
     def named(self, source: SourceFile, node: ast.AST) -> Any:
@@ -104,6 +105,8 @@ class Objects:
         """Whether running or skipping this code can change the memory, as a log's cannot."""
         if isinstance(node, ast.Raise | ast.Assert | ast.JoinedStr):
             return False
+        if node in self.early_stops:
+            return False
         if isinstance(node, ast.Break | ast.Delete | ast.MatMult):
             return True
         if isinstance(node, ast.Call):
@@ -127,6 +130,16 @@ class Objects:
                 return is_a(value, torch.nn.Module)
             return any(self.does_work(source, each, depth) for each in _calls_in(node))
         return any(self.does_work(source, each, depth) for each in ast.iter_child_nodes(node))
+
+    def trains(self, source: SourceFile, node: ast.AST, depth: int = 0) -> bool:
+        """Whether this code calls `backward`, itself or through the user's functions."""
+        for call in _calls_in(node):
+            if name_of(call.func) == "backward":
+                return True
+            callee = self.callee(source, call) if depth < _MAX_CALL_DEPTH else None
+            if callee and self.trains(*callee[:2], depth + 1):
+                return True
+        return False
 
     def _call_does_work(self, source: SourceFile, call: ast.Call, depth: int) -> bool:
         is_plain = vocabulary.is_log(call) or name_of(call.func) in vocabulary.PLAIN

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 _MAX_DISTINCT = 2**22
+LEAST_FLOAT = 0.01
 
 
 class ValueOrigin(enum.IntEnum):
@@ -30,7 +31,7 @@ def plausible(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros((), dtype=dtype).expand(shape)
     distinct = shape if math.prod(shape) <= _MAX_DISTINCT else shape[-1:]
     drawn = torch.rand(distinct, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
-    return drawn.clamp_(0.01, 0.99).to(dtype).expand(shape)
+    return drawn.clamp_(LEAST_FLOAT, 1 - LEAST_FLOAT).to(dtype).expand(shape)
 
 
 def even_choices(shape: Sequence[int], dim: int, options: int) -> Tensor:
