@@ -35,7 +35,7 @@ def check_when_pickled() -> None:
                 raise _error("saves", tensor)
         return reduce(tensor, protocol)
 
-    Tensor.__reduce_ex__ = checked  # type: ignore[assignment]
+    Tensor.__reduce_ex__ = checked  # type: ignore[method-assign]
 
 
 def _error(verb: str, tensor: Tensor) -> InspectorError:

@@ -186,6 +186,11 @@ def is_computing_gradients() -> bool:
     return _C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
 
 
+def is_in_custom_backward() -> bool:
+    """Whether the node that is running is that of a `torch.autograd.Function`."""
+    return isinstance(running_node(), torch.autograd.function.BackwardCFunction)
+
+
 def backward_keeps_graph() -> bool:
     """Whether the backward that is running was given `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

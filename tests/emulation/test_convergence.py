@@ -114,6 +114,21 @@ while True:  # unknown_size
     if abs(before - (before := h.norm().item())) < 1e-3:
         break
 
+class Adjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(context, h, times):
+        context.times = times
+        return h.clone()
+    @staticmethod
+    def backward(context, gradient):
+        t, end = -context.times.flip(0)
+        assert t < end
+        while t < end or gradient.norm() > 1e-3:  # supplied_values
+            count()
+            t, gradient = t + gradient.norm(), gradient / 2
+        return gradient, None
+Adjoint.apply(model(x), torch.tensor([0.0, 1], device="cuda")).sum().backward()
+
 while train() > 0.01:  # supplied_values
     pass
 assert len(rounds) > 40

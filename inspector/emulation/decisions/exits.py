@@ -56,7 +56,7 @@ def waiting_loops(callers: list[Caller | None], taint: Taint) -> list[WaitingLoo
 def passing_value(caller: Caller) -> bool | None:
     """The truth value that lets the running `assert` or `if ...: raise` pass, if there is one."""
     source, node, _ = caller
-    check = node if isinstance(node, ast.stmt) else source.around(node, ast.stmt)
+    check: Any = node if isinstance(node, ast.stmt) else source.around(node, ast.stmt)
     is_guard = isinstance(check, ast.If) and isinstance(check.body[-1], ast.Raise)
     if not (is_guard or isinstance(check, ast.Assert)):
         return None

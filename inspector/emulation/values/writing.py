@@ -21,7 +21,7 @@ from inspector.emulation.values.contents import (
     TensorValues,
 )
 from inspector.emulation.values.supplied import ValueOrigin, even_choices
-from inspector.torch_compat.autograd import is_computing_gradients
+from inspector.torch_compat.autograd import is_computing_gradients, is_in_custom_backward
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.tensors import storage_key_of
 
@@ -35,6 +35,7 @@ _LONG, _MAX_DEPTH = 48, 48 * 64
 _CHEAP, _MAX_RETAINED_BYTES = 2**28, 2**30
 # Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones.
 _SLOW_IN_16_BITS = 2**30
+_MAX_BOOKKEEPING_BYTES = 512
 
 _SELECTIONS = frozenset("topk sort argmax argmin max min kthvalue multinomial".split())
 _TOP_VALUES, _RANKING = _SELECTIONS | {"amax", "amin"}, frozenset({"ge", "eq", "lt"})
@@ -132,11 +133,17 @@ class OutputValueTracker:
         ):
             return False
         # Remembering a gradient would stop autograd from adding to it in place.
-        if has_floats and is_computing_gradients():
+        if has_floats and is_computing_gradients() and not self._is_bookkeeping(outputs):
             return False
         if any(t.is_conj() or t.is_neg() or not t.is_cuda or store.is_weight(t) for t in outputs):
             return False
         return bool(outputs) and all(tensor.is_cuda for tensor in self._unknown)
+
+    def _is_bookkeeping(self, outputs: list[Tensor]) -> bool:
+        """Whether a custom backward works out a few numbers from data, as a solver its times."""
+        is_small = sum(tensor.nbytes for tensor in outputs) <= _MAX_BOOKKEEPING_BYTES
+        is_from_data = any(each.is_cuda for each in self._call.reads) and not self._unknown
+        return is_small and is_from_data and is_in_custom_backward()
 
     def _is_routing(self, output: Tensor) -> bool:
         """Whether its floats are worth computing from supplied ones, since masks come of them."""

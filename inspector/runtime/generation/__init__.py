@@ -42,7 +42,7 @@ def _skipping(sample: Callable[..., Any], on_skip: Callable[[], object]) -> Call
     def _sample(*args: Any, **kwargs: Any) -> Any:
         if (criteria := kwargs.get("stopping_criteria")) is None:
             return sample(*args, **kwargs)
-        kwargs["stopping_criteria"] = ours = _with_skip(type(criteria))(criteria)
+        kwargs["stopping_criteria"] = ours = _with_skip(criteria.__class__)(criteria)
         ours.skip = Skip(criteria, on_skip)
         return ours.skip.completed(sample(*args, **kwargs))
 

@@ -289,3 +289,28 @@ def test_the_line_for_logits_can_be_pasted(tmp_path, setup, result, path):
     after = watch(tmp_path, source.replace("# paste", pasted))
     assert after.status == 0 and "no effect" not in after.stderr
     assert before.peak_bytes - after.run.peak_bytes == pytest.approx(row.bytes, rel=0.05)
+
+
+@pytest.mark.starts_emulation
+def test_a_check_that_fails_on_made_up_values_is_the_only_cause(tmp_path):
+    source = """
+    with torch.no_grad():
+        kept = [model[0](torch.randn(65536, 64, device=device)) for _ in range(12)]
+    assert kept[0].abs().sum().item() > 100
+    """
+    (tmp_path / "train.py").write_text(text := PRELUDE + textwrap.dedent(source))
+    command = [
+        sys.executable,
+        "-m",
+        "inspector",
+        "watch",
+        "--gpu",
+        "t4",
+        "--out",
+        "out",
+        "train.py",
+    ]
+    subprocess.run(command, cwd=tmp_path, env=script_oracle.environment("t4"), capture_output=True)
+    (row,) = inspector.load(tmp_path / "out").advice.itertuples()
+    assert row.cause == "made_up_values"
+    assert row.source.endswith(f"train.py:{len(text.rstrip().splitlines())}")
