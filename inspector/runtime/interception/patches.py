@@ -101,7 +101,7 @@ def other_ranks_replaced(others: SimulatedRank) -> Iterator[None]:
             replace.attribute(owner, name, others.on_wait)
         for function in (dist.broadcast_object_list, dist.scatter_object_list):
             replace.function(inspect.unwrap(function), others.on_objects)
-        replace.attribute(dist.TCPStore, "__init__", others.on_new_store)
+        replace.value(dist, "TCPStore", others.store_type)
         for name in ("get", "multi_get", "wait"):
             replace.attribute(dist.Store, name, others.on_store_read)
         replace.function(torch.multiprocessing.start_processes, others.on_spawn)

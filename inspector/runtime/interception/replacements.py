@@ -42,13 +42,14 @@ class Replacements(contextlib.AbstractContextManager["Replacements"]):
             self._codes.clear()
             self._thread = None  # for anyone who took a reference to a replacement
 
+    def value(self, owner: Any, name: str, new: object) -> None:
+        self._change(functools.partial(_assign_attribute, owner, name), vars(owner).get(name), new)
+
     def attribute(self, owner: Any, name: str, handler: Handler) -> None:
-        assign = functools.partial(_assign_attribute, owner, name)
-        self._change(assign, vars(owner).get(name), self._routed(getattr(owner, name), handler))
+        self.value(owner, name, self._routed(getattr(owner, name), handler))
 
     def class_method(self, cls: type, name: str, original: Function, handler: Handler) -> None:
-        assign = functools.partial(_assign_attribute, cls, name)
-        self._change(assign, vars(cls).get(name), classmethod(self._routed(original, handler)))
+        self.value(cls, name, classmethod(self._routed(original, handler)))
 
     def function(self, function: Any, handler: Handler) -> None:
         """Swap the function's code, which also catches callers that imported it by name."""

@@ -6,6 +6,7 @@ Nothing is sent anywhere, and whatever would wait for another rank raises an err
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import traceback
 from collections.abc import Iterator
@@ -57,9 +58,21 @@ def playing(placement: Placement) -> Iterator[SimulatedRank]:
             played.close()
 
 
+@functools.cache
+def _local_store_type() -> type:
+    class TCPStore(dist.HashStore):
+        """In place of a store on a port. No other rank would connect to it."""
+
+        def __init__(self, host_name: str, port: int, *_: Any, **__: Any) -> None:
+            super().__init__()
+            self.host, self.port = host_name, port
+
+    return TCPStore
+
+
 class SimulatedRank:
     def __init__(self, placement: Placement) -> None:
-        self.placement = placement
+        self.placement, self.store_type = placement, _local_store_type()
         self._has_joined = False
         # By the name of a group on NCCL: its device, and its allowance.
         self._communicators: dict[str, tuple[torch.device, int]] = {}
@@ -170,10 +183,6 @@ class SimulatedRank:
         if any(each is None for each in next(iter(given.values()))):
             self._unreceived = self._unreceived or current_line()
         return None
-
-    def on_new_store(self, original: Function, args: Args, kwargs: Kwargs) -> None:
-        """A TCPStore of its own, on a free port of this machine, that waits for nobody."""
-        original(args[0], "127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
     def on_store_read(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         store, keys, *_ = (*args, *kwargs.values())

@@ -59,3 +59,23 @@ def test_its_own_fused_adam_needs_no_compiler(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True, env=os.environ | {"CUDA_HOME": "/none"})
     end = inspector.load(tmp_path / "out").timeline.iloc[-1]
     assert end["optimizer_state"] == 2 * 4 * WEIGHTS // 4
+
+
+def test_its_launcher_with_two_nodes(tmp_path):
+    script = SCRIPT.replace("sys.argv[1]", "sys.argv[-1]")
+    (tmp_path / "train.py").write_text("import sys; print('saw', sys.argv[1:])" + script)
+    (tmp_path / "hostfile").write_text("first slots=2\nsecond slots=2\n")
+    # Its console script, which `pip install --target` leaves off the PATH.
+    (tmp_path / "launch.py").write_text("from deepspeed.launcher.runner import main\nmain()")
+
+    def watch(*line):
+        words = [sys.executable, "-m", "inspector", "watch", "--gpu", "h100", "--json", *line]
+        done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout), done.stderr
+
+    launcher = sys.executable, "launch.py", "--hostfile", "hostfile"
+    run, said = watch("--rank", "3", *launcher, "train.py", "3")
+    played, _ = watch("--ranks", "4", "--gpu-count", "2", "--rank", "3", "train.py", "3")
+    assert "saw ['--local_rank=1', '3']" in said and run["environment"]["ranks"] == 4
+    assert run["peak_bytes"] == played["peak_bytes"]
