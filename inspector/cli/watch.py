@@ -67,6 +67,7 @@ def watch(
     as_json: options.Json = False,
 ) -> None:
     """Show the peak and the leaks of a training script or a launch line, unchanged."""
+    from inspector import emulation
     from inspector.engines.observe import root
     from inspector.engines.observe.script import Script
     from inspector.jobs.launching.command import split_assignments
@@ -92,7 +93,8 @@ def watch(
         writable=tuple(writable or ()),
     )
     if job.makes_up_values or total is not None:
-        _prepare_trial_run(job, gpu_count or (played and played.per_node))
+        listed = emulation.count_listed(variables) or None
+        _prepare_trial_run(job, gpu_count or (played.per_node if played else listed))
     with contextlib.ExitStack() as stack:
         printer = stack.enter_context(printing(as_json))
 
@@ -102,7 +104,7 @@ def watch(
             stack.close()
             return outcome
 
-        outcome = root.watch(program, total, played, rank, ranks, show)
+        outcome = root.watch(program, total, played, rank, ranks, gpu_count is not None, show)
     _exit_as_the_script(outcome)
 
 

@@ -13,7 +13,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -211,11 +211,21 @@ def _showing(spec: GpuSpec, count: int) -> dict[str, str]:
 
     Once they are emulated, it hides them as it would real ones.
     """
-    listed = os.environ.get(_VISIBLE)
-    if listed is None or os.environ.get(_INHERITED) == _described(spec, count):
+    if _VISIBLE not in os.environ or os.environ.get(_INHERITED) == _described(spec, count):
         return {}
-    entries = itertools.takewhile(_VISIBLE_ENTRY.match, listed.split(","))
-    return {} if len(list(entries)) >= count else {_VISIBLE: ",".join(map(str, range(count)))}
+    return {} if count_listed(os.environ) >= count else {_VISIBLE: ",".join(map(str, range(count)))}
+
+
+def count_listed(variables: Mapping[str, str]) -> int:
+    """How many GPUs their CUDA_VISIBLE_DEVICES lists, of those that can be emulated."""
+    entries = itertools.takewhile(_VISIBLE_ENTRY.match, variables.get(_VISIBLE, "").split(","))
+    return min(len(list(entries)), MAX_GPUS)
+
+
+def emulate_listed(unless: str | None) -> None:
+    """Have as many GPUs as CUDA_VISIBLE_DEVICES lists, `unless` it still has that value."""
+    if _gpu and os.environ.get(_VISIBLE) != unless and count_listed(os.environ) > _count:
+        start(_gpu.name, _gpu.memory_bytes, count_listed(os.environ))
 
 
 def _described(spec: GpuSpec, count: int) -> str:

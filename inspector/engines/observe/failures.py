@@ -8,6 +8,7 @@ import sys
 import traceback
 
 from inspector import sandbox
+from inspector.emulation.packages.missing import missing_package_note
 from inspector.jobs.process import Signalled
 from inspector.results.errors import InspectorError, causes_of
 
@@ -36,6 +37,8 @@ def notes_on(error: BaseException | None) -> tuple[str, ...]:
     causes, notes = [] if own_error(error) else causes_of(error), []
     if any(words in str(each) for each in causes for words in _WITHOUT_GPU):
         notes.append(_NO_GPU)
+    if causes and error and (note := missing_package_note(error)):
+        notes.append(note)
     if sandbox.current() and any(map(_may_be_the_sandboxs, causes)):
         notes.append(_NOT_WRITABLE)
     return tuple(notes)

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from inspector import sandbox
+from inspector import emulation, sandbox
 from inspector.engines.observe import failures
 from inspector.engines.observe.watching import ProcessWatcher, WatchOutcome, ignore_signals
 from inspector.jobs.launching import launchers
@@ -29,6 +29,8 @@ def follow() -> None:
     following = Following.inherited()
     if not following or "/torch/_inductor/" in sys.argv[0]:  # the compiler's workers
         return
+    if not following.has_gpu_count:
+        emulation.emulate_listed(unless=following.visible)
     if following.is_trial:
         launchers.install(following)
     if _program().startswith("from multiprocessing."):

@@ -46,6 +46,7 @@ def watch(
     played: Placement | None,
     rank: int | None,
     ranks: int | None,
+    has_gpu_count: bool,
     show: Show,
 ) -> WatchOutcome:
     """Run it for so many `steps`, or to its end if that is None, and `show` the outcome once.
@@ -55,7 +56,8 @@ def watch(
     followed.step_aside()
     is_trial = bool(steps or played or emulation.emulated_gpu())
     folder = tempfile.mkdtemp(prefix="inspector-")
-    following = Following(folder, os.getpid(), steps, is_trial, rank, ranks)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    following = Following(folder, os.getpid(), steps, is_trial, rank, ranks, has_gpu_count, visible)
 
     def conclude(own: WatchOutcome, meets_ranks: bool = True) -> WatchOutcome:
         if NOTIFY:

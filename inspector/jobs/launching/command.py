@@ -31,6 +31,8 @@ _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP")
 
 def split_assignments(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """The leading NAME=VALUE words, which only a shell would take, and the rest."""
+    if len(words) == 1 and " " in words[0]:  # a whole line in quotes, which a shell will get
+        return {}, list(words)
     count = next((at for at, word in enumerate(words) if not _ASSIGNMENT.match(word)), None)
     if count is None:
         raise InspectorError(f"There is no command after {words[-1]}. Add the one that trains.")
@@ -42,7 +44,8 @@ def is_python_script(word: str) -> bool:
     """Whether `python` would take it as its first word. Otherwise it is a program."""
     path = Path(word)
     if path.suffix in (".py", ".ipynb"):
-        return " " not in word or os.path.lexists(word) or not _program(word.split()[0])
+        first = word.split()[0]
+        return first == word or os.path.lexists(word) or not (_program(first) or "=" in first)
     if not os.path.isfile(word) or path.suffix in _SHELL_SUFFIXES:
         return False
     start = _start_of(word)

@@ -41,6 +41,8 @@ class Following(NamedTuple):
     is_trial: bool  # in a sandbox, where ranks are played
     rank: int | None
     ranks: int | None
+    has_gpu_count: bool  # or else the command's own CUDA_VISIBLE_DEVICES gives it
+    visible: str | None  # that variable, before the command
 
     @classmethod
     def inherited(cls) -> Following | None:

@@ -31,8 +31,17 @@ def install(following: Following) -> None:
     def on_deepspeed(original: Function, *args: Any, **kwargs: Any) -> Any:
         return _kept_local(following, original(*args, **kwargs), original.__globals__)
 
+    def on_cloud(*_: Any) -> None:
+        following.refuse(
+            "Accelerate's file would start the job on SageMaker or a TPU pod, so it was not run. "
+            "Give a file with compute_environment: LOCAL_MACHINE."
+        )
+
     replace_on_import(
         {
+            "accelerate.commands.launch:_validate_launch_command": _with_gpus_for_all,
+            "accelerate.commands.launch:sagemaker_launcher": on_cloud,
+            "accelerate.commands.launch:tpu_pod_launcher": on_cloud,
             "torch.distributed.launcher.api:launch_agent": on_agent,
             "accelerate.utils.other:is_port_in_use": lambda *_, **__: False,
             "deepspeed.launcher.runner:parse_args": on_deepspeed,
@@ -102,6 +111,14 @@ def _run(words: Sequence[str], variables: Mapping[str, str]) -> int:
         finally:
             signal.signal(signal.SIGINT, handler)
     return status if status >= 0 else 128 - status
+
+
+def _with_gpus_for_all(original: Function, args: Any) -> Any:
+    """Without a file, Accelerate starts --num_processes ranks only if it finds several GPUs."""
+    args, file, *rest = original(args)
+    if file is None and emulation.emulated_gpu() and args.num_processes > 1:
+        args.multi_gpu = True
+    return args, file, *rest
 
 
 def _kept_local(following: Following, args: Any, runner: Mapping[str, Any]) -> Any:

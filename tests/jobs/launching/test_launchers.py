@@ -17,7 +17,7 @@ os.environ.setdefault("LOCAL_RANK", os.environ.get("SLURM_LOCALID", ""))
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl")
 dist.TCPStore("127.0.0.1", 0, is_master=True).set("key", "value")
-sockets = [c for p in (psutil.Process(), psutil.Process().parent()) for c in p.net_connections()]
+sockets = psutil.Process().net_connections()
 print("saw", sys.argv[1:], torch.cuda.device_count(), sockets, file=sys.stderr)
 model = fully_shard(torch.nn.Linear(1024, 1024, bias=False).cuda())
 optimizer = torch.optim.AdamW(model.parameters())
@@ -36,7 +36,6 @@ def watch(user, *line, **variables):
         "h100",
         "--json",
         *line,
-        CUDA_VISIBLE_DEVICES="0,1,2,3,4,5,6,7",
         **variables,
     )
     assert not done.changed
@@ -149,7 +148,11 @@ def test_under_a_real_launcher_its_port_is_kept(user):
     user.has({"train.py": DDP.replace("print(", "print(os.environ['MASTER_PORT'], ")})
     inner = "-m inspector watch --gpu h100 --json train.py".split()
     done = user.run(
-        "torchrun", "--standalone", "--nproc-per-node", "2", *inner, CUDA_VISIBLE_DEVICES="0,1"
+        "torchrun",
+        "--standalone",
+        "--nproc-per-node",
+        "2",
+        *inner,
     )
     assert [row["rank"] for row in json.loads(done.stdout)["ranks"]] == [0, 1]
     assert "29500 saw" not in done.stderr

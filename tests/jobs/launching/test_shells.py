@@ -70,9 +70,22 @@ touch made
 def test_a_batch_script(user, start):
     user.has({"job.sh": JOB})
     line = "watch", "--gpu", "t4", *start, "job.sh", "a word"
-    done = user.inspector(*line, status=1, CUDA_VISIBLE_DEVICES="0,1,2,3")
+    done = user.inspector(*line, status=1)
     assert done.stdout.splitlines() == ["my job 3 3 a word", "1", "3 0", "4", "3, Tesla T4"]
     assert "used no tensor" in done.stderr and not done.changed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        (["CUDA_VISIBLE_DEVICES=4,5", "sh", "-c", "nvidia-smi -L"], 2),
+        (["CUDA_VISIBLE_DEVICES=1,2,3 nvidia-smi -L"], 3),
+        (["--gpu-count", "1", "sh", "-c", "CUDA_VISIBLE_DEVICES=4,5 nvidia-smi -L"], 1),
+    ],
+)
+def test_the_commands_own_list_of_gpus_gives_their_number(user, line, count):
+    assert user.inspector("watch", "--gpu", "t4", *line, status=1).stdout.count("T4") == count
 
 
 def mock_cluster(user):
