@@ -49,6 +49,8 @@ def is_python_script(word: str) -> bool:
     if not os.path.isfile(word) or path.suffix in _SHELL_SUFFIXES:
         return False
     start = _start_of(word)
+    if re.match(rb"#!\S*env python", start):
+        return True
     return not (start.startswith((b"#!", b"\x7fELF")) or b"#SBATCH" in start or _program(word))
 
 
