@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inspector.torch_compat.dispatcher import Parameter, parameters_of, result_count_of
+from inspector.torch_compat.dispatcher import Parameter, parameters_of
 from inspector.torch_compat.tensors import coo_parts, tensors_in
 
 _OVERWRITING = frozenset(
@@ -109,10 +109,6 @@ class Operator:
         return [
             p.name for p in self.parameters if p.is_written and (p.is_keyword or is_overwriting)
         ]
-
-    @property
-    def result_count(self) -> int:
-        return result_count_of(self.op)
 
     @functools.cached_property
     def is_random(self) -> bool:

@@ -18,12 +18,13 @@ from inspector.emulation import roofline
 from inspector.emulation.calls import Operator
 from inspector.emulation.runtime import Runtime
 from inspector.emulation.values import contents
+from inspector.torch_compat.dispatcher import results_are_lists
 from inspector.torch_compat.native import kernel_address, libtorch, tensor_address
 from inspector.torch_compat.tensors import storage_key_of
 
-# With their in-place forms. Each takes no list of tensors, gives floats if an operand has them,
-# returns all that it writes to, and has no workspace in doubt. `values/writing.py` has no rule for
-# its made-up results, as it has for a comparison, a selection or a clamp.
+# With their in-place forms. Each gives floats if an operand has them, returns all or none of what
+# it writes to, and has no workspace in doubt. `values/writing.py` has no rule for its made-up
+# results, as it has for a comparison, a selection or a clamp.
 OPERATORS = frozenset(
     """
     add sub mul div neg abs pow sqrt rsqrt reciprocal exp log log1p erf sin cos addcmul addcdiv lerp
@@ -31,7 +32,9 @@ OPERATORS = frozenset(
     baddbmm relu threshold_backward leaky_relu leaky_relu_backward gelu gelu_backward
     silu silu_backward sigmoid sigmoid_backward tanh tanh_backward softplus softplus_backward
     _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
-    native_dropout native_dropout_backward native_layer_norm native_layer_norm_backward
+    native_dropout native_dropout_backward native_layer_norm native_layer_norm_backward cat
+    _foreach_add _foreach_mul _foreach_div _foreach_sqrt _foreach_lerp _foreach_addcmul
+    _foreach_addcdiv _foreach_norm _foreach_copy _foreach_zero
     """.split()
 )
 
@@ -41,7 +44,7 @@ class _Signature(ctypes.Structure):
 
     _fields_ = tuple(
         (name, ctypes.c_uint32)
-        for name in ("arguments", "results", "read", "written", "dtypes", "left_matrix")
+        for name in "arguments results returns_list read written lists dtypes left_matrix".split()
     )
 
     @classmethod
@@ -49,11 +52,14 @@ class _Signature(ctypes.Structure):
         def mask(names: Iterable[str]) -> int:
             return sum(1 << operator.names.index(name) for name in names if name in operator.names)
 
+        are_lists = results_are_lists(operator.op)
         return cls(
             len(operator.names),
-            operator.result_count,
+            len(are_lists),
+            are_lists == [True],
             mask(set(operator.names) - set(operator.overwritten)),
             mask(operator.written),
+            mask(each.name for each in operator.parameters if each.is_tensor_list),
             mask(["dtype"]),
             mask([roofline.LEFT_MATRIX.get(operator.name, "")]),
         )

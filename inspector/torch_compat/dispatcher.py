@@ -94,6 +94,7 @@ class Parameter(NamedTuple):
 
     name: str
     is_tensor: bool  # one, and not a list of them
+    is_tensor_list: bool
     is_written: bool
     is_keyword: bool
 
@@ -103,6 +104,7 @@ def parameters_of(op: Any) -> list[Parameter]:
         Parameter(
             each.name,
             str(each.type) in ("Tensor", "Optional[Tensor]"),
+            str(each.type) == "List[Tensor]",
             bool(each.alias_info and each.alias_info.is_write),
             each.kwarg_only,
         )
@@ -110,8 +112,9 @@ def parameters_of(op: Any) -> list[Parameter]:
     ]
 
 
-def result_count_of(op: Any) -> int:
-    return len(op._schema.returns)
+def results_are_lists(op: Any) -> list[bool]:
+    """For each result in an operator's schema, whether it is a list of tensors."""
+    return [str(each.type) == "List[Tensor]" for each in op._schema.returns]
 
 
 COALESCE = torch.ops.aten._coalesce.default

@@ -20,6 +20,7 @@ from inspector.emulation import caveats  # noqa: E402
 from inspector.emulation.fast_path import OPERATORS  # noqa: E402
 from inspector.emulation.values.contents import contents_of  # noqa: E402
 from inspector.torch_compat.dispatcher import cuda_operators  # noqa: E402
+from inspector.torch_compat.tensors import tensors_in  # noqa: E402
 
 SIZE = 8
 RANDOM = random.Random(0)
@@ -43,6 +44,7 @@ def operand(shape, dtype, odds):
         lambda: made_up((0, *shape[1:]), dtype),
         lambda: made_up((), dtype),
         lambda: torch.tensor(2.0),
+        lambda: torch.tensor(2.0, dtype=torch.float64),
         lambda: torch.ones(shape, dtype=dtype),
         lambda: RANDOM.choice([3, 0.5, True]),
     ]
@@ -63,6 +65,8 @@ def argument(parameter, shape, dtype, odds):
         return RANDOM.choice([torch.int64, torch.float32]) if RANDOM.random() < 2 * odds else usual
     by_type = {
         "Tensor": lambda: operand(shape, dtype, odds),
+        "List[Tensor]": lambda: [operand(shape, dtype, odds / 2) for _ in range(2)],
+        "List[number]": lambda: [0.5, 2],
         "number": lambda: RANDOM.choice([0, 1, 2, 0.5]),
         "float": lambda: 0.5,
         "int": lambda: 0,
@@ -88,7 +92,7 @@ class InBackward(torch.autograd.Function):
 
 
 def origin_of(tensor):
-    contents = contents_of(tensor) if isinstance(tensor, torch.Tensor) and tensor.is_cuda else None
+    contents = contents_of(tensor) if tensor.is_cuda else None
     return contents and contents.origin.name
 
 
@@ -111,7 +115,7 @@ def call(op, odds, is_in_backward):
         with contextlib.suppress(RuntimeError, TypeError, IndexError, NotImplementedError):
             result = op(**arguments)
             seen["is_fast"] = SHARED.fast_kernels > before
-            seen["results"] = result if isinstance(result, tuple) else (result,)
+            seen["results"] = tensors_in(result)
         seen["peak"] = torch.cuda.max_memory_allocated()
 
     with caveats.collected() as collected:
@@ -119,8 +123,8 @@ def call(op, odds, is_in_backward):
             InBackward.apply(made_up((), dtype).requires_grad_(), work).backward()
         else:
             work()
-        results = [each for each in seen.get("results", ()) if each is not None]
-        origins = list(map(origin_of, [*results, *arguments.values(), zeros]))
+        results = seen.get("results", [])
+        origins = list(map(origin_of, [*results, *tensors_in(arguments), zeros]))
     return seen.get("is_fast"), {
         "op": op.name(),
         "results": [f"{each.dtype} {each.shape} {each.stride()}" for each in results],

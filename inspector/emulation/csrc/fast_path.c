@@ -11,16 +11,17 @@
 #include <stdlib.h>
 #include "emulator.h"
 
-/* c10::TensorImpl, c10::IValue and torch::jit::Stack. A value that is a tensor is an at::Tensor. */
+/* c10::TensorImpl, IValue, a std::vector of those, and ListImpl. A value that is a tensor is an at::Tensor. */
 struct tensor { void *vtable; uint64_t references; void *storage; };
-struct value { struct tensor *tensor; uint32_t tag; };
-struct stack { struct value *begin, *end; };
+struct value { union { struct tensor *tensor; struct list *list; }; uint32_t tag; };
+struct values { struct value *begin, *end; };
+struct list { void *vtable; uint64_t references; struct values items; };
 enum { NONE, TENSOR };
 
 /* c10::BoxedKernel, with which KernelFunction and SafeKernelFunction begin. */
 struct kernel {
     void *functor;
-    void (*call)(void *functor, const void *operator, uint64_t keys, struct stack *);
+    void (*call)(void *functor, const void *operator, uint64_t keys, struct values *stack);
 };
 
 /* The values of c10::DeviceType and c10::ScalarType, which torch's stored files fix. */
@@ -93,9 +94,9 @@ void inspector_set_known(void *storage, int is_known) {
     release();
 }
 
-static bool is_known(const struct value *value) {
+static bool is_known(void *storage) {
     acquire();
-    bool is_found = tfind(value->tensor->storage, &known, compare);
+    bool is_found = tfind(storage, &known, compare);
     release();
     return is_found;
 }
@@ -108,13 +109,15 @@ struct {
 } inspector_shared;
 extern long inspector_launches, inspector_copies_to_host;
 
+enum { MAX_WRITTEN = 1 << 14 }; /* tensors in one call, since they are noted on the thread's stack */
+
 static __thread int depth;
 int *inspector_kernel_depth(void) { return &depth; }
 
 /* `_Signature` in fast_path.py. A mask has a bit for each of the operator's arguments. */
 struct signature {
-    uint32_t arguments, results;
-    uint32_t read, written, dtypes, left_matrix;
+    uint32_t arguments, results, returns_list;
+    uint32_t read, written, lists, dtypes, left_matrix;
 };
 
 /* A c10::OperatorKernel whose count of references never gets to zero. */
@@ -136,29 +139,38 @@ static bool is_float(const struct value *value) {
 
 static bool is_on_gpu(const struct value *value) { return GET(int32_t, device_type, value) == CUDA; }
 
+static bool has(uint32_t mask, uint32_t index) { return mask >> index & 1; }
+
+/* The items of a list of tensors, or else just the value. */
+static struct values items_of(struct value *value, bool is_list) {
+    return is_list ? value->list->items : (struct values){value, value + 1};
+}
+
+#define FOR_EACH_TENSOR(each, range) \
+    for (struct value *each = (range).begin, *end = (range).end; each < end; each++) if (is_tensor(each))
+#define FOR_EACH_OPERAND(each, index, signature, arguments) \
+    for (uint32_t index = 0; index < (signature)->arguments; index++) \
+        FOR_EACH_TENSOR(each, items_of((arguments) + index, has((signature)->lists, index)))
+
 /* Whether the results are floats that values/writing.py would not record. */
-static bool gives_made_up_floats(const struct signature *signature, const struct value *arguments) {
-    bool reads_floats = false, writes_floats = false;
-    for (uint32_t index = 0; index < signature->arguments; index++) {
-        const struct value *value = arguments + index;
-        bool is_read = signature->read >> index & 1, is_written = signature->written >> index & 1;
-        if (signature->dtypes >> index & 1 && value->tag != NONE) return false;
-        if (!is_tensor(value)) continue;
+static bool gives_made_up_floats(const struct signature *signature, struct value *arguments, size_t *written) {
+    bool reads_floats = false;
+    for (uint32_t index = 0; index < signature->arguments; index++)
+        if (has(signature->dtypes, index) && arguments[index].tag != NONE) return false;
+    FOR_EACH_OPERAND(value, index, signature, arguments) {
+        bool is_written = has(signature->written, index);
         if (!is_on_gpu(value)) {
             if (is_written || GET(int64_t, dim, value)) return false;
             continue; /* a number, as in `x * 2` */
         }
-        if (!value->tensor->storage || is_known(value)) return false;
+        if (!value->tensor->storage || is_known(value->tensor->storage)) return false;
         /* It is empty, or its storage was freed. */
         if (!GET(int64_t, numel, value) || !GET(int64_t, storage_bytes, value)) return false;
-        if (is_float(value)) {
-            reads_floats |= is_read;
-            writes_floats |= is_written;
-        } else if (is_written) {
-            return false;
-        }
+        if (is_float(value)) reads_floats |= has(signature->read, index);
+        else if (is_written) return false;
+        *written += is_written;
     }
-    return reads_floats || (writes_floats && torch.graph_task() != -1 && !torch.is_grad_enabled());
+    return reads_floats || (*written && torch.graph_task() != -1 && !torch.is_grad_enabled());
 }
 
 /* What roofline.py counts, from here to `advance_clock`. */
@@ -174,28 +186,28 @@ static int64_t distinct_bytes(const struct value *value) {
 
 /* False if only Python can tell: it knows the setting for TF32, the link's rate, and the dtype that
  * numbers.py gives to a number. */
-static bool count_operands(const struct signature *signature, const struct value *arguments, struct work *work) {
-    int numbers = 0, float_arrays = 0, others = 0;
-    for (uint32_t index = 0; index < signature->arguments; index++) {
-        const struct value *value = arguments + index;
-        if (!(signature->read >> index & 1 && is_tensor(value))) continue;
+static bool count_operands(const struct signature *signature, struct value *arguments, struct work *work) {
+    bool has_numbers = false, has_float_arrays = false, has_others = false;
+    FOR_EACH_OPERAND(value, index, signature, arguments) {
+        if (has(signature->written, index) && !signature->results) work->bytes += distinct_bytes(value);
+        if (!has(signature->read, index)) continue;
         int32_t dtype = GET(int32_t, dtype, value);
         int64_t dim = GET(int64_t, dim, value);
         if (signature->left_matrix && torch.element_size(dtype) >= 4) return false;
-        if (signature->left_matrix >> index & 1 && dim) work->inner_size = GET(int64_t *, sizes, value)[dim - 1];
+        if (has(signature->left_matrix, index) && dim) work->inner_size = GET(int64_t *, sizes, value)[dim - 1];
         work->bytes += distinct_bytes(value);
-        if (is_on_gpu(value)) dim && is_float(value) ? float_arrays++ : others++;
-        else if (dtype == INT64 || dtype == FLOAT64) numbers++;
-        else return false;
+        if (!is_on_gpu(value) && dtype != INT64 && dtype != FLOAT64) return false;
+        if (!is_on_gpu(value)) has_numbers = true;
+        else if (dim && is_float(value)) has_float_arrays = true;
+        else has_others = true;
     }
-    return !numbers || (float_arrays && !others);
+    return !has_numbers || (has_float_arrays && !has_others);
 }
 
-static void advance_clock(struct work work, const struct value *results, const struct value *end) {
-    for (const struct value *result = results; result < end; result++)
-        if (is_tensor(result)) work.bytes += distinct_bytes(result);
-    double moving = work.bytes / inspector_shared.bytes_per_second;
-    double multiplying = work.inner_size ? 2.0 * GET(int64_t, numel, results) * work.inner_size / inspector_shared.half_flops : 0;
+static void advance_clock(struct work work, struct values results) {
+    FOR_EACH_TENSOR(result, results) work.bytes += distinct_bytes(result);
+    double flops = work.inner_size ? 2.0 * GET(int64_t, numel, results.begin) * work.inner_size : 0;
+    double moving = work.bytes / inspector_shared.bytes_per_second, multiplying = flops / inspector_shared.half_flops;
     inspector_shared.seconds += inspector_shared.launch_seconds + (multiplying > moving ? multiplying : moving);
 }
 
@@ -205,29 +217,38 @@ static bool is_python_needed(void) {
     return !depth && (inspector_shared.watches_frees || inspector_launches != inspector_shared.accounted_launches);
 }
 
+/* An inner kernel may have given it known values, as `fill_` does for `pow(x, 0)`. */
+static void make_unknown(void *storage) { if (is_known(storage)) forget(storage); }
+
 static void restore_depth(int *before) { depth = *before; }
 
-static void call(void *functor, const void *handle, uint64_t keys, struct stack *stack) {
+static void call(void *functor, const void *handle, uint64_t keys, struct values *stack) {
     const struct operator *operator = functor;
     const struct signature *signature = &operator->signature;
-    const struct value *arguments = stack->end - signature->arguments;
+    struct value *arguments = stack->end - signature->arguments;
     bool is_timed = !depth && inspector_shared.is_clock_running;
     struct work work = {0};
-    if (is_python_needed() || !gives_made_up_floats(signature, arguments)
+    size_t count = 0;
+    if (is_python_needed() || !gives_made_up_floats(signature, arguments, &count) || count > MAX_WRITTEN
         || (is_timed && !count_operands(signature, arguments, &work))) {
         operator->python.call(operator->python.functor, handle, keys, stack);
         return;
     }
+    void *written[count + 1], **next = written; /* the kernel takes its arguments off the stack */
+    FOR_EACH_OPERAND(value, index, signature, arguments) {
+        if (has(signature->written, index)) *next++ = value->tensor->storage;
+    }
     __attribute__((cleanup(restore_depth))) int callers = depth++; /* the kernel may throw */
     operator->original.call(operator->original.functor, handle, keys, stack);
 
-    const struct value *results = stack->end - signature->results;
-    for (const struct value *result = results; result < stack->end; result++)
-        if (is_tensor(result) && is_known(result)) forget(result->tensor->storage); /* an inner kernel filled it */
+    struct values results = {stack->end - signature->results, stack->end};
+    if (signature->returns_list) results = results.begin->list->items;
+    while (count--) make_unknown(written[count]);
+    FOR_EACH_TENSOR(result, results) make_unknown(result->tensor->storage);
     if (callers) return;
     inspector_shared.accounted_launches = inspector_launches;
     inspector_shared.fast_kernels++;
-    if (is_timed) advance_clock(work, results, stack->end);
+    if (is_timed) advance_clock(work, results);
 }
 
 /* From now on, a call of the operator on CUDA goes to one of these two kernels. */
