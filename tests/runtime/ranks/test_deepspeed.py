@@ -58,7 +58,7 @@ def test_its_own_fused_adam_needs_no_compiler(tmp_path):
     command = [sys.executable, "-m", "inspector", "watch", *flags, "train.py", "2"]
     subprocess.run(command, cwd=tmp_path, check=True, env=os.environ | {"CUDA_HOME": "/none"})
     end = inspector.load(tmp_path / "out").timeline.iloc[-1]
-    assert end["optimizer_state"] == 2 * 4 * WEIGHTS // 4
+    assert end["optimizer_state"] == 2 * 4 * WEIGHTS // 4 + 512  # and a block for its overflow flag
 
 
 def test_its_launcher_with_two_nodes(tmp_path):
