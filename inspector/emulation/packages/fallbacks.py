@@ -13,6 +13,7 @@ from __future__ import annotations
 import ast
 import builtins
 import dis
+import functools
 import itertools
 import linecache
 import sys
@@ -24,12 +25,12 @@ _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 _ANY_ERROR = {"Exception", "BaseException"}
 _EXITS = {"exit", "_exit", "quit"}
 _BUILT_IN = set(vars(builtins))
-_IMPORTERS = {"import_module", "__import__"}
+_IMPORTERS = {"import_module", "__import__", "find_spec"}  # the last imports a parent package
 # It goes on only to list all the packages that a model's own code lacks, and then raises.
 _COLLECTING = ("transformers.dynamic_module_utils", "check_imports")
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
     """The frames that led here, innermost first, without ours and the import system's."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -40,7 +41,7 @@ def _callers() -> Iterator[FrameType]:
 
 def has_fallback() -> bool:
     """Whether the program would survive an ImportError raised here."""
-    return any(_survives(frame, is_innermost=not depth) for depth, frame in enumerate(_callers()))
+    return any(_survives(frame, is_innermost=not depth) for depth, frame in enumerate(callers()))
 
 
 def _module_of(frame: FrameType) -> str:
@@ -53,7 +54,9 @@ def _survives(frame: FrameType, *, is_innermost: bool) -> bool:
         return False
     if (_module_of(frame), frame.f_code.co_name) == _COLLECTING:
         return False
-    if not (path := _statements_around(frame)):  # no source, as under `python -c`
+    if not (
+        path := statements_around(frame.f_code.co_filename, frame.f_lineno)
+    ):  # no source, as under `python -c`
         return is_innermost
     running = path[-1]
     for outer, inner in reversed(list(itertools.pairwise(path))):
@@ -68,20 +71,25 @@ def _survives(frame: FrameType, *, is_innermost: bool) -> bool:
     return False
 
 
-def _statements_around(frame: FrameType) -> list[ast.AST]:
-    """The statements that enclose a frame's line, outermost first."""
-    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python has given them already
-            tree = ast.parse(source)
-    except SyntaxError:
-        return []
-    return [
+def statements_around(filename: str, line: int) -> list[ast.AST]:
+    """The module and the statements that enclose a line, outermost first, if it has a source."""
+    tree = _parsed("".join(linecache.getlines(filename)))
+    statements = [
         node
         for node in ast.walk(tree)
         if isinstance(node, ast.stmt | ast.ExceptHandler)
-        and node.lineno <= frame.f_lineno <= (node.end_lineno or node.lineno)
+        and node.lineno <= line <= (node.end_lineno or node.lineno)
     ]
+    return [tree, *statements] if statements else []
+
+
+@functools.lru_cache(maxsize=2)
+def _parsed(source: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python has given them already
+            return ast.parse(source)
+    except SyntaxError:
+        return ast.parse("")
 
 
 def _catches(handler: ast.ExceptHandler) -> bool:
@@ -89,7 +97,7 @@ def _catches(handler: ast.ExceptHandler) -> bool:
 
 
 def _is_fallback(handler: ast.ExceptHandler, running: ast.AST) -> bool:
-    if any(map(_ends_program, handler.body)):
+    if any(map(ends_program, handler.body)):
         return False
     if _is_import(running) or (handler.type and _names(handler.type) & _IMPORT_ERRORS):
         return True
@@ -102,7 +110,7 @@ def _suppresses(block: ast.With, running: ast.AST) -> bool:
     return any("suppress" in names and names & errors for names in map(_names, block.items))
 
 
-def _ends_program(statement: ast.stmt) -> bool:
+def ends_program(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Assert):
         return isinstance(statement.test, ast.Constant) and not statement.test.value
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):

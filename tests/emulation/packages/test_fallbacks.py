@@ -16,6 +16,8 @@ PROGRAMS = {
     "try:\n    import absent_kernels\nexcept (OSError, Exception):\n    pass": True,
     "try:\n    __import__('absent_kernels')\nexcept Exception:\n    pass": True,
     "import contextlib\nwith contextlib.suppress(ImportError):\n    import absent_kernels": True,
+    "from importlib.util import find_spec\n"
+    "try:\n    found = find_spec('absent_kernels.part')\nexcept Exception:\n    pass": True,
     "import contextlib\nwith contextlib.nullcontext():\n    import absent_kernels": False,
     "try:\n    import absent_kernels\nexcept KeyError:\n    pass": False,
     "try:\n    import absent_kernels\nfinally:\n    pass": False,

@@ -222,6 +222,15 @@ def test_code_that_only_looks_does_not_find_it():
 
 
 @emulated
+def test_a_check_that_would_end_the_program_finds_it():
+    if importlib.util.find_spec("flash_attn") is None:
+        raise RuntimeError("Install flash-attn")
+    if not transformers.utils.is_flash_attn_2_available():
+        raise RuntimeError("Install flash-attn")
+    assert llama("flash_attention_2").config._attn_implementation == "flash_attention_2"
+
+
+@emulated
 def test_a_variable_makes_it_count_as_installed(monkeypatch):
     monkeypatch.setenv("INSPECTOR_FLASH_ATTN", "1")
     assert importlib.util.find_spec("flash_attn")

@@ -13,6 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from inspector.emulation.packages.checks import insists
 from inspector.emulation.packages.fallbacks import has_fallback
 from inspector.patching import Function, replace_on_import
 
@@ -59,7 +60,9 @@ class _Finder(importlib.abc.MetaPathFinder):
         if self._is_searching or (name not in _OURS and name not in _FOLDERS):
             return None
         if not is_stand_in(sys.modules.get(_PACKAGE)):
-            is_needed = _counts_as_installed() or (_is_importing() and not has_fallback())
+            is_needed = _counts_as_installed() or (
+                not has_fallback() if _is_importing() else insists(None)
+            )
             if not (is_needed and self._is_missing(name)):
                 return None
         return ModuleSpec(name, _Loader(), is_package=name in _FOLDERS)
@@ -136,5 +139,5 @@ def _hide_from_find_spec() -> None:
 
 def _find_spec(original: Function, name: str, package: str | None = None) -> ModuleSpec | None:
     spec = original(name, package)
-    is_hidden = spec and isinstance(spec.loader, _Loader) and not _counts_as_installed()
-    return None if is_hidden else spec
+    is_ours = spec and isinstance(spec.loader, _Loader)
+    return None if is_ours and not (_counts_as_installed() or insists(None)) else spec

@@ -1,9 +1,10 @@
-"""transformers finds flash_attn from the moment that a model is asked to use it."""
+"""transformers finds flash_attn once a model is asked to use it, or a check insists on it."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from inspector.emulation.packages.checks import insists
 from inspector.emulation.packages.fallbacks import has_fallback
 from inspector.emulation.packages.flash_attn import finder
 from inspector.patching import Function, replace_on_import
@@ -45,7 +46,11 @@ def _asks_for_it(argument: object) -> bool:
 
 
 def _is_available(original: Function, *args: Any, **kwargs: Any) -> bool:
-    return _is_requested or original(*args, **kwargs)
+    global _is_requested
+    if _is_requested or original(*args, **kwargs):
+        return True
+    _is_requested = insists(False)
+    return _is_requested
 
 
 def _is_at_least(original: Function, library_version: str) -> bool:
