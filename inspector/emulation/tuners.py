@@ -6,20 +6,23 @@ for that one, because its buffer for clearing the cache and its copies of argume
 
 from __future__ import annotations
 
-import collections
 import inspect
 import math
 import weakref
 from typing import Any
 
 from inspector.patching import Function, replace_on_import
-from inspector.torch_compat.compiler import COORDINATE_DESCENT, KERNEL_TIMER, TEMPLATE_SEARCH
+from inspector.torch_compat.compiler import (
+    COORDINATE_DESCENT,
+    KERNEL_TIMER,
+    TEMPLATE_COMPILER,
+    TEMPLATE_TIMER,
+)
 
 _FEWEST_RUNS = {
     **dict.fromkeys(("warmup", "rep", "memory_warmup_iters"), 0),
     **dict.fromkeys(("estimation_iters", "benchmark_iters"), 1),
 }
-_TEMPLATES = 2  # of each kind: a spare, in case the first needs too much shared memory
 # By tuner, the times of the setting that has worked in its present search.
 _TIMES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -33,7 +36,8 @@ def install() -> None:
             "triton.runtime.autotuner:Autotuner._bench": _try_until_one_works,
             KERNEL_TIMER: _time_briefly,
             COORDINATE_DESCENT: _stay_at_the_start,
-            TEMPLATE_SEARCH: _try_few_templates,
+            TEMPLATE_COMPILER: _compile_on_demand,
+            TEMPLATE_TIMER: _try_one_of_each_kind,
         }
     )
 
@@ -70,21 +74,21 @@ def _stay_at_the_start(
     return baseline_config
 
 
-def _try_few_templates(
-    search: Function,
-    cache: Any,
-    name: str,
-    choices: list[Any],
-    input_nodes: Any,
-    layout: Any,
-    *args: Any,
-    **kwargs: Any,
+def _compile_on_demand(
+    make_compiler: Function, cache: Any, choices: list[Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """`max-autotune` compiles some twenty for each matmul, beside torch's own kernel."""
-    kinds = collections.defaultdict(list)
-    for choice in choices:
-        kinds[type(choice)].append(choice)
-    # Without torch's own to fall back on, as for flex_attention, the last may be the only fit.
-    if layout.device.type == "cuda" and len(kinds) > 1:
-        choices = [each for each in choices if each in kinds[type(each)][:_TEMPLATES]]
-    return search(cache, name, choices, input_nodes, layout, *args, **kwargs)
+    """`max-autotune` would compile all its templates ahead: some twenty for each matmul."""
+    if all(choice.layout.device.type == "cuda" for choice in choices):
+        return dict  # it is called for the seconds that each took
+    return make_compiler(cache, choices, *args, **kwargs)
+
+
+def _try_one_of_each_kind(bench: Function, cls: type, choice: Any, autotune_args: Any) -> Any:
+    """The kinds are torch's own kernel and a template. Each search has its own `autotune_args`."""
+    working = vars(autotune_args).setdefault("_working_kinds", set())
+    if type(choice) in working:
+        return math.inf
+    time = bench(cls, choice, autotune_args)
+    if choice.layout.device.type == "cuda" and math.isfinite(time):
+        working.add(type(choice))
+    return time

@@ -30,7 +30,8 @@ INDUCTOR = "torch._inductor.compile_fx"  # a module that `torch.compile` imports
 # Inductor's tuners, as `patching` names functions.
 KERNEL_TIMER = "torch._inductor.runtime.benchmarking:InductorBenchmarker.benchmark_gpu"
 COORDINATE_DESCENT = "torch._inductor.runtime.coordinate_descent_tuner:CoordescTuner.autotune"
-TEMPLATE_SEARCH = "torch._inductor.select_algorithm:AlgorithmSelectorCache.__call__"
+TEMPLATE_COMPILER = "torch._inductor.select_algorithm:AlgorithmSelectorCache.make_precompile_fn"
+TEMPLATE_TIMER = "torch._inductor.select_algorithm:AlgorithmSelectorCache.benchmark_choice"
 WRAPPED_MODULE = "_orig_mod"  # the child of what `torch.compile(module)` returns
 
 # Where a module is in a frame's variables, as in L['self'].mlp, and its class.
