@@ -75,6 +75,11 @@ def is_rewritten(frame: types.FrameType) -> bool:
     return any(name.startswith("__compiled_fn") for name in frame.f_code.co_names)
 
 
+def is_resumed(frame: types.FrameType) -> bool:
+    """Whether it has the rest of a function after a graph break. The part before has called it."""
+    return frame.f_code.co_name.startswith("torch_dynamo_resume_in")
+
+
 def scope_of(frame: types.FrameType) -> dict[str, Any]:
     """The names in which Dynamo spells where it found a frame's modules."""
     helpers = sys.modules["torch._dynamo.guards"]._get_closure_vars()

@@ -129,6 +129,14 @@ class Adjoint(torch.autograd.Function):
         return gradient, None
 Adjoint.apply(model(x), torch.tensor([0.0, 1], device="cuda")).sum().backward()
 
+@torch.compile(backend="eager")
+def settle(h):
+    while (model(h) - h).norm() > 1e-3:  # supplied_values
+        h = model(h)
+        count()
+with torch.no_grad():
+    settle(x)
+
 while train() > 0.01:  # supplied_values
     pass
 assert len(rounds) > 40

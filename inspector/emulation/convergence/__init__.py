@@ -7,6 +7,7 @@ values after a few rounds, until one ends it.
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 from types import CodeType, FrameType
@@ -17,11 +18,12 @@ from torch import Tensor
 
 from inspector.emulation import caveats
 from inspector.emulation.convergence import attempts
-from inspector.emulation.convergence.rounds import History, Rounds, optimizer_steps
+from inspector.emulation.convergence.rounds import PATIENCE, History, Rounds, optimizer_steps
 from inspector.emulation.convergence.tracing import FrameTracer
 from inspector.emulation.decisions import Read, Site, caller_of, reading_frames, site_of, taint_of
 from inspector.emulation.decisions.exits import WaitingLoop, is_nested, passing_value, waiting_loops
 from inspector.emulation.values.supplied import ValueOrigin
+from inspector.torch_compat.compiler import is_resumed
 
 
 class _Reader(NamedTuple):
@@ -32,6 +34,7 @@ class _Reader(NamedTuple):
 
 _READERS: dict[Site, _Reader] = {}
 _HISTORIES: dict[tuple[CodeType, int], History] = collections.defaultdict(History)
+atexit.register(lambda: (_READERS.clear(), _HISTORIES.clear()))  # as in decisions/
 
 
 def steered(read: Read, values: Tensor, origin: ValueOrigin) -> Tensor:
@@ -53,6 +56,10 @@ def steered(read: Read, values: Tensor, origin: ValueOrigin) -> Tensor:
     for loop in loops:
         if is_choice and loop.source.is_library:  # it generates, and has a limit of its own
             continue
+        if not (is_choice or loop.other_exits) and _has_recursed(frames[loop.depth :]):
+            line = loop.source.line_of(loop.node)
+            caveats.current().note_ended_loop(line, grows=torch.is_grad_enabled())
+            return attempts.changed(values, 0, 0)
         if rounds := _rounds_of(loop, frames[loop.depth], site):
             place = rounds.note_read(loop, site, is_choice)
             if rounds.attempt is not None and not is_choice:
@@ -75,6 +82,11 @@ def _reader(read: Read, frames: list[FrameType]) -> _Reader:
         loops = waiting_loops(callers, taint_of(read))
     passing = passing_value(callers[0]) if callers[0] and read is Read.TRUTH else None
     return _Reader(loops, passing, [each.f_code for each in frames])
+
+
+def _has_recursed(frames: list[FrameType]) -> bool:
+    """Whether a compiled loop has had its rounds. Each is a new frame, inside the one before."""
+    return len(frames) >= PATIENCE and all(map(is_resumed, frames[:PATIENCE]))
 
 
 def _latest_wait(frames: list[FrameType]) -> Rounds | None:

@@ -13,6 +13,7 @@ That also tells what a branch would have done if it had been taken.
 from __future__ import annotations
 
 import ast
+import atexit
 import contextlib
 import enum
 import sys
@@ -52,6 +53,9 @@ Site = tuple[object, ...]  # the kind of read, and the callers' places
 
 # Each keeps its code, so that no id is used again.
 _ANSWERS: dict[Site, tuple[Decision | None, list[CodeType]]] = {}
+atexit.register(
+    _ANSWERS.clear
+)  # Dynamo cannot clean up after its code once Python is shutting down
 _CHECKS: set[tuple[str, int]] = set()  # the files and lines that made-up values can make raise
 
 
