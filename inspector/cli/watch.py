@@ -66,7 +66,7 @@ def watch(
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the peak and the leaks of a training script or a launch line, unchanged."""
+    """Show the peak and the leaks of a script or a launch line."""
     from inspector import emulation
     from inspector.engines.observe import root
     from inspector.engines.observe.script import Script
