@@ -23,6 +23,7 @@ from inspector.emulation import caveats
 from inspector.emulation.pretrained import on_demand, placeholders
 from inspector.emulation.pretrained.propagation import Propagation
 from inspector.results.errors import InspectorError
+from tests.support.loading import on_the_gpu, own_loader, peak_ram, played
 from tests.support.paths import EXAMPLES, ROOT
 
 MiB = 2**20
@@ -171,20 +172,9 @@ def save_models():
 
 
 def describe(load):
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
-    model = load()
-    trace = torch.cuda.memory._snapshot()["device_traces"][0]
-    torch.cuda.memory._record_memory_history(None)
+    model, placed = on_the_gpu(load)
     generation = getattr(model, "generation_config", None)
-    return {
-        "allocations": [(event["action"], event["size"]) for event in trace],
-        "weights": [
-            (name, str(each.dtype), str(each.device), each.shape, each.stride(), each.requires_grad)
-            for name, each in model.named_parameters()
-        ],
-        "buffers": {name: each.tolist() for name, each in model.named_buffers()},
+    return placed | {
         "class": type(model).__name__,
         "name": model.name_or_path,
         "config": model.config.to_json_string(),
@@ -203,11 +193,6 @@ def outcome(load):
             return str(error), said.getvalue()
 
 
-def peak_ram():
-    """Not from `getrusage`, whose figure starts at the parent's."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-
 def added_ram():
     """For Llama 8B, whose embedding alone has 1,002 MiB."""
     before = peak_ram()
@@ -224,10 +209,7 @@ def play(folder):
     from transformers import PreTrainedModel
 
     os.chdir(folder / "files")
-    with pytest.MonkeyPatch.context() as patch:
-        real = classmethod(PreTrainedModel.from_pretrained.__wrapped__)
-        patch.setattr(PreTrainedModel, "from_pretrained", real)
-        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # or the order of allocations varies
+    with own_loader(PreTrainedModel):
         assert not placeholders.are_in(causal("llama"))
         seen = {"real": {name: describe(load) for name, load in LOADS.items()}}
         seen["real CPU"] = on_the_cpu()
@@ -291,13 +273,7 @@ def seen(tmp_path_factory):
     weights = shutil.ignore_patterns("model*.safetensors*", "*.bin")
     with contextlib.chdir(shutil.copytree(folder / "files", folder / "configs", ignore=weights)):
         save_odd_models()
-    emulate = [sys.executable, "-m", "inspector", "emulate", "--gpu", "h100"]
-    emulate += ["--writable", folder / "seen.json", "--"]
-    offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "PYTHONPATH": str(ROOT)}
-    subprocess.run(
-        [*emulate, sys.executable, __file__, folder], env=os.environ | offline, check=True
-    )
-    return json.loads((folder / "seen.json").read_text())
+    return played(__file__, folder)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 A library's own loader still runs, so its options work and it allocates on the GPU as usual. Each
 `*_loader` gives it the tensors from `checkpoints` or `quantized`, of which the large ones are
-`placeholders`. So are those of a large model that a constructor makes, by `construction`.
+`placeholders`. So are those of a large model from a constructor, or from `mapped_files`.
 `propagation` puts their conversions off, and `on_demand` runs those for a model that the CPU uses,
 after `downloads` has fetched any files that it lacks.
 """
@@ -15,13 +15,14 @@ from types import ModuleType
 
 from inspector.patching.imports import when_imported
 
-# By the library's module, ours that changes it.
+# Each module of ours, with the library's that it changes.
 _INSTALLERS = {
-    "torch": "construction",
-    "transformers.modeling_utils": "transformers_loader",
-    "diffusers.models.modeling_utils": "diffusers_loader",
-    "timm.models._builder": "timm_loader",
-    "torchvision.models._api": "torchvision_loader",
+    "construction": "torch",
+    "mapped_files": "torch",
+    "transformers_loader": "transformers.modeling_utils",
+    "diffusers_loader": "diffusers.models.modeling_utils",
+    "timm_loader": "timm.models._builder",
+    "torchvision_loader": "torchvision.models._api",
 }
 
 
@@ -31,7 +32,7 @@ def load_shapes_only() -> None:
 
     It holds for this process, and cannot be undone. It imports none of the libraries.
     """
-    for library, installer in _INSTALLERS.items():
+    for installer, library in _INSTALLERS.items():
         when_imported(library, functools.partial(_install, installer))
 
 

@@ -12,8 +12,10 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from inspector.emulation.calls import is_dense
 from inspector.emulation.pretrained import placeholders
 from inspector.emulation.pretrained.propagation import Propagation
+from inspector.torch_compat.dispatcher import unobserved
 
 _DTYPES = {
     "BOOL": "bool",
@@ -45,32 +47,66 @@ def is_readable(path: str) -> bool:
 
 def from_files(paths: Iterable[str], buffers: Container[str]) -> dict[str, Tensor]:
     """The files' tensors. Only small ones are read now, and those named as one of `buffers`."""
-
-    def is_read_now(name: str, nbytes: int, dtype: torch.dtype) -> bool:
-        is_data = name.rpartition(".")[2] in buffers or dtype in _INDICES
-        return is_data or nbytes <= placeholders.SMALL_BYTES
-
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in paths:
-        if not path.endswith(".safetensors"):
-            for name, mapped in torch.load(path, "cpu", weights_only=True, mmap=True).items():
-                is_kept = is_read_now(name, mapped.nbytes, mapped.dtype)
-                tensors[name] = mapped.clone() if is_kept else placeholders.adopted(mapped)
+        if path.endswith(".safetensors"):
+            file = SafetensorsFile(path)
+            for name in file.header:
+                is_data = name.rpartition(".")[2] in buffers or not file.is_weight(name)
+                tensors[name] = file.read(name) if is_data else file.placeholder(name)
             continue
-        with open(path, "rb") as file:
-            header, start = _header(file), file.tell()
-            for name, entry in header.items():
-                shape, dtype = entry["shape"], getattr(torch, _DTYPES[entry["dtype"]])
-                first, last = entry["data_offsets"]
-                if last == first:
-                    tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
-                elif is_read_now(name, last - first, dtype):
-                    file.seek(start + first)
-                    data = torch.frombuffer(bytearray(file.read(last - first)), dtype=dtype)
-                    tensors[name] = data.view(shape).clone()
-                else:
-                    tensors[name] = placeholders.in_file(file, start + first, shape, dtype)
+        mapped = torch.load(path, "cpu", weights_only=True, mmap=True)
+        for name, each in mapped.items():
+            if name.rpartition(".")[2] in buffers or not _is_weight(each.nbytes, each.dtype):
+                with unobserved():
+                    mapped[name] = each.clone()
+        adopt_all(each for name, each in mapped.items() if name.rpartition(".")[2] not in buffers)
+        tensors.update(mapped)
     return tensors
+
+
+def _is_weight(nbytes: int, dtype: torch.dtype) -> bool:
+    return nbytes > placeholders.SMALL_BYTES and dtype not in _INDICES
+
+
+def adopt_all(values: Iterable[Any]) -> None:
+    """Make placeholders of the weights among these, in place. Those that share memory still do."""
+    for each in values:
+        is_plain = type(each) in (Tensor, torch.nn.Parameter) and each.is_cpu and is_dense(each)
+        if is_plain and _is_weight(each.nbytes, each.dtype):
+            each.data = placeholders.adopted(each)
+
+
+class SafetensorsFile:
+    def __init__(self, path: str) -> None:
+        self._path = os.path.abspath(path)
+        with open(path, "rb") as file:
+            self.header, self._start = _header(file), file.tell()
+
+    def is_weight(self, name: str) -> bool:
+        entry = self.header.get(name)
+        if entry is None or entry["dtype"] not in _DTYPES:
+            return False
+        _, nbytes, _, dtype = self._place(name)
+        return _is_weight(nbytes, dtype)
+
+    def read(self, name: str) -> Tensor:
+        offset, nbytes, shape, dtype = self._place(name)
+        if not nbytes:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        with open(self._path, "rb") as file:
+            file.seek(offset)
+            return torch.frombuffer(bytearray(file.read(nbytes)), dtype=dtype).view(shape).clone()
+
+    def placeholder(self, name: str) -> Tensor:
+        offset, _, shape, dtype = self._place(name)
+        with open(self._path, "rb") as file:
+            return placeholders.in_file(file, offset, shape, dtype)
+
+    def _place(self, name: str) -> tuple[int, int, list[int], torch.dtype]:
+        entry = self.header[name]
+        (first, last), dtype = entry["data_offsets"], getattr(torch, _DTYPES[entry["dtype"]])
+        return self._start + first, last - first, entry["shape"], dtype
 
 
 def buffer_names(model: torch.nn.Module) -> set[str]:

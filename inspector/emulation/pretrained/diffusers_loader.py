@@ -127,6 +127,8 @@ def _load_weights(load: PretrainedLoad, arguments: dict[str, Any], run: Function
         tensors = quantized.of_diffusers(load, model, quantizer)
     else:
         tensors = checkpoints.like_model(model)
+    if not load.files:  # the loader moves them to the GPU in the order of a safetensors file
+        tensors = dict(sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0])))
     arguments.update(state_dict=tensors, loaded_keys=list(tensors))
     if "is_parallel_loading_enabled" in arguments:
         arguments["is_parallel_loading_enabled"] = False

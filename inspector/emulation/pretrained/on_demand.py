@@ -57,7 +57,7 @@ class _Watching(TorchFunctionMode):
             if name in _OVERWRITING and _is_replaced(tensors[0], operands):
                 operands[0].discard()
             with propagation.Propagation():
-                return func(*args, **kwargs)
+                return _deep_copy(func, *args) if name == "__deepcopy__" else func(*args, **kwargs)
         if not (any(pages.needs_watching for pages in operands) or downloads.are_offered(tensors)):
             return func(*args, **kwargs)
         with watching_kernels(_run_with_values):
@@ -81,6 +81,18 @@ def _is_replaced(target: Tensor, operands: list[placeholders.Pages]) -> bool:
         if not placeholders.is_placeholder(target) or operands[0] in operands[1:]:
             return False
         return target.nbytes == target.untyped_storage().nbytes()
+
+
+def _deep_copy(func: Any, tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """Torch would copy the storage, which no operator can put off."""
+    if tensor.requires_grad or vars(tensor):
+        return func(tensor, memo)
+    storage = tensor.untyped_storage()
+    if (key := (__name__, storage.data_ptr())) not in memo:  # tied weights stay tied
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        memo[key] = whole.clone().untyped_storage()
+    empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return empty.set_(memo[key], tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _is_in_constructor() -> bool:

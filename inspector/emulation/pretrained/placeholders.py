@@ -32,7 +32,7 @@ class Pages:
     """What is known of a placeholder's storage. This does not keep it alive."""
 
     def __init__(self, buffer: Any, is_blank: bool) -> None:
-        self._buffer, self.is_blank = weakref.ref(buffer), is_blank
+        self.buffer, self.is_blank = weakref.ref(buffer), is_blank
         self._steps: list[Callable[[torch.UntypedStorage], object]] = []
         self._sources: list[Pages] = []
         self._readers: weakref.WeakSet[Pages] = weakref.WeakSet()
@@ -63,7 +63,7 @@ class Pages:
 
     def fill(self) -> None:
         """Give it its values, if it is pending."""
-        if not self._steps or (buffer := self._buffer()) is None:
+        if not self._steps or (buffer := self.buffer()) is None:
             return
         for source in self._sources:
             source.fill()
@@ -87,8 +87,9 @@ def _over(buffer: Any, dtype: torch.dtype, is_blank: bool) -> Tensor:
     """A flat placeholder with this memory."""
     with unobserved():
         storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-        _PAGES[storage.data_ptr()] = Pages(buffer, is_blank)
-        weakref.finalize(buffer, _PAGES.pop, storage.data_ptr(), None)
+        if storage.data_ptr() not in _PAGES:  # or it is a tied weight's
+            _PAGES[storage.data_ptr()] = Pages(buffer, is_blank)
+            weakref.finalize(buffer, _PAGES.pop, storage.data_ptr(), None)
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
 
 
@@ -119,8 +120,9 @@ def in_file(file: BinaryIO, offset: int, shape: Sequence[int], dtype: torch.dtyp
 def adopted(tensor: Tensor) -> Tensor:
     """A placeholder with the memory, and so the values, of a tensor that torch has made."""
     storage = tensor.untyped_storage()
-    buffer: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-    buffer.owner = storage
+    if not (pages := pages_at(storage)) or (buffer := pages.buffer()) is None:
+        buffer = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+        buffer.owner = storage
     with unobserved():
         flat = _over(buffer, tensor.dtype, is_blank=False)
         return flat.as_strided_(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from inspector.emulation.pretrained import checkpoints, placeholders
 from inspector.emulation.pretrained.loads import PretrainedLoad
+from inspector.emulation.pretrained.propagation import Propagation
 from inspector.patching import Function, replace_on_import
 from inspector.results.errors import InspectorError
 
@@ -31,6 +32,10 @@ def of_transformers(
     if method not in (*_FORMATS, "fp8"):
         raise _unknown_format(load, method)
     plain = checkpoints.from_model(model)
+    with Propagation():  # the loader leaves what is not quantized in the dtype of the files
+        for name, each in plain.items():
+            if load.stored_dtype and each.dtype is model.dtype:
+                plain[name] = each.to(load.stored_dtype)
     if method == "fp8":  # with `dequantize`, no layer tells its format
         tensors = _fp8(plain, model, quantizer)
         convert()
@@ -109,6 +114,7 @@ def _bitsandbytes(plain: StateDict, model: Any, quantizer: Any, load: Pretrained
             stored = {
                 "weight": placeholders.zeros((layer.out_features, layer.in_features), torch.int8),
                 "SCB": placeholders.zeros((layer.out_features,), torch.float32),
+                "weight_format": torch.zeros((), dtype=torch.uint8, device="cpu"),
             }
         else:
             continue
@@ -133,7 +139,7 @@ def _four_bits(layer: Any, dtype: torch.dtype) -> StateDict:
             blocksize=_BNB_NESTED_BLOCK,
             dtype=torch.float32,
         )
-    code = functional.get_4bit_type(weight.quant_type, device="cpu")
+    code = functional.get_4bit_type(weight.quant_type, device="cpu").float()
     state = functional.QuantState(
         scales, shape, code, _BNB_BLOCK, weight.quant_type, dtype, **nested
     )
@@ -158,7 +164,7 @@ def _as_the_layers_have_it(
     for name, each in model.state_dict().items():
         if name in tied:
             continue
-        if name in plain and (plain[name].shape, plain[name].dtype) == (each.shape, each.dtype):
+        if name in plain and plain[name].shape == each.shape and each.element_size() > 1:
             tensors[name] = plain[name]
         elif name.endswith(".weight_shape"):
             tensors[name] = torch.tensor(plain[name.removesuffix("_shape")].shape, dtype=each.dtype)
@@ -181,7 +187,10 @@ _FORMATS = {
 
 
 def explain_missing_kernels() -> None:
-    """transformers fetches the kernels of two formats from the Hub, and fails without saying so."""
+    """The formats' kernels are fetched or compiled on first use, and fail without a remedy."""
+    for name in ("gptq:GptqHfQuantizer", "awq:AwqQuantizer"):
+        step = f"transformers.quantizers.quantizer_{name}._process_model_after_weight_loading"
+        replace_on_import({step: _with_gptqmodel})
     integrations = "transformers.integrations"
     replace_on_import(
         {
@@ -193,6 +202,18 @@ def explain_missing_kernels() -> None:
             ),
         }
     )
+
+
+def _with_gptqmodel(original: Function, quantizer: Any, /, *args: Any, **options: Any) -> Any:
+    try:
+        return original(quantizer, *args, **options)
+    except (ImportError, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InspectorError(
+            f"gptqmodel could not build its kernel for {_method(quantizer).upper()} weights "
+            f"({reason}). That needs nvcc and a network. For its Triton kernel, which needs "
+            'neither and can train, add "backend": "auto_trainable" to the quantization_config.'
+        ) from error
 
 
 def _with_hub_kernels(

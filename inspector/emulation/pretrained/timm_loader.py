@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from inspector.emulation.pretrained import checkpoints, construction, downloads, loads
-from inspector.patching import Function, replace, replace_on_import
+from inspector.patching import Function, replace
 
 _SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".tar", ".ckpt")
 _POINTER_BYTES = 1024  # the most that Git LFS leaves in the place of a file
@@ -39,7 +39,6 @@ def install(builder: ModuleType) -> None:
     hub = sys.modules["timm.models._hub"]
     replace(hub, "hf_hub_download", _while_loading(_from_hub))
     replace(hub, "download_url_to_file", _while_loading(_refuse))
-    replace_on_import({"safetensors.torch:load_file": _while_loading(_read_file)})
 
 
 def _while_loading(handler: Function) -> Function:
@@ -105,7 +104,3 @@ def _from_folder(original: Function, path: Any, /, *args: Any, **options: Any) -
     if not any(each.stat().st_size > _POINTER_BYTES for each in files):
         raise _NotInFolderError(path)
     return original(path, *args, **options)
-
-
-def _read_file(_: Function, filename: Any, device: Any = "cpu", **options: Any) -> Any:
-    return checkpoints.from_files([str(filename)], ())
