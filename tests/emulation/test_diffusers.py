@@ -99,6 +99,9 @@ def test_against_the_real_loader(tmp_path, subtests):
     with hub(tmp_path) as variables:
         seen = played(__file__, tmp_path, **variables)
 
+    for source in ("real", "files", "configs"):  # an emulated GPU saves in an order of its own
+        events = seen[source]["stored quantized"]["allocations"]
+        events[:] = sorted(each for each in events if each[0] == "alloc")
     for name in LOADS:
         assert seen["real"][name]["allocations"]
         for source in ("files", "configs"):

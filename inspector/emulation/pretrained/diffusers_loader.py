@@ -124,11 +124,11 @@ def _load_weights(load: PretrainedLoad, arguments: dict[str, Any], run: Function
     elif "disk" in (arguments["device_map"] or {}).values():
         raise load.refuse_disk()
     elif quantizer and quantizer.pre_quantized:
-        tensors = quantized.of_diffusers(load, model, quantizer)
+        # The loader moves them to the GPU in the order of a safetensors file.
+        stored = quantized.of_diffusers(load, model, quantizer).items()
+        tensors = dict(sorted(stored, key=lambda item: (-item[1].element_size(), item[0])))
     else:
-        tensors = checkpoints.like_model(model)
-    if not load.files:  # the loader moves them to the GPU in the order of a safetensors file
-        tensors = dict(sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0])))
+        tensors = dict(sorted(checkpoints.like_model(model).items()))
     arguments.update(state_dict=tensors, loaded_keys=list(tensors))
     if "is_parallel_loading_enabled" in arguments:
         arguments["is_parallel_loading_enabled"] = False

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -128,14 +130,26 @@ def _find_files(load: PretrainedLoad, arguments: dict[str, Any], run: Function) 
         if all(map(checkpoints.is_readable, files)):
             load.files = list(files)
             return files, index
+    load.stored_dtype = _stored_dtype(load.name, arguments["download_kwargs"])
     return None, None
+
+
+def _stored_dtype(name: str, where: dict[str, Any]) -> torch.dtype | None:
+    """From config.json, since the script's `dtype` has replaced that of the loader's config."""
+    try:
+        config = json.loads(
+            Path(transformers.utils.cached_file(name, "config.json", **where)).read_bytes()
+        )
+    except (OSError, TypeError):  # the script has passed a config of its own
+        return None
+    dtype = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
+    return dtype if isinstance(dtype, torch.dtype) else None
 
 
 def _choose_dtype(load: PretrainedLoad, arguments: dict[str, Any], run: Function) -> Any:
     if not load.lacks_files:
         return run()
-    load.stored_dtype = getattr(arguments["config"], "dtype", None)
-    if arguments["dtype"] == "auto" and load.stored_dtype is None:
+    if arguments["dtype"] == "auto" and getattr(arguments["config"], "dtype", None) is None:
         tell(
             f"the config of {load.name} has no dtype, so float32 is assumed. Pass dtype to choose."
         )
