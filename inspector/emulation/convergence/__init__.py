@@ -34,7 +34,8 @@ class _Reader(NamedTuple):
 
 _READERS: dict[Site, _Reader] = {}
 _HISTORIES: dict[tuple[CodeType, int], History] = collections.defaultdict(History)
-atexit.register(lambda: (_READERS.clear(), _HISTORIES.clear()))  # as in decisions/
+atexit.register(_READERS.clear)  # as in decisions/
+atexit.register(_HISTORIES.clear)
 
 
 def steered(read: Read, values: Tensor, origin: ValueOrigin) -> Tensor:
