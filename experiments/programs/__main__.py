@@ -37,7 +37,7 @@ def failure_of(outcome: Outcome) -> str | None:
 
 def figures_of(document: dict[str, Any]) -> dict[str, Any]:
     return {
-        "ranks": document["environment"].get("world_size", 1),
+        "ranks": document["environment"].get("ranks", 1),
         "peak_gib": f"{max(step['peak_bytes'] for step in document['steps']) / 2**30:.2f}",
         "reserved_gib": f"{document['reserved_bytes'] / 2**30:.2f}",
         "notices": " ".join(dict.fromkeys(notice["code"] for notice in document["notice_codes"])),

@@ -56,7 +56,8 @@ class Environment:
         venv.create(self.folder, symlinks=True)
         shared = (f"import site; site.addsitedir({path!r})" for path in site.getsitepackages())
         (self.site / "shared.pth").write_text("\n".join([str(ROOT), *shared, ""]))
-        self._pip("install", "--no-compile", "--no-deps", package.requirement, *package.alone)
+        flags = "--no-compile", "--no-deps", "--ignore-installed"
+        self._pip("install", *flags, package.requirement, *package.alone)
         if package.needs:
             same_torch = f"torch=={metadata.version('torch')}"
             self._pip("install", "--no-compile", "--no-warn-conflicts", same_torch, *package.needs)
@@ -76,7 +77,7 @@ class Environment:
 
     def _link_scripts(self) -> None:
         """A shared package's console script would start the Python that lacks this package."""
-        for name in *SHARED_SCRIPTS, self.package.name:
+        for name in SHARED_SCRIPTS:
             shared, own = Path(sysconfig.get_path("scripts"), name), self.bin / name
             if shared.exists() and not own.exists():
                 _, body = shared.read_text().split("\n", 1)
