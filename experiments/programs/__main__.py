@@ -19,20 +19,7 @@ from experiments.programs.catalogue import Program, read_programs
 from experiments.programs.environments import Environment
 from experiments.programs.running import Outcome, options_of, watch
 
-STEPS = 3  # after which `watch` stops a program
 TABLE = RESULTS / "programs.csv"
-
-
-def failure_of(outcome: Outcome) -> str | None:
-    """A program has run only if it was stopped after its steps, on the emulated GPU."""
-    document = outcome.document
-    if outcome.failure or document is None:
-        return outcome.failure or "no result"
-    if not document["environment"].get("emulated"):
-        return "it did not use the GPU"
-    if (document["script"]["ending"], len(document["steps"])) != ("stopped", STEPS):
-        return f"{document['script']['ending']} after {len(document['steps'])} steps"
-    return None
 
 
 def figures_of(document: dict[str, Any]) -> dict[str, Any]:
@@ -45,15 +32,14 @@ def figures_of(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def row_of(program: Program, outcome: Outcome) -> dict[str, Any]:
-    failure = failure_of(outcome)
     return {
         "program": program.name,
         "package": program.package.requirement,
         "model": program.model,
-        "ran_unchanged": failure is None,
-        "cause": failure,
+        "ran_unchanged": outcome.failure is None,
+        "cause": outcome.failure,
         **dict.fromkeys(["ranks", "peak_gib", "reserved_gib", "notices"]),
-        **(figures_of(outcome.document) if failure is None else {}),
+        **(figures_of(outcome.document) if outcome.failure is None else {}),
         "host_ram_gib": f"{outcome.ram_bytes / 2**30:.2f}",
         "published": program.published,
         "published_in": program.published_in,

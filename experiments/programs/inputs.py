@@ -245,6 +245,8 @@ def sdxl_files(model: str) -> None:
         settings = {"tokenizer_class": "CLIPTokenizer", "model_max_length": 77}
         write(f"{folder}/tokenizer_config.json", settings)
     write_images("images", 5, 1024)
+    # Offline, it takes its project's folder for a downloaded data set, with the images here.
+    write_images("dog/concept1", 5, 1024)
 
 
 if __name__ == "__main__":

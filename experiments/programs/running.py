@@ -18,6 +18,7 @@ import psutil
 from experiments.programs.catalogue import Program
 from experiments.programs.environments import Environment
 
+STEPS = 3  # after which `watch` stops a program
 MAX_SECONDS = 900
 MAX_RAM_BYTES = 6 * 2**30
 ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception): .*)", re.MULTILINE)
@@ -53,11 +54,22 @@ def watch(program: Program, environment: Environment, parent: Path) -> Outcome:
     with result.open("w") as stdout, output.open("w") as stderr:
         process = psutil.Popen(command, stdout=stdout, stderr=stderr, **where)
         failure, ram_bytes = supervise(process)
-    if failure is None and process.returncode:
-        errors = ERROR_LINE.findall(output.read_text(errors="replace"))
-        failure = errors[0] if errors else f"exit status {process.returncode}"
-        failure = failure.replace(str(environment.site), "$SITE").replace(str(work), ".")
-    return Outcome(json.loads(result.read_text() or "null"), failure, ram_bytes)
+    document = json.loads(result.read_text() or "null")
+    failure = failure or shortfall(document)
+    if failure and (errors := ERROR_LINE.findall(output.read_text(errors="replace"))):
+        error = errors[0].replace(str(environment.site), "$SITE").replace(str(work), ".")
+        failure = f"{failure}; {error}"
+    return Outcome(document, failure, ram_bytes)
+
+
+def shortfall(document: dict[str, Any] | None) -> str | None:
+    """A program has run only if it was stopped after its steps, on the emulated GPU."""
+    if document is None:
+        return "no result"
+    if not document["environment"].get("emulated"):
+        return "it did not use the GPU"
+    ending, steps = document["script"]["ending"], len(document.get("steps", ()))
+    return None if (ending, steps) == ("stopped", STEPS) else f"{ending} after {steps} steps"
 
 
 def supervise(process: psutil.Popen) -> tuple[str | None, int]:
