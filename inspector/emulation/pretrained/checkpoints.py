@@ -156,9 +156,10 @@ def from_model(on_meta: Any) -> dict[str, Tensor]:
     """The state dict of a new transformers model like this one, which is left as it is."""
     model = copy.deepcopy(on_meta)
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            zeros = placeholders.zeros(weight.shape, weight.dtype)
+    for source, module in zip(on_meta.modules(), model.modules(), strict=True):
+        for name, weight in source.named_parameters(recurse=False, remove_duplicate=False):
+            # ZeRO-3 leaves a weight empty once it has sharded it.
+            zeros = placeholders.zeros(getattr(weight, "ds_shape", weight.shape), weight.dtype)
             setattr(module, name, torch.nn.Parameter(zeros, weight.requires_grad))
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.is_meta and id(buffer) in saved:

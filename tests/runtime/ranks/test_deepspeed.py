@@ -79,3 +79,26 @@ def test_its_launcher_with_two_nodes(tmp_path):
     played, _ = watch("--ranks", "4", "--gpu-count", "2", "--rank", "3", "train.py", "3")
     assert "saw ['--local_rank=1', '3']" in said and run["environment"]["ranks"] == 4
     assert run["peak_bytes"] == played["peak_bytes"]
+
+
+FROM_PRETRAINED = """
+import deepspeed, transformers
+from transformers.integrations import HfDeepSpeedConfig
+
+deepspeed.init_distributed()
+kept = HfDeepSpeedConfig({"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}})
+model = transformers.LlamaForCausalLM.from_pretrained("model")
+print("shard of", model.lm_head.weight.ds_tensor.numel())
+"""
+
+
+def test_from_pretrained_needs_no_weights_for_a_model_that_is_built_in_shards(tmp_path):
+    sizes = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "pad_token_id": 3}
+    config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2, **sizes}
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    (tmp_path / "load.py").write_text(FROM_PRETRAINED)
+    flags = "--gpu", "h100", "--ranks", "4"
+    command = [sys.executable, "-m", "inspector", "watch", *flags, "load.py"]
+    done = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
+    assert f"shard of {512 * 64 // 4}\n" in done.stdout
