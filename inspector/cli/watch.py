@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from inspector.engines.observe.watching import WatchOutcome
 
 _NO_TENSOR = (
-    "{script} used no tensor, so there is nothing to show. Check its arguments. Only a process's "
-    "main thread is watched, and no child that it forks. If it forks its ranks, add --ranks N."
+    "{script} used no tensor, so there is nothing to show. Check its arguments, and its output "
+    "above. Only a process's main thread is watched, and no child that it forks."
 )
 _SEVERAL_NODES = (
     "The ranks are on several nodes, and each node would hold back its own changes to files, so "
@@ -99,7 +99,7 @@ def watch(
         printer = stack.enter_context(printing(as_json))
 
         def show(outcome: WatchOutcome, meets_ranks: bool = True) -> WatchOutcome:
-            outcome = _checked(outcome, program.name, rank)
+            outcome = _checked(outcome, program.name, rank, ranks)
             _show(outcome, printer, out, html, launcher, meets_ranks)
             stack.close()
             return outcome
@@ -134,13 +134,16 @@ def _prepare_trial_run(job: Job, gpu_count: int | None) -> None:
         typer.echo(_EMULATED, err=True)
 
 
-def _checked(outcome: WatchOutcome, name: str, rank: int | None) -> WatchOutcome:
+def _checked(outcome: WatchOutcome, name: str, rank: int | None, ranks: int | None) -> WatchOutcome:
     """The outcome, with an error if it does not answer what was asked."""
     run, error = outcome.run, outcome.error
     if error and not (isinstance(error, SystemExit) and not error.code):
         return outcome
     if run is None:
         return outcome._replace(error=InspectorError(_NO_TENSOR.format(script=name)))
+    if ranks and (started := run.environment.get("ranks")) != ranks:
+        text = f"The command starts {started} ranks, and --ranks says {ranks}. Leave --ranks out."
+        return outcome._replace(run=None, error=InspectorError(text))
     if rank and run.environment.get("rank") != rank:
         lacking = InspectorError(f"{name} has no rank {rank}. Say how many it has, with --ranks N.")
         return outcome._replace(run=None, error=lacking)

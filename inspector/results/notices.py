@@ -152,6 +152,10 @@ SENTENCES = {
     "are unknown. Record with context='all', which is the default.",
     # Scripts
     "script_raised": "The script raised {error}. The figures end there.",
+    "later_lines": "The shell script was ended with {script}, its first training. Any later one "
+    "is not measured: watch its own line, or add --steps all.",
+    "one_rank": "The launcher started one rank, because it asked for no more or found one emulated "
+    "GPU. If your machine has more, add --gpu-count N: sharding over them can lower the figures.",
     "script_crashed": "The script crashed with {signal} at {source}. The figures end there.",
     "script_killed": "The script was killed without warning, as when Linux runs out of RAM. Only "
     "the sizes that were noted before that are known, so the job may need more.",
@@ -272,6 +276,7 @@ SENTENCES = {
 # These can make every figure wrong, so they come before the figures. The gravest is first.
 SHOWN_FIRST = (
     "script_killed",
+    "one_rank",
     "uncomputed_values",
     "unknown_size",
     "blank_weights",

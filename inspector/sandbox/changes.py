@@ -16,7 +16,7 @@ from inspector.sandbox.layer import Layer, is_within, library_caches
 
 _MAX_NAMES, _KEPT_LAYERS = 8, 3
 _LAYER_NAME = f"{'[0-9]' * 6}-{'[0-9]' * 12}????????"  # when it began, and a random part
-_INCIDENTAL = re.compile(r"/(__pycache__|torchinductor_[^/]*|inspector-\d[^/]*)(/|$)")
+_INCIDENTAL = re.compile(r"/(__pycache__|(torchinductor_|pymp-|inspector-\d)[^/]*)(/|$)")
 
 
 def changed_paths(layer: Layer, since_ns: int) -> Iterator[str]:

@@ -37,8 +37,10 @@ def outcome_of_command(own: WatchOutcome, following: Following) -> WatchOutcome:
         notes += [each.left_out for each in reports if each.left_out][:1]
     run = own.run if chosen and owns and chosen is owns[0] else chosen and _run(chosen, working)
     error = ours or (None if final else own.error)
-    if not error and chosen and chosen["script"]["ending"] in ("raised", "interrupted"):
-        error = SystemExit(1)  # a pipe or a later line has hidden it
+    if chosen and chosen["script"]["ending"] in ("raised", "interrupted"):
+        error = error or SystemExit(1)  # a pipe or a later line has hidden it
+    elif not (final or (chosen and chosen.get("steps"))) and any(r.failure for r in reports):
+        error, run = error or SystemExit(1), None  # what has run was only the preparation
     return WatchOutcome(run or None, error, final is not None, tuple(dict.fromkeys(notes)))
 
 

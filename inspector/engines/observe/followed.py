@@ -12,10 +12,11 @@ from inspector import emulation, sandbox
 from inspector.engines.observe import failures
 from inspector.engines.observe.watching import ProcessWatcher, WatchOutcome, ignore_signals
 from inspector.jobs.launching import launchers
-from inspector.jobs.launching.following import Following, Report, inherited_placement
+from inspector.jobs.launching.following import Following, Report, inherited_placement, is_in_shell
 from inspector.jobs.process import exit_as, exit_at_once
 from inspector.patching import Function, replace, replace_on_import
 from inspector.results.errors import describe
+from inspector.results.notices import add_notices, notice
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
@@ -35,6 +36,8 @@ def follow() -> None:
         launchers.install(following)
     if _program().startswith("from multiprocessing."):
         replace_on_import({"multiprocessing.process:BaseProcess._bootstrap": _on_worker})
+    elif sys.argv[0].endswith(".py") and not os.path.exists(sys.argv[0]):  # Python will say so
+        following.post(Report(os.getpid(), failure=f"there is no script {sys.argv[0]}"))
     else:
         _followed.append(_Followed(following, _name_of(_program())))
         _followed[0].watch_program()
@@ -132,11 +135,10 @@ class _Followed:
         failure = (
             f"{self._name} has failed with {describe(error)}" if error and is_failure else None
         )
-        following.post(
-            Report(
-                os.getpid(), document, is_final, str(ours) if ours else None, failure, outcome.notes
-            )
-        )
+        if document and is_final and not ours and is_in_shell(following):
+            add_notices(document, [notice("later_lines", script=self._name)])
+        own_error = str(ours) if ours else None
+        following.post(Report(os.getpid(), document, is_final, own_error, failure, outcome.notes))
         self.watcher.journal.discard()
         if is_final:
             if document and outcome.was_stopped and document["environment"].get("played") is False:

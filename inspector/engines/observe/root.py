@@ -55,7 +55,7 @@ def watch(
     """
     followed.step_aside()
     is_trial = bool(steps or played or emulation.emulated_gpu())
-    folder = tempfile.mkdtemp(prefix="inspector-")
+    folder = tempfile.mkdtemp(prefix=f"inspector-{os.getpid()}-")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     following = Following(folder, os.getpid(), steps, is_trial, rank, ranks, has_gpu_count, visible)
 

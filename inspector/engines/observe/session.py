@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.optim import Optimizer
 
-from inspector.emulation import caveats, emulated_gpu
+from inspector.emulation import caveats, emulated_count, emulated_gpu
 from inspector.emulation.decisions import failed_check
 from inspector.engines.observe.allocations import COMPILING
 from inspector.engines.observe.counters import Usage, gpu_failures_noted
@@ -326,6 +326,9 @@ class Session:
             last.append(notice("idle_optimizer", optimizer=type(idle[0]).__name__))
         if os.environ.get(_VISIBLE) != self._visible and has_driver():
             last.append(notice("late_visible_devices"))
+        is_counted = self._following.has_gpu_count or self._following.ranks
+        if self._placement and self._placement.ranks == 1 == emulated_count() and not is_counted:
+            last.append(notice("one_rank"))
         last += self._caveats.notices()
         model = recording.owners.model if isinstance(error, Exception) else None
         if model is not None and (reason := undivided_heads(model, tensor_parallel_ranks(model))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 import shlex
@@ -11,12 +12,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import textwrap
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from inspector import sandbox
 from inspector.jobs.launching import slurm
-from inspector.jobs.launching.following import Following
+from inspector.jobs.launching.following import SHELLS, Following
 from inspector.jobs.launching.stand_ins import interpreter_of
 from inspector.jobs.process import Signalled
 from inspector.results.errors import InspectorError
@@ -24,14 +27,15 @@ from inspector.sandbox.commands import STARTS_ELSEWHERE
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".sl", ".job", ".sub")
-_SHELLS = ("sh", "bash", "zsh", "dash")
-_PR_SET_CHILD_SUBREAPER = 36
+_SHELL_WORDS = ("cd", "source", ".", "export", "for", "set", "conda", "module")
+_POLL_SECONDS, _IDLE_POLLS = 0.2, 10
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def split_assignments(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """The leading NAME=VALUE words, which only a shell would take, and the rest."""
-    if len(words) == 1 and " " in words[0]:  # a whole line in quotes, which a shell will get
+    if len(words) == 1 and _is_whole_line(words[0]):
         return {}, list(words)
     count = next((at for at, word in enumerate(words) if not _ASSIGNMENT.match(word)), None)
     if count is None:
@@ -44,14 +48,21 @@ def is_python_script(word: str) -> bool:
     """Whether `python` would take it as its first word. Otherwise it is a program."""
     path = Path(word)
     if path.suffix in (".py", ".ipynb"):
-        first = word.split()[0]
-        return first == word or os.path.lexists(word) or not (_program(first) or "=" in first)
+        return not _is_whole_line(word)
     if not os.path.isfile(word) or path.suffix in _SHELL_SUFFIXES:
         return False
     start = _start_of(word)
     if re.match(rb"#!\S*env python", start):
         return True
     return not (start.startswith((b"#!", b"\x7fELF")) or b"#SBATCH" in start or _program(word))
+
+
+def _is_whole_line(word: str) -> bool:
+    """Whether it is a line in quotes, and not a path with a space."""
+    first, _, rest = word.strip().partition(" ")
+    is_known = _program(first) or os.path.isfile(first) or _ASSIGNMENT.match(first)
+    is_known = is_known or first in (*_SHELL_WORDS, *STARTS_ELSEWHERE)
+    return bool(rest and is_known) and not os.path.lexists(word)
 
 
 def _start_of(path: str) -> bytes:
@@ -73,10 +84,12 @@ def _search_path() -> str:
 
 class Command:
     def __init__(self, words: Sequence[str], name: str | None = None) -> None:
-        self.name, self._words = name or shlex.join(words[:2]), list(words)
+        self.name, self._words = name or _shortened(words), list(words)
         first, program = words[0], _program(words[0])
-        if len(words) == 1 and not program and not os.path.isfile(first) and " " in first:
-            self.name, self._words = first, ["bash", "-c", first]  # a whole line in quotes
+        if len(words) == 1 and _is_whole_line(first):
+            self._words = ["bash", "-c", first]
+        elif not program and first in _SHELL_WORDS:
+            raise InspectorError(f"Only a shell knows {first}. Put the whole line in quotes.")
         elif os.path.isfile(first) and (not program or Path(first).suffix in _SHELL_SUFFIXES):
             self._words = [*interpreter_of(Path(first)), *words]
         elif not program and first not in STARTS_ELSEWHERE:
@@ -91,9 +104,9 @@ class Command:
 
     def _batch_options(self) -> slurm.Options:
         """The #SBATCH lines of a script that is run directly."""
-        if not any(Path(word).name in _SHELLS for word in self._words[:2]):
+        if not any(Path(word).name in SHELLS for word in self._words[:2]):
             return {}
-        files = [word for word in self._words[1:] if Path(word).name not in _SHELLS]
+        files = [word for word in self._words[1:] if Path(word).name not in SHELLS]
         if not (script := next(filter(os.path.isfile, files[:3]), None)):
             return {}
         if b"\r\n" in _start_of(script):
@@ -110,22 +123,22 @@ class Command:
         variables = {**os.environ, "PATH": _search_path()}
         if self._directives and following.is_trial:
             variables |= slurm.allocation(self._directives, {})
-        if sys.platform == "linux":  # what a shell leaves in the background then becomes ours
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # what a shell leaves in the background becomes ours
+        ends_with_us = (
+            functools.partial(_prctl, _PR_SET_PDEATHSIG, 9) if os.name == "posix" else None
+        )
         words = [self._words[0], *map(sandbox.in_mirror, self._words[1:])]
         for name in _PASSED_ON:
             if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
                 signal.signal(getattr(signal, name), self._pass_on)
         try:
-            status = subprocess.Popen(words, env=variables).wait()
+            status = subprocess.Popen(words, env=variables, preexec_fn=ends_with_us).wait()
         except OSError as error:
             raise InspectorError(f"Cannot run {words[0]}: {error.strerror}.") from error
-        # After `nohup python train.py &` the job is still to come. After a signal, its report is.
-        if self._signal:
+        if self._signal:  # the training's report may still be to come
             _signal_all(signal.SIGTERM)
-        with contextlib.suppress(ChildProcessError):
-            while os.name == "posix" and (self._signal or not (status or following.has_trained())):
-                os.wait()
+        if self._signal or not status:
+            _wait_for_background(lambda: not self._signal and following.has_trained())
         if following.is_trial:
             _signal_all(signal.SIGTERM)
         if self._signal:
@@ -138,6 +151,36 @@ class Command:
         elif not (number == signal.SIGINT and _is_in_foreground()):  # a terminal tells them itself
             _signal_all(number)
         self._signal = self._signal or number
+
+
+def _wait_for_background(is_over: Callable[[], bool]) -> None:
+    """After `nohup python train.py &`, the job is still to come. A monitor is not waited for."""
+    import psutil
+
+    has_said, idle, count = False, 0, -1
+    while idle < _IDLE_POLLS:
+        living = []
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if child.status() != psutil.STATUS_ZOMBIE:
+                    living.append((Path(child.exe()).name, child.cmdline()))
+        if not living or (len(living) != count and is_over()):
+            return
+        busy = [words for name, words in living if name in SHELLS or "python" in name]
+        if busy and not has_said:
+            has_said, line = True, _shortened(busy[0])
+            print(f"inspector: waiting for `{line}`, in the background.", file=sys.stderr)
+        idle, count = 0 if busy else idle + 1, len(living)
+        time.sleep(_POLL_SECONDS)
+
+
+def _shortened(words: Sequence[str]) -> str:
+    return textwrap.shorten(" ".join(words), 60, placeholder=" ...")
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def _signal_all(number: int) -> None:

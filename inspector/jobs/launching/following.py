@@ -6,6 +6,7 @@ The `root` is the process of `inspector watch`. Every Python below it is followe
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ from inspector.jobs.placement import Placement
 from inspector.jobs.process import exit_unwatched
 
 VARIABLE = "INSPECTOR_WATCH"
+SHELLS = ("sh", "bash", "zsh", "dash")
 _PLAYED = "INSPECTOR_PLAYED_RANK"
 # It tells the root of a final report. A process that does not expect it ignores it.
 NOTIFY = getattr(signal, "SIGURG", None)
@@ -102,6 +104,16 @@ def leave_unless_played(following: Following, rank: int) -> None:
         why = f"a process was rank {rank}, and only rank {played} is played. Add --rank {rank}."
         following.post(Report(os.getpid(), left_out=why))
         exit_unwatched(0)
+
+
+def is_in_shell(following: Following) -> bool:
+    """Whether a shell of the command is waiting for this process, and may have more lines."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        above = itertools.takewhile(lambda p: p.pid != following.root, psutil.Process().parents())
+        return any(Path(each.exe()).name in SHELLS for each in above)
+    return False
 
 
 def stop_following() -> None:

@@ -24,12 +24,12 @@ def inherited_variables(following: Following, guards: bool, is_shell: bool) -> d
     first, variables = {"PYTHONPATH": sandbox.STARTUP}, following.variables()
     if emulation.emulated_gpu():
         first["LD_LIBRARY_PATH"] = str(emulation.compiled_runtime())
-    variables |= {f"INSPECTOR_FIRST_{name}": folder for name, folder in first.items()}
-    if guards:
-        stand_ins.make(folder := Path(following.folder, "bin"), also_absent=is_shell)
-        first["PATH"] = variables[stand_ins.FOLDER] = str(folder)
     if library := _library():
         first["LD_PRELOAD"] = library
+    variables |= {f"INSPECTOR_FIRST_{name}": folder for name, folder in first.items()}
+    if guards:
+        variables |= stand_ins.make(folder := Path(following.folder, "bin"), also_absent=is_shell)
+        first["PATH"] = str(folder)
     return variables | sandbox.starting_with(first)
 
 

@@ -15,6 +15,7 @@ from inspector.results.errors import InspectorError
 
 Options = dict[str, str]
 _HOST = "localhost"  # every node's name, so that no script dials another machine
+_SCRIPT = "INSPECTOR_BATCH_SCRIPT"
 _SHORT = {"N": "nodes", "n": "ntasks", "G": "gpus", "c": "cpus-per-task", "J": "job-name"}
 _SHORT |= {"D": "chdir", "a": "array"}
 _SHORT_FLAGS = "EhHIkKlOQsuvVXZ"
@@ -52,7 +53,7 @@ def directives(script: Path) -> Options:
             options |= parse("sbatch", words)[0]
         elif line and not line.startswith("#"):
             break
-    return options
+    return options and options | {"script": str(script.absolute())}
 
 
 def allocation(options: Options, outer: Mapping[str, str]) -> dict[str, str]:
@@ -64,7 +65,11 @@ def allocation(options: Options, outer: Mapping[str, str]) -> dict[str, str]:
             raise InspectorError(f"Slurm's --{name} is {text!r}. Give it a number.")
         return int(found[1])
 
-    asked, per_node = number("ntasks"), number("ntasks-per-node") or number("tasks-per-node")
+    gres = re.search(r"\bgpu(?::[\w.-]+?)??(?::(\d+))?(?:,|$)", options.get("gres", ""))
+    gpus = int(gres[1] or 1) if gres else number("gpus-per-node")
+    asked = number("ntasks") or number("ntasks-per-gpu") * number("gpus")
+    per_node = number("ntasks-per-node") or number("tasks-per-node")
+    per_node = per_node or number("ntasks-per-gpu") * (gpus or number("", "SLURM_GPUS_ON_NODE"))
     nodes = number("nodes") or (-(-asked // per_node) if asked and per_node else 0)
     nodes = nodes or min(number("nodes", "SLURM_NNODES") or 1, asked or MAX_RANKS)
     per_node = per_node or (0 if asked else number("ntasks-per-node", "SLURM_NTASKS_PER_NODE"))
@@ -74,10 +79,9 @@ def allocation(options: Options, outer: Mapping[str, str]) -> dict[str, str]:
             f"Slurm would start {tasks:,} tasks. Up to {MAX_RANKS:,} can be played."
         )
     on_node = -(-tasks // nodes)
-    gres = re.search(r"\bgpu(?::[\w.-]+?)??(?::(\d+))?(?:,|$)", options.get("gres", ""))
-    gpus = int(gres[1] or 1) if gres else number("gpus-per-node") or number("gpus") // nodes
-    gpus = gpus or number("gpus-per-task") * on_node or number("", "SLURM_GPUS_ON_NODE")
-    gpus = gpus or emulation.emulated_count()
+    gpus = gpus or number("gpus") // nodes or number("gpus-per-task") * on_node
+    listed = ",".join(map(str, range(min(gpus, emulation.MAX_GPUS))))
+    gpus = gpus or number("", "SLURM_GPUS_ON_NODE") or emulation.emulated_count()
     facts = {
         "JOB_ID JOBID": 1,
         "JOB_NAME": options.get("job-name") or outer.get("SLURM_JOB_NAME", "job"),
@@ -87,6 +91,9 @@ def allocation(options: Options, outer: Mapping[str, str]) -> dict[str, str]:
         "NTASKS NPROCS": tasks if asked or per_node or "SLURM_NTASKS" in outer else None,
         "NTASKS_PER_NODE": per_node or None,
         "GPUS_ON_NODE GPUS_PER_NODE": gpus or None,
+        "GPUS": number("gpus") or None,
+        "JOB_GPUS": listed or None,
+        "CPUS_ON_NODE": (number("cpus-per-task", "SLURM_CPUS_PER_TASK") or 1) * on_node,
         "CPUS_PER_TASK": number("cpus-per-task") or None,
         "SUBMIT_DIR": outer.get("SLURM_SUBMIT_DIR", os.getcwd()),
         "PROCID LOCALID NODEID": 0,
@@ -98,7 +105,10 @@ def allocation(options: Options, outer: Mapping[str, str]) -> dict[str, str]:
         for name in names.split()
         if value is not None
     }
-    return variables | {"SLURMD_NODENAME": _HOST} | emulation.with_at_least(gpus)
+    variables |= {"SLURMD_NODENAME": _HOST} | emulation.with_at_least(gpus)
+    if listed and emulation.emulated_gpu():
+        variables["CUDA_VISIBLE_DEVICES"] = listed
+    return variables | ({_SCRIPT: options["script"]} if "script" in options else {})
 
 
 def task(options: Options, wanted_rank: int) -> dict[str, str]:
@@ -124,5 +134,10 @@ def task(options: Options, wanted_rank: int) -> dict[str, str]:
     return variables | (playing_variables(placement) if tasks > 1 else {})
 
 
-def hostnames() -> list[str]:
-    return [_HOST] * int(os.environ.get("SLURM_NNODES", 1))
+def scontrol(arguments: Sequence[str]) -> str:
+    """Its answers to the two questions that batch scripts ask. It changes nothing."""
+    subject = "".join(arguments[1:2]) if "show" in arguments[:1] else ""
+    if subject.startswith("hostname"):
+        return f"{_HOST}\n" * int(os.environ.get("SLURM_NNODES", 1))
+    facts = {"JobId": 1, "Command": os.environ.get(_SCRIPT, ""), "WorkDir": os.getcwd()}
+    return "".join(f"   {k}={v}\n" for k, v in facts.items()) if subject.startswith("job") else ""

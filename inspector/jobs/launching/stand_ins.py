@@ -27,16 +27,25 @@ _REMEDIES = {
 }
 
 
-def make(folder: Path, also_absent: bool) -> None:
-    """Write them. Libraries look for such programs, so only a shell gets those that are absent."""
+def make(folder: Path, also_absent: bool) -> dict[str, str]:
+    """Write them, and give the variables by which they are found, apart from PATH.
+
+    Libraries look for such programs, so only a shell gets those that are absent.
+    """
     names = [name for name in (*STARTS_ELSEWHERE, "scontrol") if also_absent or shutil.which(name)]
     if also_absent:
         names += ["module", *["nvidia-smi"] * bool(emulation.emulated_gpu())]
     folder.mkdir()
+    shell = shutil.which("bash") or "/bin/sh"  # dash would drop the functions below
     for name in names:
         words = shlex.join([sys.executable, "-P", "-m", __name__, name])
-        (folder / name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+        (folder / name).write_text(f'#!{shell}\nexec {words} "$@"\n')
         (folder / name).chmod(0o700)
+    # Bash finds an exported function even after a script, or /etc/profile, has replaced PATH.
+    functions = {
+        f"BASH_FUNC_{n}%%": f'() {{ {shlex.quote(str(folder / n))} "$@"; }}' for n in names
+    }
+    return {FOLDER: str(folder)} | {k: v for k, v in functions.items() if k not in os.environ}
 
 
 def interpreter_of(script: Path) -> list[str]:
@@ -52,8 +61,7 @@ def _stand_in(following: Following | None, name: str, arguments: list[str]) -> N
     if name == "nvidia-smi":
         print(nvidia_smi.answer(arguments))
     elif name == "scontrol":
-        if arguments[:1] == ["show"] and "".join(arguments[1:2]).startswith("hostname"):
-            print("\n".join(slurm.hostnames()))
+        print(slurm.scontrol(arguments), end="")
     elif not starts_elsewhere(name, arguments):
         path = [each for each in os.get_exec_path() if each != os.environ.get(FOLDER)]
         _become([name, *arguments], {"PATH": os.pathsep.join(path), FOLDER: ""})

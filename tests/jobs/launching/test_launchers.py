@@ -61,6 +61,7 @@ def test_torchrun_on_two_nodes_and_srun(user):
         run, said = watch(user, "--rank", "5", *line)
         assert (run["peak_bytes"], place(run)) == (played["peak_bytes"], [5, 8, "cuda:1"])
         assert f"saw {arguments} 4 []" in said and "next line" not in said
+        assert ("later one is not measured" in "".join(run["notices"])) == ("sbatch" in line)
 
 
 ACCELERATED = """

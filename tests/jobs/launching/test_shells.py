@@ -49,13 +49,21 @@ def test_a_nodes_gpus(option, gpus):
     assert slurm.allocation(options, {})["SLURM_GPUS_ON_NODE"] == gpus
 
 
+def test_a_task_for_each_gpu():
+    for words in ("-N2 --gres=gpu:4", "--gpus=8"):
+        options, _ = slurm.parse("srun", [*words.split(), "--ntasks-per-gpu=1"])
+        assert slurm.allocation(options, {})["SLURM_NTASKS"] == "8"
+
+
 JOB = """\
 #!/bin/bash
 #SBATCH --nodes=3   # of 8
 #SBATCH --gres=gpu:4 --job-name "my job"
 set -e
 #SBATCH --nodes=5
+PATH=/usr/bin:/bin
 module load cuda/12
+echo $CUDA_VISIBLE_DEVICES $(basename "$(scontrol show job 1 | awk -F= '/Command=/{print $2}')")
 echo "$SLURM_JOB_NAME" $SLURM_NNODES $(scontrol show hostnames $SLURM_JOB_NODELIST | wc -l) "$1"
 srun -N1 -n1 sh -c 'echo $SLURM_NTASKS'
 srun sh -c 'echo $SLURM_NTASKS $SLURM_PROCID'
@@ -71,7 +79,8 @@ def test_a_batch_script(user, start):
     user.has({"job.sh": JOB})
     line = "watch", "--gpu", "t4", *start, "job.sh", "a word"
     done = user.inspector(*line, status=1)
-    assert done.stdout.splitlines() == ["my job 3 3 a word", "1", "3 0", "4", "3, Tesla T4"]
+    lines = ["0,1,2,3 job.sh", "my job 3 3 a word", "1", "3 0", "4", "3, Tesla T4"]
+    assert done.stdout.splitlines() == lines
     assert "used no tensor" in done.stderr and not done.changed
 
 
@@ -101,6 +110,7 @@ def mock_cluster(user):
     [
         ("ssh node1 python train.py &\nwait", "ssh"),
         ('"$PWD/tools/docker" run image || true', "docker"),
+        ("LD_PRELOAD=libm.so.6 sh -c 'env -i tools/docker run image'", "docker"),
         ('PATH="$PWD/tools:$PATH"; nohup ssh node1 true', "ssh"),
         ("python -c \"import subprocess; subprocess.run(['tools/ssh', 'node1'])\"", "ssh"),
     ],
@@ -141,6 +151,18 @@ def test_under_emulate_it_is_skipped(user):
 def test_downloads_over_ssh_go_on(line, starts):
     name, *arguments = line.split()
     assert commands.starts_elsewhere(name, arguments) == starts
+
+
+@pytest.mark.slow
+def test_a_monitor_in_the_background_is_not_waited_for(user):
+    done = user.inspector("watch", "sleep 3000 & true", status=1)
+    assert "sleep 3000 & true used no tensor" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_missing_script_behind_a_pipe(user):
+    done = user.inspector("watch", "python trian.py | cat", status=1)
+    assert "there is no script trian.py" in done.stderr and "no tensor" not in done.stderr
 
 
 def test_a_script_with_windows_line_ends(user):
