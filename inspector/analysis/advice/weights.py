@@ -67,6 +67,7 @@ def _autocast_cache(evidence: Evidence) -> list[Diagnosis]:
 
 def _casts(graph: CallGraph) -> Iterator[tuple[int, int]]:
     """Autocast's copies of weights, each with the time it would be freed without the cache."""
+    last_update = max((call.start for call in graph.calls if call.phase == "optimizer"), default=-1)
     for call in graph.calls:
         weights = [n for n in call.reads if graph.storages[n]["category"] == "parameter"]
         weights = [n for n in weights if graph.storages[n]["dtype"] == "float32"]
@@ -74,6 +75,9 @@ def _casts(graph: CallGraph) -> Iterator[tuple[int, int]]:
             if call.op == "autocast":
                 users = graph.readers.get(number) or [call]
             elif _is_cast(graph, number, weights) and graph.freed[number] > call.stop:
+                # cuBLAS's workspace can have a cast's size, but it outlives the step.
+                if not graph.shape(number) and call.stop <= last_update < graph.freed[number]:
+                    continue
                 users = [call]
             else:
                 continue

@@ -314,3 +314,16 @@ def test_a_check_that_fails_on_made_up_values_is_the_only_cause(tmp_path):
     (row,) = inspector.load(tmp_path / "out").advice.itertuples()
     assert row.cause == "made_up_values"
     assert row.source.endswith(f"train.py:{len(text.rstrip().splitlines())}")
+
+
+@pytest.mark.cuda
+def test_cublas_workspace_is_no_cast_of_a_weight(tmp_path):
+    source = """
+    model = nn.Linear(4096, 4096, device=device)  # in bfloat16, the size of an H100's workspace
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    for _ in range(4):
+        model(torch.ones(8, 4096, device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    """
+    assert "autocast_cache" not in watch(tmp_path, source).run.advice["cause"].tolist()
