@@ -134,6 +134,23 @@ safetensors.torch.save_file({{"features": data}}, "data.safetensors")
 features = safetensors.torch.load_file("data.safetensors")["features"]
 print("data", features[:2**15].cuda().sum().item())
 """
+GATHERED_TO_BE_SAVED = """
+import torch, transformers
+from torch.distributed import fsdp
+from tests.support.loading import peak_ram
+
+torch.distributed.init_process_group("nccl")
+config = transformers.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=8)
+with torch.device("cuda"):
+    model = transformers.AutoModelForCausalLM.from_config(config)
+sharded, before = fsdp.FullyShardedDataParallel(model, use_orig_params=True), peak_ram()
+to_host = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+with sharded.state_dict_type(sharded, fsdp.StateDictType.FULL_STATE_DICT, to_host):
+    weights = sharded.state_dict()
+gathered = {name: torch.empty_like(each, device="cuda").cpu() for name, each in weights.items()}
+model.save_pretrained("saved", state_dict=gathered)
+print("added RAM", peak_ram() - before)
+"""
 BEFORE_FSDP = """
 import torch, transformers
 from tests.support.loading import peak_ram
@@ -182,6 +199,14 @@ def test_a_checkpoint_that_the_program_maps(tmp_path):
     seen = figures(tmp_path, EMULATE, code, tmp_path)
     assert seen["added RAM"][0] < 2**29  # of 2 GiB, and its copies
     assert seen["data"] == [3]
+
+
+@pytest.mark.slow
+@pytest.mark.starts_emulation
+def test_a_model_that_is_gathered_to_be_saved(tmp_path):
+    command = ["watch", "--gpu", "h100", "--ranks", "2", "--steps", "all"]
+    seen = figures(tmp_path, command, GATHERED_TO_BE_SAVED, tmp_path)
+    assert seen["added RAM"][0] < 2**30  # of 2.3 GiB
 
 
 @pytest.mark.slow

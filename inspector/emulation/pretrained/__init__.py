@@ -2,7 +2,7 @@
 
 A library's own loader still runs, so its options work and it allocates on the GPU as usual. Each
 `*_loader` gives it the tensors from `checkpoints` or `quantized`, of which the large ones are
-`placeholders`. So are those of a large model from a constructor, or from `mapped_files`.
+`placeholders`. So are those of a large model from `construction`, `mapped_files` or `gathered`.
 `propagation` puts their conversions off, and `on_demand` runs those for a model that the CPU uses,
 after `downloads` has fetched any files that it lacks.
 """
@@ -19,6 +19,7 @@ from inspector.patching.imports import when_imported
 _INSTALLERS = {
     "construction": "torch",
     "mapped_files": "torch",
+    "gathered": "torch",
     "transformers_loader": "transformers.modeling_utils",
     "diffusers_loader": "diffusers.models.modeling_utils",
     "timm_loader": "timm.models._builder",

@@ -47,6 +47,15 @@ def is_data(tensor: Tensor) -> bool:
     could_be_weights = tensor.is_floating_point() or tensor.dtype in _QUANTIZED
     if storage_key_of(tensor) not in _BLANK and not (_UNFOLLOWED and could_be_weights):
         return True
+    return _has_values(tensor)
+
+
+def is_blank(tensor: Tensor) -> bool:
+    """Whether it is one that `note_blank` was told of, and has been left as it was."""
+    return storage_key_of(tensor) in _BLANK and not _has_values(tensor)
+
+
+def _has_values(tensor: Tensor) -> bool:
     with unobserved():  # the program may have filled it with data since
         words = torch.empty(0, dtype=torch.int64).set_(tensor.untyped_storage())
         return bool(words[:: len(words) // _SAMPLES | 1].any()) if len(words) else False
