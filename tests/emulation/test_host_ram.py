@@ -12,11 +12,10 @@ from torch import nn
 
 from inspector.emulation.pretrained import construction, mapped_files, on_demand, placeholders
 from inspector.torch_compat.calls import remove_mode
-from tests.support.paths import ROOT
+from tests.support.paths import EXAMPLES, ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="emulation needs Linux")
 SHAPE = (256, 256)
-EMULATE = ["emulate", "--gpu", "h100", "--", sys.executable]
 
 
 def padded_shard(x):
@@ -90,33 +89,35 @@ def test_a_device_block_ends_though_a_placeholder_was_made_in_it(stored):
     assert torch.empty(1).is_cpu
 
 
-BUILT_ON_THE_CPU = """
-import torch, transformers
+START = f"""
+import sys
+sys.path.append({str(ROOT)!r})
+import safetensors.torch, torch, transformers
 from torch import nn
 from tests.support.loading import peak_ram
 
+LLAMA, LARGE_FILE_BYTES = {str(EXAMPLES / "llama-8b")!r}, {mapped_files.MIN_BYTES}
+"""
+BUILT_ON_THE_CPU = """
 def small():
     torch.manual_seed(0)
     return nn.Linear(512, 512).weight.sum().item(), torch.rand(1).item()
 
 print("small", *small())
-config, before = transformers.AutoConfig.from_pretrained("examples/llama-8b"), peak_ram()
+config, before = transformers.AutoConfig.from_pretrained(LLAMA, num_hidden_layers=4), peak_ram()
 model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 head = model.lm_head.weight
 nn.init.trunc_normal_(head, std=0.02)
 first, second = (layer.self_attn.k_proj.weight for layer in model.model.layers[-2:])
 print("initial", first.std().item(), (first - second).std().item())
 model.to("cuda", torch.bfloat16)
-print("added RAM", peak_ram() - before)
+print("built", peak_ram() - before)
 """
 MAPPED_BY_THE_PROGRAM = """
-import safetensors.torch, torch
-from tests.support.loading import peak_ram
-
 layer = torch.nn.Linear(2**14, 2**15, device="cuda")
-weights = {{"layer.weight": layer.weight.detach(), "steps": torch.tensor([7])}}
+weights = {"layer.weight": layer.weight.detach(), "steps": torch.tensor([7])}
 safetensors.torch.save_file(weights, "weights.safetensors")
-torch.save({{"model": weights}}, "weights.pt")
+torch.save({"model": weights}, "weights.pt")
 assert (before := peak_ram()) < 2**31
 for weights in (
     safetensors.torch.load_file("weights.safetensors"),
@@ -126,20 +127,17 @@ for weights in (
     permuted = weights["layer.weight"].view(32, 2, -1).transpose(0, 1).reshape(2**15, -1)
     permuted.to(torch.bfloat16).to("cuda")
     assert weights["steps"].item() == 7
-print("added RAM", peak_ram() - before)
+print("mapped", peak_ram() - before)
 
-data = torch.zeros({bytes} // 4)
+data = torch.zeros(LARGE_FILE_BYTES // 4)
 data[5] = 3
-safetensors.torch.save_file({{"features": data}}, "data.safetensors")
+safetensors.torch.save_file({"features": data}, "data.safetensors")
 features = safetensors.torch.load_file("data.safetensors")["features"]
 print("data", features[:2**15].cuda().sum().item())
 """
 GATHERED_TO_BE_SAVED = """
-import torch, transformers
 from torch.distributed import fsdp
-from tests.support.loading import peak_ram
 
-torch.distributed.init_process_group("nccl")
 config = transformers.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=8)
 with torch.device("cuda"):
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -149,43 +147,41 @@ with sharded.state_dict_type(sharded, fsdp.StateDictType.FULL_STATE_DICT, to_hos
     weights = sharded.state_dict()
 gathered = {name: torch.empty_like(each, device="cuda").cpu() for name, each in weights.items()}
 model.save_pretrained("saved", state_dict=gathered)
-print("added RAM", peak_ram() - before)
+print("gathered", peak_ram() - before)
 """
 BEFORE_FSDP = """
-import torch, transformers
-from tests.support.loading import peak_ram
-
 model = transformers.AutoModelForCausalLM.from_pretrained(
-    "examples/llama-8b", num_hidden_layers=1, dtype=torch.bfloat16
+    LLAMA, num_hidden_layers=1, dtype=torch.bfloat16
 )
 arguments = transformers.TrainingArguments(
-    {out!r}, fsdp=True, fsdp_config={{"version": 2}}, bf16=True, max_steps=1, save_strategy="no"
+    "out", fsdp=True, fsdp_config={"version": 2}, bf16=True, max_steps=1, save_strategy="no"
 )
 ids = torch.arange(8)
 data = [dict(input_ids=ids, labels=ids)] * 64
 trainer = transformers.Trainer(model, arguments, train_dataset=data)
 before = peak_ram()
 trainer.train()
-print("added RAM", peak_ram() - before)
+print("cast", peak_ram() - before)
 """
 
 
-def figures(tmp_path, command, code, folder=ROOT):
-    """The numbers that a script prints, by the words before them."""
-    (script := tmp_path / "script.py").write_text(
-        f"import sys\nsys.path[:0] = [{str(ROOT)!r}]{code}"
-    )
+def figures(tmp_path, command, code):
+    """The numbers that a script prints, by the word before them."""
+    (script := tmp_path / "script.py").write_text(START + code)
     line = [sys.executable, "-m", "inspector", *command, script]
-    printed = subprocess.run(line, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
-    found = re.findall(r"^(small|initial|data|added RAM) (.*)$", printed, re.MULTILINE)
+    printed = subprocess.check_output(line, cwd=tmp_path, text=True)
+    found = re.findall(r"^([a-z]+) ([-+\d.e ]+)$", printed, re.MULTILINE)
     return {name: [float(each) for each in numbers.split()] for name, numbers in found}
 
 
 @pytest.mark.slow
 @pytest.mark.starts_emulation
-def test_a_large_model_from_a_constructor(tmp_path):
-    seen = figures(tmp_path, EMULATE, BUILT_ON_THE_CPU)
-    assert seen["added RAM"][0] < construction.MAX_REAL_BYTES + 2**30  # of 30 GiB
+def test_a_checkpoint_that_the_program_maps_and_a_model_from_a_constructor(tmp_path):
+    code = MAPPED_BY_THE_PROGRAM + BUILT_ON_THE_CPU
+    seen = figures(tmp_path, ["emulate", "--gpu", "h100", "--", sys.executable], code)
+    assert seen["mapped"][0] < 2**29  # of 2 GiB, and its copies
+    assert seen["data"] == [3]
+    assert seen["built"][0] < construction.MAX_REAL_BYTES + 2**30  # of 7 GiB
     assert seen["initial"] == pytest.approx([0.02, 0.02 * 2**0.5], rel=0.01)
     torch.manual_seed(0)
     usual = [nn.Linear(512, 512).weight.sum().item(), torch.rand(1).item()]
@@ -194,24 +190,8 @@ def test_a_large_model_from_a_constructor(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.starts_emulation
-def test_a_checkpoint_that_the_program_maps(tmp_path):
-    code = MAPPED_BY_THE_PROGRAM.format(bytes=mapped_files.MIN_BYTES)
-    seen = figures(tmp_path, EMULATE, code, tmp_path)
-    assert seen["added RAM"][0] < 2**29  # of 2 GiB, and its copies
-    assert seen["data"] == [3]
-
-
-@pytest.mark.slow
-@pytest.mark.starts_emulation
-def test_a_model_that_is_gathered_to_be_saved(tmp_path):
-    command = ["watch", "--gpu", "h100", "--ranks", "2", "--steps", "all"]
-    seen = figures(tmp_path, command, GATHERED_TO_BE_SAVED, tmp_path)
-    assert seen["added RAM"][0] < 2**30  # of 2.3 GiB
-
-
-@pytest.mark.slow
-@pytest.mark.starts_emulation
-def test_accelerate_casts_a_model_up_before_fsdp(tmp_path):
+def test_a_model_that_is_cast_up_for_fsdp_and_one_that_is_gathered_to_be_saved(tmp_path):
     command = ["watch", "--gpu", "h100", "--ranks", "8", "--steps", "all"]
-    seen = figures(tmp_path, command, BEFORE_FSDP.format(out=str(tmp_path / "out")))
-    assert seen["added RAM"][0] < 1.5 * 2**30  # of 4.7 GiB
+    seen = figures(tmp_path, command, BEFORE_FSDP + GATHERED_TO_BE_SAVED)
+    assert seen["cast"][0] < 1.5 * 2**30  # of 4.7 GiB
+    assert seen["gathered"][0] < 2**30  # of 2.3 GiB

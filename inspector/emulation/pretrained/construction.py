@@ -23,7 +23,7 @@ from inspector.torch_compat.tensors import overrides_off, storage_key_of
 MAX_REAL_BYTES = 2**29
 
 _REAL: dict[int, int] = {}  # the sizes of the large parameters on the CPU, by storage
-_IS_LARGE = contextvars.ContextVar("is_large", default=False)
+_LIMIT: contextvars.ContextVar[float] = contextvars.ContextVar("limit", default=MAX_REAL_BYTES)
 
 
 def install(_: types.ModuleType) -> None:
@@ -31,13 +31,13 @@ def install(_: types.ModuleType) -> None:
 
 
 @contextlib.contextmanager
-def of_any_size() -> Iterator[None]:
-    """Treat the block's models as large ones, since their initial values will be replaced."""
-    token = _IS_LARGE.set(True)
+def real_up_to(nbytes: float) -> Iterator[None]:
+    """Another limit in the place of `MAX_REAL_BYTES`, for the models that the block builds."""
+    token = _LIMIT.set(nbytes)
     try:
         yield
     finally:
-        _IS_LARGE.reset(token)
+        _LIMIT.reset(token)
 
 
 def _note_parameter(module: torch.nn.Module, name: str, weight: Tensor | None) -> None:
@@ -50,7 +50,7 @@ def _note_parameter(module: torch.nn.Module, name: str, weight: Tensor | None) -
             return
         if (key := storage_key_of(weight)) in _REAL:  # a tied weight
             return
-        if not (_IS_LARGE.get() or sum(_REAL.values()) + weight.nbytes > MAX_REAL_BYTES):
+        if sum(_REAL.values()) + weight.nbytes <= _LIMIT.get():
             _REAL[key] = weight.nbytes
             weakref.finalize(weight.untyped_storage(), _REAL.pop, key, None)
         elif _is_being_built(module, sys._getframe()):

@@ -115,6 +115,10 @@ def is_in_torch_hub(url: str, folder: str | None = None) -> bool:
     return Path(folder or Path(torch.hub.get_dir(), "checkpoints"), name).exists()
 
 
+def any_offered() -> bool:
+    return bool(_OFFERS)
+
+
 def are_offered(tensors: Iterable[Tensor]) -> bool:
     return bool(_OFFERS) and bool(_offers_for(tensors))
 

@@ -45,6 +45,8 @@ class _Watching(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__") or propagation.DEPTH.get():
             return func(*args, **kwargs)
+        if not (placeholders.any_exist() or downloads.any_offered()):  # until the next `update`
+            return func(*args, **kwargs)
         if name in ("empty", "zeros") and _is_in_constructor():
             with propagation.Propagation(weights_above=_MAX_BUFFER_BYTES):
                 return func(*args, **kwargs)

@@ -53,7 +53,7 @@ def _while_loading(handler: Function) -> Function:
 def _build(original: Function, /, *args: Any, **options: Any) -> Any:
     if not inspect.signature(original).bind(*args, **options).arguments["pretrained"]:
         return original(*args, **options)
-    with construction.of_any_size():
+    with construction.real_up_to(0):  # the initial values will be replaced
         return original(*args, **options)
 
 

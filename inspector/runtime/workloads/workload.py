@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import inspect
+import math
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from inspector.emulation import caveats, emulated_at
+from inspector.emulation.pretrained import construction
 from inspector.emulation.values.contents import is_weight
 from inspector.emulation.values.uploads import uploads_unfollowed
 from inspector.jobs.importing import exit_error, load_function
@@ -241,7 +243,8 @@ def _weights_on(home: torch.device, dtype: torch.dtype | None) -> Iterator[None]
             moved[id(weight)] = (weakref.ref(weight), twin)
         return moved[id(weight)][1]
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(move):
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook(move)
+    with hook, construction.real_up_to(math.inf):  # none stays on the CPU
         yield
 
 
