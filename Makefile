@@ -72,6 +72,7 @@ results: $(READY)
 	$(BIN)/python -m experiments.jobs
 	$(BIN)/python -m experiments.remedies
 	$(BIN)/python -m experiments.reports
+	$(BIN)/python -m experiments.programs
 	$(BIN)/python -m experiments.screenshot
 	$(BIN)/python -m experiments.chunking
 	$(BIN)/python -m experiments.planning
