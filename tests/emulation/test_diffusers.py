@@ -64,6 +64,7 @@ def play(folder):
     def describe_all():
         return {name: on_the_gpu(load)[1] for name, load in LOADS.items()}
 
+    assert diffusers.DiffusionPipeline  # its module imports the models' while it is half made
     os.chdir(folder / "hub")
     with own_loader(diffusers.ModelMixin):
         in_four_bits("pipeline").save_pretrained("quantized")

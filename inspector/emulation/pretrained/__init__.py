@@ -22,6 +22,7 @@ _INSTALLERS = {
     "gathered": "torch",
     "transformers_loader": "transformers.modeling_utils",
     "diffusers_loader": "diffusers.models.modeling_utils",
+    "diffusers_pipelines": "diffusers.pipelines.pipeline_utils",
     "timm_loader": "timm.models._builder",
     "torchvision_loader": "torchvision.models._api",
 }

@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import functools
 import inspect
 import json
-import os
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from inspector.emulation.pretrained import checkpoints, downloads, loads, quantized
 from inspector.emulation.pretrained.loads import PretrainedLoad, during_load
 from inspector.emulation.pretrained.propagation import Propagation
-from inspector.patching import Function, replace, replace_on_import
+from inspector.patching import Function, replace
 
 _MISSING = "missing.safetensors"  # the loader insists on a file's name
 _NEEDED = {"model", "state_dict", "resolved_model_file", "loaded_keys", "device_map"}
-_WEIGHTS = [
-    f"{stem}*.{suffix}"
-    for stem in ("*diffusion_pytorch_model", "*/model", "*/pytorch_model")
-    for suffix in ("safetensors", "bin")
-]
 
 
 def install(modeling_utils: ModuleType) -> None:
@@ -36,16 +28,17 @@ def install(modeling_utils: ModuleType) -> None:
         "load_state_dict": _read_file,
         "ModelMixin._load_pretrained_model": _load_weights,
     }
-    last_step = getattr(modeling_utils.ModelMixin, "_load_pretrained_model", print)
-    if not set(inspect.signature(last_step).parameters) >= _NEEDED:
+    if not is_known(modeling_utils):
         replace(modeling_utils, "ModelMixin.from_pretrained", _with_real_weights)
         return
     for name, handler in steps.items():
         replace(modeling_utils, name, during_load(handler))
     replace(modeling_utils, "ModelMixin.from_pretrained", _from_pretrained)
-    pipelines = "diffusers.pipelines.pipeline_utils"
-    replace_on_import({f"{pipelines}:DiffusionPipeline.download": _download_pipeline})
-    replace_on_import({f"{pipelines}:_identify_model_variants": _identify_variants})
+
+
+def is_known(modeling_utils: ModuleType) -> bool:
+    last_step = getattr(modeling_utils.ModelMixin, "_load_pretrained_model", None)
+    return last_step is not None and set(inspect.signature(last_step).parameters) >= _NEEDED
 
 
 def _with_real_weights(original: Function, /, *args: Any, **options: Any) -> Any:
@@ -134,32 +127,3 @@ def _load_weights(load: PretrainedLoad, arguments: dict[str, Any], run: Function
         arguments["is_parallel_loading_enabled"] = False
     with Propagation():
         return run()
-
-
-def _download_pipeline(original: Function, /, *args: Any, **options: Any) -> Any:
-    """Get everything but the weights. Those that are in the cache stay there, and are used."""
-    pipeline_utils: Any = sys.modules["diffusers.pipelines.pipeline_utils"]
-    download = pipeline_utils.snapshot_download
-
-    def without_weights(*args: Any, **options: Any) -> Any:
-        ignored = [*(options.get("ignore_patterns") or ()), *_WEIGHTS]
-        return download(*args, **options | {"ignore_patterns": ignored})
-
-    try:
-        pipeline_utils.snapshot_download = without_weights
-        return original(*args, **options)
-    finally:
-        pipeline_utils.snapshot_download = download
-
-
-def _identify_variants(
-    original: Function, folder: str, variant: str | None, config: dict[str, Any]
-) -> dict[str, str]:
-    """A model with no weights here has any variant that is asked for."""
-    variants = original(folder=folder, variant=variant, config=config)
-    for name in config if variant is not None else ():
-        if Path(folder, name, "config.json").is_file():
-            files = [f"{name}/{each}" for each in os.listdir(Path(folder, name))]
-            if not any(fnmatch.filter(files, pattern) for pattern in _WEIGHTS):
-                variants[name] = variant
-    return variants

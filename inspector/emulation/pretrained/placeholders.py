@@ -120,7 +120,8 @@ def in_file(file: BinaryIO, offset: int, shape: Sequence[int], dtype: torch.dtyp
 def adopted(tensor: Tensor) -> Tensor:
     """A placeholder with the memory, and so the values, of a tensor that torch has made."""
     storage = tensor.untyped_storage()
-    if not (pages := pages_at(storage)) or (buffer := pages.buffer()) is None:
+    buffer: Any = pages.buffer() if (pages := pages_at(storage)) else None
+    if buffer is None:
         buffer = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
         buffer.owner = storage
     with unobserved():
