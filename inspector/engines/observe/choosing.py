@@ -31,15 +31,16 @@ def outcome_of_command(own: WatchOutcome, following: Following) -> WatchOutcome:
     working = [each for each in [*others, *owns] if not _is_idle(each)]
     chosen = max(working, key=_rank, default=None)
     notes = [*own.notes, *(note for each in reports for note in each.notes)]
+    failures = [f"{each.failure}." for each in reports if each.failure]
     if chosen is None or chosen["script"]["ending"] == "finished":
-        notes += [f"{each.failure}." for each in reports if each.failure][:1]
+        notes += failures[:1]
     if chosen is None:
         notes += [each.left_out for each in reports if each.left_out][:1]
     run = own.run if chosen and owns and chosen is owns[0] else chosen and _run(chosen, working)
     error = ours or (None if final else own.error)
     if chosen and chosen["script"]["ending"] in ("raised", "interrupted"):
         error = error or SystemExit(1)  # a pipe or a later line has hidden it
-    elif not (final or (chosen and chosen.get("steps"))) and any(r.failure for r in reports):
+    elif not (chosen and (chosen.get("steps") or chosen["out_of_memory"])) and failures:
         error, run = error or SystemExit(1), None  # what has run was only the preparation
     return WatchOutcome(run or None, error, final is not None, tuple(dict.fromkeys(notes)))
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import sys
 import threading
 import time
+import traceback
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from inspector import emulation, sandbox
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
 
 _OTHER_RANKS_SECONDS = 30
+_TRIES = 2
 _followed: list[_Followed] = []
 
 
@@ -69,11 +73,15 @@ def _on_worker(original: Function, process: BaseProcess, *args: Any, **kwargs: A
     return original(process, *args, **kwargs)
 
 
+def _has_returned(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
 class _Followed:
     def __init__(self, following: Following, name: str) -> None:
         self._following, self._name = following, name
         self.watcher = ProcessWatcher(name, following, inherited_placement(), self._abort, False)
-        self._exit: SystemExit | None = None
+        self._exit: tuple[SystemExit, FrameType] | None = None
 
     def watch_program(self) -> None:
         self.watcher.install()
@@ -98,7 +106,8 @@ class _Followed:
         try:
             original(*args)
         except SystemExit as error:
-            self._exit = error  # its context may be a request for memory that has failed
+            *_, (outermost, _) = traceback.walk_stack(sys._getframe())
+            self._exit = error, outermost  # its context may be a request for memory that failed
             raise
 
     def _on_exception(self, original: Function, *error: Any) -> None:
@@ -109,9 +118,10 @@ class _Followed:
 
     def _on_end(self) -> None:
         """A script with an `excepthook` of its own has left its exception in `last_value`."""
-        entry = self._exit and self._exit.__traceback__
-        has_exited = entry and entry.tb_frame.f_back is None
-        self._conclude(self._exit if has_exited else getattr(sys, "last_value", None))
+        error = getattr(sys, "last_value", None)
+        if self._exit and not _has_returned(self._exit[1]):  # or else the script has caught it
+            error = self._exit[0]
+        self._conclude(error)
 
     def _conclude(self, error: BaseException | None) -> None:
         if self.watcher.is_on and (self.watcher.has_begun or isinstance(error, Exception)):
@@ -130,12 +140,15 @@ class _Followed:
         run, error, following = outcome.run, outcome.error, self._following
         ours, document = failures.own_error(error), run and document_of(run)
         has_no_room = bool(document and document["out_of_memory"])
-        is_final = following.is_trial and bool(outcome.was_stopped or ours or has_no_room)
-        is_failure = error is not None and not isinstance(error, SystemExit)
-        failure = (
-            f"{self._name} has failed with {describe(error)}" if error and is_failure else None
+        failure = None
+        if error and not isinstance(error, SystemExit):
+            failure = f"{self._name} has failed with {describe(error)}"
+        # A loop that restarts it would never end.
+        repeats = failure and sum(each.failure == failure for each in following.reports()) >= _TRIES
+        is_final = following.is_trial and bool(
+            outcome.was_stopped or ours or has_no_room or repeats
         )
-        if document and is_final and not ours and is_in_shell(following):
+        if document and is_final and not (ours or repeats) and is_in_shell(following):
             add_notices(document, [notice("later_lines", script=self._name)])
         own_error = str(ours) if ours else None
         following.post(Report(os.getpid(), document, is_final, own_error, failure, outcome.notes))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -16,6 +16,8 @@ import textwrap
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import psutil
 
 from inspector import sandbox
 from inspector.jobs.launching import slurm
@@ -28,6 +30,7 @@ from inspector.sandbox.commands import STARTS_ELSEWHERE
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".sl", ".job", ".sub")
 _SHELL_WORDS = ("cd", "source", ".", "export", "for", "set", "conda", "module")
+_ECHO_SECONDS = 1  # `timeout` signals a process, and then its group
 _POLL_SECONDS, _IDLE_POLLS = 0.2, 10
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP")
@@ -60,8 +63,8 @@ def is_python_script(word: str) -> bool:
 def _is_whole_line(word: str) -> bool:
     """Whether it is a line in quotes, and not a path with a space."""
     first, _, rest = word.strip().partition(" ")
-    is_known = _program(first) or os.path.isfile(first) or _ASSIGNMENT.match(first)
-    is_known = is_known or first in (*_SHELL_WORDS, *STARTS_ELSEWHERE)
+    is_known = bool(_program(first) or os.path.isfile(first) or _ASSIGNMENT.match(first))
+    is_known |= first in (*_SHELL_WORDS, *STARTS_ELSEWHERE)
     return bool(rest and is_known) and not os.path.lexists(word)
 
 
@@ -101,6 +104,7 @@ class Command:
         self.is_shell = not ("python" in Path(first).name or b"python" in start[:256])
         self._directives = self._batch_options()
         self._signal: int | None = None
+        self._signalled_at = math.inf
 
     def _batch_options(self) -> slurm.Options:
         """The #SBATCH lines of a script that is run directly."""
@@ -109,11 +113,6 @@ class Command:
         files = [word for word in self._words[1:] if Path(word).name not in SHELLS]
         if not (script := next(filter(os.path.isfile, files[:3]), None)):
             return {}
-        if b"\r\n" in _start_of(script):
-            raise InspectorError(
-                f"{script} has Windows line ends, which a shell takes as part of each command. "
-                f"Save it with Unix ones, as with: dos2unix {shlex.quote(script)}"
-            )
         return slurm.directives(Path(script))
 
     def run(self) -> BaseException | None:
@@ -146,17 +145,16 @@ class Command:
         return Signalled(-status) if status < 0 else SystemExit(status) if status else None
 
     def _pass_on(self, number: int, _: object) -> None:
-        if self._signal:
+        if self._signal is None:
+            self._signal, self._signalled_at = number, time.monotonic()
+            if not (number == signal.SIGINT and _is_in_foreground()):  # a terminal tells them all
+                _signal_all(number)
+        elif time.monotonic() > self._signalled_at + _ECHO_SECONDS:
             _signal_all(signal.SIGKILL)
-        elif not (number == signal.SIGINT and _is_in_foreground()):  # a terminal tells them itself
-            _signal_all(number)
-        self._signal = self._signal or number
 
 
 def _wait_for_background(is_over: Callable[[], bool]) -> None:
     """After `nohup python train.py &`, the job is still to come. A monitor is not waited for."""
-    import psutil
-
     has_said, idle, count = False, 0, -1
     while idle < _IDLE_POLLS:
         living = []
@@ -184,8 +182,6 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _signal_all(number: int) -> None:
-    import psutil
-
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             child.send_signal(number)

@@ -118,6 +118,7 @@ def _with_gpus_for_all(original: Function, args: Any) -> Any:
     args, file, *rest = original(args)
     if file is None and emulation.emulated_gpu() and args.num_processes > 1:
         args.multi_gpu = True
+    args.machine_rank = args.machine_rank or 0
     return args, file, *rest
 
 

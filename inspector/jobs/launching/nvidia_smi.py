@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 
 from inspector import emulation
 
@@ -11,6 +10,8 @@ from inspector import emulation
 def answer(arguments: list[str]) -> str:
     gpu, count, line = emulation.emulated_gpu(), emulation.emulated_count(), " ".join(arguments)
     assert gpu
+    if "--query-compute-apps" in line:
+        return ""
     if not (query := re.search(r"--query-gpu[= ](\S+)", line)):
         return "\n".join(f"GPU {index}: {gpu.device_name} (emulated)" for index in range(count))
     unit = "" if "nounits" in line else " MiB"
@@ -25,9 +26,7 @@ def answer(arguments: list[str]) -> str:
         "utilization.gpu": "0" if "nounits" in line else "0 %",
     }
     fields = query[1].split(",")
-    if unknown := [field for field in fields if field not in ("index", *facts)]:
-        sys.exit(f"nvidia-smi: an emulated GPU has no {unknown[0]}.")
     chosen = re.search(r"(?:-i|--id)[= ]?([\d,]+)", line)
     indices = chosen[1].split(",") if chosen else range(count)
-    rows = [[str(facts.get(field, index)) for field in fields] for index in indices]
+    rows = [[str((facts | {"index": at}).get(name, "[N/A]")) for name in fields] for at in indices]
     return "\n".join(map(", ".join, rows if "noheader" in line else [fields, *rows]))

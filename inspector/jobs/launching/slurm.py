@@ -19,8 +19,9 @@ _SCRIPT = "INSPECTOR_BATCH_SCRIPT"
 _SHORT = {"N": "nodes", "n": "ntasks", "G": "gpus", "c": "cpus-per-task", "J": "job-name"}
 _SHORT |= {"D": "chdir", "a": "array"}
 _SHORT_FLAGS = "EhHIkKlOQsuvVXZ"
+_NAMING = ("job-name", "wrap", "partition", "output", "error", "comment")  # may say python
 _FLAGS = """contiguous disable-status exact exclusive hold ignore-pbs immediate kill-on-bad-exit
-label multi-prog nice no-allocate no-container-mount-home no-kill no-requeue overcommit overlap
+label multi-prog nice overcommit overlap
 oversubscribe parsable preserve-env propagate pty quiet quit-on-interrupt reboot requeue spread-job
 test-only unbuffered use-min-nodes verbose version container-writable container-remap-root
 container-mount-home get-user-env x11""".split()
@@ -34,6 +35,8 @@ def parse(program: str, words: Sequence[str]) -> tuple[Options, list[str]]:
             name, has_value, value = word[2:].partition("=")
             name = name.replace("_", "-")
             is_flag = name in _FLAGS or (program, name) == ("sbatch", "wait")
+            is_flag |= name.startswith("no-") or "".join(rest[:1]).startswith(("--", "python"))
+            is_flag &= name not in _NAMING
         else:
             name, has_value, value = _SHORT.get(word[1:2], word[1:2]), word[2:], word[2:]
             is_flag = word[1:2] in _SHORT_FLAGS or (program, name) == ("sbatch", "W")
@@ -43,6 +46,11 @@ def parse(program: str, words: Sequence[str]) -> tuple[Options, list[str]]:
 
 def directives(script: Path) -> Options:
     """A batch script's #SBATCH lines. As for Slurm, they end at its first command."""
+    if b"\r\n" in script.read_bytes()[:1024]:
+        raise InspectorError(
+            f"{script} has Windows line ends, which a shell takes as part of each command. Save "
+            f"it with Unix ones, as with: dos2unix {shlex.quote(str(script))}"
+        )
     options: Options = {}
     for line in map(str.strip, script.read_text("utf-8-sig", "replace").splitlines()):
         if line.startswith("#SBATCH"):

@@ -18,6 +18,7 @@ from inspector.results.errors import InspectorError
 from inspector.sandbox.commands import STARTS_ELSEWHERE, starts_elsewhere
 
 FOLDER = "INSPECTOR_STAND_INS"  # inherit.c reads it
+_SILENT = ("module", "squeue", "sinfo")
 _INSIDE = "Watch the line that it would start, on this machine"
 _REMEDIES = {
     "mpirun mpiexec": "Leave it out, and give Inspector --ranks N",
@@ -34,7 +35,7 @@ def make(folder: Path, also_absent: bool) -> dict[str, str]:
     """
     names = [name for name in (*STARTS_ELSEWHERE, "scontrol") if also_absent or shutil.which(name)]
     if also_absent:
-        names += ["module", *["nvidia-smi"] * bool(emulation.emulated_gpu())]
+        names += [*_SILENT, *["nvidia-smi"] * bool(emulation.emulated_gpu())]
     folder.mkdir()
     shell = shutil.which("bash") or "/bin/sh"  # dash would drop the functions below
     for name in names:
@@ -52,14 +53,16 @@ def interpreter_of(script: Path) -> list[str]:
     """The words that run a shell script, which need not be executable."""
     with script.open("rb") as file:
         first = file.readline(256).decode("utf-8-sig", "replace")
-    return first[2:].split() if first.startswith("#!") else ["bash"]
+    if first.startswith("#!"):
+        return first[2:].split()
+    return [sys.executable if script.suffix == ".py" else "bash"]
 
 
 def _stand_in(following: Following | None, name: str, arguments: list[str]) -> None:
-    if name == "module":
+    if name in _SILENT:
         return
     if name == "nvidia-smi":
-        print(nvidia_smi.answer(arguments))
+        sys.stdout.writelines(f"{line}\n" for line in nvidia_smi.answer(arguments).splitlines())
     elif name == "scontrol":
         print(slurm.scontrol(arguments), end="")
     elif not starts_elsewhere(name, arguments):

@@ -21,6 +21,7 @@ from inspector.emulation.catalogue import NCCL_GROUP_BYTES, nccl_allowance
 from inspector.jobs.placement import Placement
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice, notice
+from inspector.runtime import interrupts
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import other_ranks_replaced, rendezvous_replaced
 from inspector.runtime.ranks import fake_collectives
@@ -198,7 +199,8 @@ class SimulatedRank:
         if seconds >= _MAX_SLEEP_SECONDS and self._has_joined:
             self._refuse_to_wait(f"{seconds:.0f} seconds already, it seems for another rank")
         self._slept = line, seconds + args[0]
-        original(*args, **kwargs)
+        interrupts.check()
+        interrupts.interruptible(original, *args, **kwargs)
 
     def _refuse_to_wait(self, what: str) -> NoReturn:
         rank, ranks, _ = self.placement

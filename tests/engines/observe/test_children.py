@@ -37,6 +37,23 @@ def test_a_failure_in_the_background_with_its_output_in_a_log(tmp_path):
     assert "KeyError: 'labels'" in done.run.notices[0]
 
 
+def test_an_exit_that_hides_a_lack_of_memory(tmp_path):
+    source = "import sys\ntry: torch.empty(2**46)\nexcept RuntimeError: sys.exit(3)"
+    (tmp_path / "train.py").write_text(PRELUDE + source)
+    done = command(tmp_path, "--out", "out", f"{sys.executable} train.py | cat")
+    assert done.status == 1 and done.run.out_of_memory["requested_bytes"] == 4 * 2**46
+
+
+def test_a_signal_wakes_a_played_rank(tmp_path):
+    source = """
+    import os, threading, time
+    train()
+    threading.Timer(0.05, os.kill, (os.getpid(), 15)).start()
+    time.sleep(3000)
+    """
+    assert watch(tmp_path, source, "--ranks", 2).status == -signal.SIGTERM
+
+
 def test_a_childs_failure_before_any_tensor_has_no_table(tmp_path):
     (tmp_path / "child.py").write_text("import not_installed")
     done = watch(

@@ -165,6 +165,17 @@ def test_a_missing_script_behind_a_pipe(user):
     assert "there is no script trian.py" in done.stderr and "no tensor" not in done.stderr
 
 
+@pytest.mark.slow
+def test_a_loop_that_restarts_a_failing_script_ends(user):
+    user.has({"train.py": "raise KeyError('labels')"})
+    done = user.inspector("watch", "sh", "-c", "until python train.py; do :; done", status=1)
+    assert "train.py has failed with KeyError: 'labels'" in done.stderr
+
+
+def test_an_unknown_flag_of_srun_leaves_the_program():
+    assert slurm.parse("srun", ["--new-flag", "python", "a.py"])[1] == ["python", "a.py"]
+
+
 def test_a_script_with_windows_line_ends(user):
     (user.work / "run.sh").write_bytes(b"#!/bin/bash\r\npython train.py\r\n")
     assert "dos2unix run.sh" in user.inspector("watch", "run.sh", status=1).stderr
