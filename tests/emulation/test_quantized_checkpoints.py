@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -177,6 +178,35 @@ def test_against_the_real_loader(tmp_path, monkeypatch, subtests):
     stored, added_ram = seen["gpt-oss-20b"]
     assert stored == GPT_OSS_20B_BYTES
     assert added_ram < 2**30  # of 39 GiB
+
+
+STORED_BYTES = """
+import json, pathlib, sys, transformers
+
+folder, sizes = pathlib.Path(sys.argv[1]), {}
+for method in ("gptq", "awq"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / method, device_map="cuda")
+    sizes[method] = sum(each.nbytes for each in model.model.layers[0].mlp.state_dict().values())
+(folder / "seen.json").write_text(json.dumps(sizes))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.starts_emulation
+@pytest.mark.skipif(not all(map(find_spec, ["gptqmodel", "optimum"])), reason="needs gptqmodel")
+def test_gptq_and_awq_have_their_formats_bytes(tmp_path):
+    import transformers
+
+    for method, backend in {"gptq": "triton", "awq": "gemm_triton"}.items():
+        config = transformers.LlamaConfig(**SIZES | {"dtype": "float16"})
+        settings = {"bits": 4, "group_size": 128, "backend": backend}
+        config.quantization_config = {"quant_method": method, **settings}
+        config.save_pretrained(tmp_path / method)
+    (script := tmp_path / "load.py").write_text(STORED_BYTES)
+    # Half a byte for each weight, and for each group of 128 a float16 scale and a 4-bit zero point.
+    weights = 3 * 256 * 384
+    packed, group_indices = weights // 2 + weights // 128 * 5 // 2, 4 * (256 + 256 + 384)
+    assert played(script, tmp_path) == {"gptq": packed + group_indices, "awq": packed}
 
 
 if __name__ == "__main__":

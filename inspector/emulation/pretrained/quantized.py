@@ -209,10 +209,11 @@ def _with_gptqmodel(original: Function, quantizer: Any, /, *args: Any, **options
         return original(quantizer, *args, **options)
     except (ImportError, OSError) as error:
         reason = str(error).partition("\n")[0]
+        backend = "triton" if _method(quantizer) == "gptq" else "gemm_triton"
         raise InspectorError(
             f"gptqmodel could not build its kernel for {_method(quantizer).upper()} weights "
             f"({reason}). That needs nvcc and a network. For its Triton kernel, which needs "
-            'neither and can train, add "backend": "auto_trainable" to the quantization_config.'
+            f'neither, add "backend": "{backend}" to the quantization_config.'
         ) from error
 
 
