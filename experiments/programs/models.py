@@ -35,6 +35,7 @@ TRANSFORMERS = {
         "architectures": ["Qwen2AudioForConditionalGeneration"],
         "model_type": "qwen2_audio",
         "vocab_size": 156_032,
+        "ignore_index": -100,
         "audio_config": {"model_type": "qwen2_audio_encoder"},  # its defaults are Whisper large's
         "text_config": decoder("qwen2", 32, 4096, 11_008, 32, 32, 156_032),
     },
