@@ -114,8 +114,8 @@ def report_gpus(visible_now: Callable[[], int]) -> None:
         return min(at_start[0] if at_start else visible_now(), by_driver())
 
     when_cuda_starts(lambda: at_start.append(visible_now()))
-    vars(_C).update(_cuda_getDeviceCount=count)
-    vars(torch.cuda).update(_device_count_nvml=visible_now)
+    _C._cuda_getDeviceCount = count
+    torch.cuda._device_count_nvml = lambda: visible_now()
 
 
 def accept_any_cudnn() -> None:

@@ -14,7 +14,7 @@ from tests.support.models import Lambda
 from tests.support.paths import PACKAGE
 from tests.support.source import syntax_nodes
 
-MAKERS = {"notice", "_notice", "note"}
+MAKERS = {"notice", "_notice", "note", "note_stand_in"}
 
 
 def notice_calls(nodes):

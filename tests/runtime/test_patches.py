@@ -210,5 +210,5 @@ def test_no_other_module_patches_torch():
         if "emulation" not in path.relative_to(ROOT).parts
         for target in writes_to_torch(ast.parse(path.read_text(encoding="utf-8")))
     }
-    emulations = ("allocator.py", "torch.cuda._device_count_nvml")  # lasts, as the GPU does
-    assert found == {(PATCHES.name, "Replacements"), emulations}
+    counts = "torch.cuda._device_count_nvml", "_C._cuda_getDeviceCount"  # last, as the GPU does
+    assert found == {(PATCHES.name, "Replacements"), *(("allocator.py", each) for each in counts)}
