@@ -1,6 +1,8 @@
 """The commands and their results on the emulated H100."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -11,7 +13,6 @@ from torch import nn
 
 import inspector
 from inspector.emulation.catalogue import CATALOGUE
-from tests.support import gpu_oracle
 from tests.support.paths import EXAMPLES
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated]
@@ -91,20 +92,22 @@ def test_a_target_is_laid_out_as_a_script_would_lay_it_out(run):
         "    model = torch.nn.Sequential(table, torch.nn.Linear(300, 300), head)\n"
         "    return model, (torch.zeros(4, 100, dtype=torch.long),), {}\n"
     )
-    gpu_oracle.cold_allocator()
+    Path("plain.py").write_text(
+        "import torch, wide\n"
+        "model, (x,), _ = wide.build()\n"
+        "model, x = model.cuda(), x.cuda()\n"
+        "optimizer = torch.optim.AdamW(model.parameters())\n"
+        "for _ in range(2):\n"
+        "    torch.cuda.reset_peak_memory_stats()\n"
+        "    model(x).sum().backward()\n"
+        "    optimizer.step()\n"
+        "    optimizer.zero_grad()\n"
+        "print(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())\n"
+    )
     ours = json.loads(run("wide.py:build", "--gpu", "h100", "--json", command="track")[1])
-    gpu_oracle.cold_allocator()
-    exec(Path("wide.py").read_text(), names := {})
-    model, (x,), _ = gpu_oracle.on_gpu(names["build"]())
-    optimizer = torch.optim.AdamW(model.parameters())
-
-    def step():
-        model(x).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    step()
-    assert (ours["allocated_bytes"], ours["reserved_bytes"]) == gpu_oracle.peaks(step)
+    # In a process of its own, because this one may still have other tests' tensors.
+    truth = subprocess.check_output([sys.executable, "plain.py"]).split()
+    assert [ours["allocated_bytes"], ours["reserved_bytes"]] == list(map(int, truth))
 
 
 def test_a_factory_for_a_gpu_keeps_its_lengths_on_the_host(run):

@@ -199,6 +199,10 @@ def writes_to_torch(tree):
                 yield ast.unparse(owner)
             case ast.Call(_, [ast.Name("setattr" | "delattr"), owner, *_]) if is_torchs(owner):
                 yield ast.unparse(owner)
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("vars"), [owner]), "update")) if (
+                is_torchs(owner)
+            ):
+                yield ast.unparse(owner)
             case ast.alias("Replacements" | "replacements" | "mock" | "unittest.mock"):
                 yield node.name
 
@@ -210,5 +214,9 @@ def test_no_other_module_patches_torch():
         if "emulation" not in path.relative_to(ROOT).parts
         for target in writes_to_torch(ast.parse(path.read_text(encoding="utf-8")))
     }
-    counts = "torch.cuda._device_count_nvml", "_C._cuda_getDeviceCount"  # last, as the GPU does
-    assert found == {(PATCHES.name, "Replacements"), *(("allocator.py", each) for each in counts)}
+    emulations = {  # they last, as the GPU does
+        ("allocator.py", "torch.cuda._device_count_nvml"),
+        ("allocator.py", "_C._cuda_getDeviceCount"),
+        ("data_parallel.py", "torch._C"),
+    }
+    assert found == {(PATCHES.name, "Replacements"), *emulations}
