@@ -33,7 +33,9 @@ _CANNOT_ENFORCE = (
     "namespaces or Landlock. {risk} To run it all the same, add --writable / (in Python, "
     'writable=["/"]), best on a copy of your project.'
 )
-_MADE_UP = "Its values are made up, and would replace your checkpoints, logs and caches."
+NO_MADE_UP_VALUES = _CANNOT_ENFORCE.format(
+    risk="Its values are made up, and would replace your checkpoints, logs and caches."
+)
 _NOTICES = {
     "mirror": "until this program or its kernel ends, it runs in a mirror of the working folder "
     "as it is now, and its changes are held back. Any other write fails, unless --writable (in "
@@ -73,7 +75,7 @@ def enter(
     )
     if layer.kind == "unenforced" and script == "made up":
         _memberships.pop().close()
-        raise InspectorError(_CANNOT_ENFORCE.format(risk=_MADE_UP))
+        raise InspectorError(NO_MADE_UP_VALUES)
     opened = hooks.files_open_for_writing() if script and not nests else {}
     try:
         if layer.kind == "overlay":

@@ -34,6 +34,8 @@ def follow() -> None:
     following = Following.inherited()
     if not following or "/torch/_inductor/" in sys.argv[0]:  # the compiler's workers
         return
+    if (played := inherited_placement()) and played.ranks > 1 and sandbox.is_unenforced():
+        following.refuse(sandbox.NO_MADE_UP_VALUES)
     if not following.has_gpu_count:
         emulation.emulate_listed(unless=following.visible)
     if following.is_trial:
