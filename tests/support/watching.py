@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import signal
 import sys
 import textwrap
 from pathlib import Path
@@ -62,6 +63,7 @@ def _server():
 def _command(folder, arguments, variables):
     os.chdir(folder)
     os.environ.update(variables, COLUMNS="160")
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup
     multiprocessing.set_start_method(None, force=True)
     for descriptor, name in enumerate(["stdout", "stderr"], 1):
         os.dup2(os.open(f".{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
