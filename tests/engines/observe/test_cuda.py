@@ -77,7 +77,9 @@ def test_the_counters_are_those_of_the_untracked_code(name):
 @pytest.mark.cuda
 def test_a_run_counts_whole_blocks_and_leaves_the_users_peak(tmp_path):
     cold_allocator()
-    model = nn.Linear(11 * 256, 1024, bias=False).cuda()  # 11 MiB, in a segment of 12
+    # On a stream of its own, because the segments of other tests' tensors may have room for it.
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        model = nn.Linear(11 * 256, 1024, bias=False).cuda()  # 11 MiB, in a segment of 12
     torch.empty(500 * MIB, dtype=torch.uint8, device="cuda")
     highest = torch.cuda.max_memory_allocated()
     with inspector.track(model) as run:
