@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 import typer
 
 from inspector.jobs.job import Job
+from inspector.jobs.layout import SCHEDULES, find_schedule, parse_layout
 from inspector.results.errors import InspectorError, listed
 from inspector.results.files import check_page, check_writable
 from inspector.results.ownership import check_replaceable
@@ -178,7 +179,15 @@ class TrainingOptions(TargetOptions):
     ] = 1
     ranks: Ranks = None
     shard: Annotated[
-        str | None, typer.Option(metavar="ddp|fsdp|tp", help="Wrap the model for the ranks.")
+        str | None,
+        typer.Option(
+            metavar="LAYOUT",
+            help="Spread the model: ddp, fsdp, tp, pp, cp or ep, or a mesh such as fsdp=4,tp=2.",
+        ),
+    ] = None
+    schedule: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"A pipeline's: {listed(SCHEDULES, 'or')}."),
     ] = None
     shard_set: Annotated[
         list[str] | None,
@@ -193,8 +202,14 @@ class TrainingOptions(TargetOptions):
 
         if self.shard_set and self.shard is None:
             raise InspectorError("--shard-set needs --shard, as in --shard fsdp.")
+        if self.schedule and self.shard is None:
+            raise InspectorError("--schedule needs a pipeline, as in --shard pp=4.")
         if self.shard is not None and not (played or has_launcher):
             raise InspectorError("--shard needs a number of ranks, as in --ranks 8.")
+        shard = self.shard and self.shard.strip().lower()
+        layout = parse_layout(shard, played.ranks) if played and shard and shard != "auto" else None
+        if layout and layout.pp == 1 and self.schedule:
+            raise InspectorError(f"--shard {shard} has no pipeline. Leave --schedule out.")
         keywords = parse_settings(self.optimizer_set, "--optimizer-set")
         return self.job(
             target,
@@ -203,7 +218,8 @@ class TrainingOptions(TargetOptions):
             accumulate=self.accumulate,
             ranks=played and played.ranks,
             rank=played and played.rank,
-            shard=self.shard and self.shard.strip().lower(),
+            shard=shard,
+            schedule=self.schedule and find_schedule(self.schedule),
             shard_keywords=parse_settings(self.shard_set, "--shard-set"),
         )
 

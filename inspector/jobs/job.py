@@ -37,7 +37,8 @@ class Job:
     # The layout. Without a launcher, `rank` of the `ranks` is played.
     ranks: int | None = None
     rank: int | None = None
-    shard: str | None = None
+    shard: str | None = None  # as `layout.py` reads it
+    schedule: str | None = None  # of a pipeline
     shard_keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Where it runs. `gpu` is one to emulate, and `writable` is what its sandbox lets through.
     device: str | None = None

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from inspector.results.errors import InspectorError, listed, suggestion
+from inspector.results.errors import InspectorError
 
 MAX_RANKS = 65_536
 _GPUS_PER_NODE = 8
-_SHARD_OPTIONS = {
-    "ddp": ("bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
-    "fsdp": ("offload", "param_dtype", "reduce_dtype", "replicas", "reshard_after_forward"),
-    "tp": (),
-}
 
 
 class Placement(NamedTuple):
@@ -76,18 +70,6 @@ def choose_placement(ranks: int | None, rank: int | None, gpus: int | None) -> P
         )
     per_node = max(n for n in range(1, (gpus or _GPUS_PER_NODE) + 1) if ranks % n == 0)
     return Placement(rank or 0, ranks, per_node)
-
-
-def check_sharding(kind: str, options: Iterable[str]) -> None:
-    if kind not in _SHARD_OPTIONS:
-        raise InspectorError(
-            f"Unknown --shard {kind!r}.{suggestion(kind, _SHARD_OPTIONS)} Use "
-            f"{listed(_SHARD_OPTIONS, 'or')}. For any other way, use `inspector watch` on a script."
-        )
-    known = _SHARD_OPTIONS[kind]
-    if unknown := [name for name in options if name not in known]:
-        remedy = f"Use {listed(known, 'or')}." if known else "Leave it out."
-        raise InspectorError(f"--shard {kind} takes no --shard-set {unknown[0]}. {remedy}")
 
 
 def spans_nodes() -> bool:

@@ -10,54 +10,47 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import Module
 
 from inspector.emulation import emulated_at
-from inspector.jobs.placement import check_sharding
+from inspector.jobs.job import Job
+from inspector.jobs.layout import Layout, check_options, options_of, parse_layout, sizes_in
 from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import Notice
 from inspector.runtime.devices import is_sharded
 from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.ranks.mesh import Mesh
 from inspector.runtime.ranks.tensor_parallel import split_layers
+from inspector.runtime.recompute import preserving_buffers, recompute, small_buffers
 from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import fill_randomly, parse_dtype
 from inspector.torch_compat import distributed
 from inspector.torch_compat.compiler import compile_in_place
 from inspector.torch_compat.tensors import convert_module
 
-# By kind, the keywords of --shard-set.
-
 
 @dataclasses.dataclass(frozen=True)
 class Sharding:
-    kind: str
-    options: Mapping[str, Any]
-    compiles: bool = False
+    job: Job
 
     def __post_init__(self) -> None:
-        check_sharding(self.kind, self.options)
+        check_options(self._shard, self.job.shard_keywords)
+
+    @property
+    def _shard(self) -> str:
+        return str(self.job.shard)
+
+    @property
+    def splits_weights(self) -> bool:
+        return bool(sizes_in(self._shard).keys() - {"ddp", "cp"})
 
     def apply(self, step: Step, device: torch.device) -> tuple[Step, list[Notice]]:
         """Wrap the model. Weights on 'meta' get memory once split, so only a share has to fit."""
-        model, notices = step.model, []
+        model = step.model
         if is_sharded(model) or isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise InspectorError("The target's model is wrapped already. Leave --shard out.")
         try:
-            if self.kind == "fsdp":
-                _fully_shard(model, device, **self.options)
-            elif self.kind == "tp":
-                notices = split_layers(
-                    model, init_device_mesh(device.type, (dist.get_world_size(),))
-                )
-            _materialize(model, torch.device("cpu") if self.options.get("offload") else device)
-            # FSDP's hooks break the graph around each block, and equal blocks can share one.
-            parts = (self.kind == "fsdp" and repeated_blocks(model)) or [model]
-            for part in parts if self.compiles else ():
-                compile_in_place(part)
-            if self.kind == "ddp":
-                wrapper = torch.nn.parallel.DistributedDataParallel(model, **self.options)
-                step = dataclasses.replace(step, wrapper=wrapper)
+            step, notices = self._spread(step, device)
         except InspectorError:
             raise
         except Exception as error:
@@ -65,17 +58,81 @@ class Sharding:
             if is_out_of_memory(error):
                 remedy = "One rank's weights alone do not fit. Use --shard fsdp with more --ranks."
             raise InspectorError(
-                f"Wrapping the model for --shard {self.kind} raised {describe(error)}. {remedy}"
+                f"Wrapping the model for --shard {self._shard} raised {describe(error)}. {remedy}"
             ) from error
         if device.type == "cuda":
             torch.cuda.empty_cache()  # the whole weights were there only because we built them
         return step, notices
 
+    def _spread(self, step: Step, device: torch.device) -> tuple[Step, list[Notice]]:
+        keys, options = sizes_in(self._shard), self.job.shard_keywords
+        layout = _with_replicas(parse_layout(self._shard, dist.get_world_size()), options)
+        # DDP cannot take weights that are split, and FSDP over one rank replicates those too.
+        is_replicated = layout.batches * layout.cp > 1 or [*keys] == ["ddp"]
+        uses_fsdp = "fsdp" in keys or (is_replicated and layout.tp * layout.ep > 1)
+        mesh = Mesh(layout, device, {*keys, "fsdp"} if uses_fsdp else keys)
+        model, notices = step.model, []
+        blocks = repeated_blocks(model)
+        _checkpoint(model, blocks, options.get("checkpoint", 0))
+        if layout.tp > 1 or [*keys] == ["tp"]:
+            notices += split_layers(model, mesh.of("tp"))
+        if uses_fsdp:
+            _fully_shard([*blocks, model], mesh, device, **self._options_of("fsdp"))
+        _materialize(model, torch.device("cpu") if options.get("offload") else device)
+        # FSDP's hooks break the graph around each block, and equal blocks can share one.
+        for part in ((uses_fsdp and blocks) or [model]) if self.job.compile else ():
+            compile_in_place(part)
+        if is_replicated and not uses_fsdp:
+            group = mesh.of(("ddp", "cp")).get_group()
+            wrapper = torch.nn.parallel.DistributedDataParallel(
+                model, process_group=group, **self._options_of("ddp")
+            )
+            step = dataclasses.replace(step, wrapper=wrapper)
+        elif names := self._options_of("ddp"):
+            raise InspectorError(
+                f"With --shard {self._shard}, FSDP keeps the replicas and takes no --shard-set "
+                f"{next(iter(names))}. Leave it out."
+            )
+        return step, notices
+
+    def _options_of(self, key: str) -> dict[str, Any]:
+        options = self.job.shard_keywords
+        return {name: options[name] for name in options_of(key, options) if name != "replicas"}
+
+
+def _with_replicas(layout: Layout, options: Mapping[str, Any]) -> Layout:
+    replicas = options.get("replicas", 1)
+    if type(replicas) is not int or replicas < 1 or layout.fsdp % replicas:
+        raise InspectorError(
+            f"{layout.fsdp} ranks cannot form {replicas} replicas. Give a divisor."
+        )
+    return layout._replace(ddp=layout.ddp * replicas, fsdp=layout.fsdp // replicas)
+
+
+def _checkpoint(model: Module, blocks: list[Module], count: Any) -> None:
+    """Checkpoint the first so many blocks, or with True all."""
+    if not (isinstance(count, int) and count >= 0):
+        raise InspectorError(
+            f"Cannot checkpoint {count!r} blocks. Give --shard-set checkpoint a number, or true."
+        )
+    if count and not blocks:
+        raise InspectorError("The model has no repeated blocks. Leave --shard-set checkpoint out.")
+    for block in blocks if count is True else blocks[:count]:
+        recompute(block, preserving_buffers if small_buffers(block) else None)
+    if count:  # a recomputation would add its keys and values a second time
+        switch_caches_off(model)
+
+
+def switch_caches_off(model: Module) -> None:
+    for module in model.modules():
+        if getattr(config := getattr(module, "config", None), "use_cache", False):
+            config.use_cache = False  # type: ignore[union-attr]
+
 
 def _fully_shard(
-    model: Module,
+    units: list[Module],
+    mesh: Mesh,
     device: torch.device,
-    replicas: int = 1,
     offload: bool = False,
     param_dtype: str | None = None,
     reduce_dtype: str | None = None,
@@ -83,20 +140,17 @@ def _fully_shard(
 ) -> None:
     from torch.distributed import fsdp
 
-    ranks = dist.get_world_size()
-    if type(replicas) is not int or replicas < 1 or ranks % replicas:
-        raise InspectorError(f"{ranks} ranks cannot form {replicas} replicas. Give a divisor.")
-    if replicas == 1:
-        options["mesh"] = init_device_mesh(device.type, (ranks,))
+    layout, sharing = mesh.layout, ("fsdp", "ep", "cp")
+    if layout.fsdp == 1 and layout.batches * layout.cp > 1:
+        options["mesh"] = mesh.of(("ddp", "ep", "cp"), "fsdp")
     else:
-        shape, names = (replicas, ranks // replicas), ("replicate", "shard")
-        options["mesh"] = init_device_mesh(device.type, shape, mesh_dim_names=names)
+        options["mesh"] = mesh.of("ddp", sharing) if layout.ddp > 1 else mesh.of(sharing)
     options["mp_policy"] = fsdp.MixedPrecisionPolicy(
         parse_dtype(param_dtype), parse_dtype(reduce_dtype)
     )
     if offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
-    for unit in (*repeated_blocks(model), model):
+    for unit in units:
         fsdp.fully_shard(unit, **options)
 
 

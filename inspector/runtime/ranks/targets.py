@@ -41,7 +41,7 @@ def step_of(
         function, is_blank: As for `build`.
         adjust: Changes the model before it is wrapped.
     """
-    sharding = Sharding(job.shard, job.shard_keywords, job.compile) if job.shard else None
+    sharding = Sharding(job) if job.shard else None
     played = (launched() or Placement(job.rank or 0, job.ranks)) if job.ranks else None
 
     def built(meta: bool = False) -> _Built:
@@ -64,7 +64,7 @@ def step_of(
             yield _wrapped_by_factory(built()[0]) if played else built()[0], []
             return
         # A script builds a model that is to be split on 'meta', so that it need not fit.
-        is_split = job.shard != "ddp" and function is None and "quantize" not in job.keywords
+        is_split = sharding.splits_weights and function is None and "quantize" not in job.keywords
         step, device = built(meta=True) if is_blank and is_split else _build_whole(built)
         device = device or homes_of(step.model)[0]
         if not dist.is_initialized():

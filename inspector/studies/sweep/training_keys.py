@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from inspector.jobs.placement import MAX_RANKS, check_sharding
+from inspector.jobs.layout import sizes_in
+from inspector.jobs.placement import MAX_RANKS
 from inspector.results.errors import InspectorError
 from inspector.results.optimizers import find_optimizer
 from inspector.studies.sweep.grid import Grid
@@ -27,7 +28,7 @@ def job_field(key: str, value: Any) -> Any:
     if key == "optimizer":
         return find_optimizer(str(value)).name
     if key == "shard":
-        check_sharding(kind := str(value).strip().lower(), {})
+        sizes_in(kind := str(value).strip().lower())
         return kind
     if not (type(value) is int and 1 <= value <= MAX_RANKS):
         raise InspectorError(f"ranks cannot be {value!r}. Give a whole number up to {MAX_RANKS:,}.")

@@ -93,7 +93,7 @@ def test_weights_that_do_not_fit_get_memory_once_they_are_sharded(track, monkeyp
             "4 heads (num_key_value_heads), and tensor parallelism",
         ),
         (["--ranks", "4", "--rank", "4", "--shard", "ddp"], "no rank 4 in a world of 4"),
-        (["--ranks", "4", "--shard", "zero"], "Use ddp, fsdp or tp"),
+        (["--ranks", "4", "--shard", "zero"], "Use ddp, fsdp, tp, pp, cp or ep"),
         (["--ranks", "4"], "Add --shard ddp, fsdp or tp"),
         (["--shard", "ddp"], "--shard needs a number of ranks"),
         (
