@@ -58,6 +58,7 @@ def rank_row(document: schema.RunDocument) -> schema.RankRow:
         peak_bytes=total_bytes(document),
         reserved_bytes=document["reserved_bytes"],
         ending=document["script"]["ending"] if "script" in document else ending,
+        stage=stage if isinstance(stage := document["environment"].get("stage"), int) else None,
         at_peak=dict(document["at_peak"]),
     )
 

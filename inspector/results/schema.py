@@ -584,6 +584,7 @@ class RankRow(TypedDict):
     peak_bytes: Bytes
     reserved_bytes: Bytes | None
     ending: Ending
+    stage: OrNone[Int64]  # its place in a pipeline
     at_peak: dict[Any, int]  # in the table, a column for each category
 
 
@@ -596,6 +597,7 @@ class GpuStepTime(TypedDict):
     memory_seconds: float
     host_seconds: float  # while the GPU has nothing to do
     communication_seconds: float  # the collectives and copies that no computation hides
+    bubble_seconds: NotRequired[float]  # of those, waiting for a pipeline's other stages
     slow_precision: str | None  # of multiplications without tensor cores, if they take much of it
     borrowed_from: list[str]  # the GPUs whose constants stand in for this one's
 

@@ -7,7 +7,7 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +78,10 @@ class Collective:
         return next((self._named[name] for name in _PEERS if name in self._named), None)
 
     @property
+    def tag(self) -> int:
+        return self._named.get("tag", 0)
+
+    @property
     def is_async(self) -> bool:
         """Whether NCCL runs it on a stream of its own. An argument with its default is left out."""
         return self._named.get("async_op", True)
@@ -119,13 +123,14 @@ class Collective:
         below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
         return self._op.redispatch(self._keys & below, *self._args)
 
-    def finished(self, scratch: list[Tensor]) -> Any:
+    def finished(self, scratch: list[Tensor], messages: Sequence[Any] = ()) -> Any:
         """What the operator returns, with a work that is done. Like a backend's own, it keeps the
         operands and `scratch`, and its future has the outputs."""
         if not (count := len(self._op._schema.returns)):
             return None
         result = _Result(self.written())
         result.kept = [*self.read(), *scratch]
+        result.messages = list(messages)
         future: Any = torch.futures.Future()
         future.set_result(result)
         work = _C._distributed_c10d._create_work_from_future(future).boxed()
@@ -137,8 +142,16 @@ def work_in(result: Any) -> dist.Work:
     return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 
+def messages_in(work: dist.Work) -> list[Any]:
+    """Those that `Collective.finished` was given, if it has made this work."""
+    with contextlib.suppress(RuntimeError):  # another work may have no future
+        return getattr(work.get_future().value(), "messages", [])
+    return []
+
+
 class _Result(list[Tensor]):
     kept: list[Tensor]
+    messages: list[Any]
 
 
 def _listed(argument: Any) -> list[Any]:
@@ -202,6 +215,11 @@ def real_device_types() -> tuple[type, str, property]:
         return served if served and torch.cuda.is_available() else devices
 
     return dist.ProcessGroup, "_device_types", property(device_types)
+
+
+def flattened_mesh(mesh: Any, name: str) -> Any:
+    """The mesh in one dimension, which its root then has under that name."""
+    return mesh._flatten(name)
 
 
 def object_device(group: Any) -> str:

@@ -66,7 +66,7 @@ class Stopwatch:
             also_on: The names of other GPUs, on which to time the same kernels.
         """
         gpu, works = self._clock.gpu, self._clock.works
-        own = self._times_on(gpu, steps) or [_total(self._readings, laps) for laps in steps]
+        own = self._times_on(gpu, steps)
         launches = self._recording.launches() if self._recording else []
         if not (time := _mean_time(own, works, launches, gpu)):
             return None
@@ -77,12 +77,16 @@ class Stopwatch:
         }
         return {**time, "on_gpus": {name: each for name, each in others.items() if each}}
 
+    def readings_on(self, gpu: GpuSpec) -> list[ClockReading]:
+        """One for each mark. A replay starts on an idle GPU, so no earlier work hides the host's
+        time. If the log was too long to keep, only the clock's own GPU has any."""
+        if self._recording:
+            return self._recording.replay(rates_of(gpu), self._positions)
+        return self._readings if gpu == self._clock.gpu else []
+
     def _times_on(self, gpu: GpuSpec, steps: Sequence[Sequence[Lap]]) -> list[ClockReading]:
-        """A replay starts on an idle GPU, so no earlier work hides the host's time."""
-        if not self._recording:
-            return []
-        readings = self._recording.replay(rates_of(gpu), self._positions)
-        return [_total(readings, laps) for laps in steps]
+        readings = self.readings_on(gpu)
+        return [_total(readings, laps) for laps in steps] if readings else []
 
 
 def _mean_time(

@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from inspector import emulation
 from inspector.emulation.catalogue import NCCL_GROUP_BYTES, nccl_allowance
@@ -31,6 +30,7 @@ from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import other_ranks_replaced, rendezvous_replaced
 from inspector.runtime.ranks import broadcasts, fake_collectives, spawned, twin_files
 from inspector.runtime.ranks.contexts import GpuVisits
+from inspector.runtime.ranks.messages import Messages, Peers, Twins
 from inspector.torch_compat import distributed
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective
@@ -38,7 +38,6 @@ from inspector.torch_compat.source_lines import current_line
 
 _MAX_SLEEP_SECONDS = 30
 _PIPELINES = ("torch.distributed.pipelining", "deepspeed.runtime.pipe")
-_MAX_ECHOED = 256  # integers of a message, which may be a size
 
 _playing: list[SimulatedRank] = []
 
@@ -52,10 +51,10 @@ def _twin_files() -> twin_files.TwinFiles | None:
 
 
 @contextlib.contextmanager
-def playing(placement: Placement) -> Iterator[SimulatedRank]:
+def playing(placement: Placement, peers: Peers | None = None) -> Iterator[SimulatedRank]:
     if not dist.is_available():
         raise InspectorError("This build of torch has no torch.distributed. Leave --ranks out.")
-    played = SimulatedRank(placement)
+    played = SimulatedRank(placement, peers)
     with (
         rendezvous_replaced(played.on_rendezvous),
         other_ranks_replaced(played),
@@ -83,13 +82,12 @@ def _local_store_type() -> type:
 
 
 class SimulatedRank:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, peers: Peers | None) -> None:
         self.placement, self.store_type = placement, _local_store_type()
         self._has_joined = False
         # By the name of a group on NCCL: its device, and its allowance.
         self._communicators: dict[str, tuple[torch.device, int]] = {}
-        self._sent: dict[tuple[torch.Size, torch.dtype], Any] = {}
-        self._awaited: list[tuple[Tensor, str]] = []  # with the rank that should send it
+        self.messages = Messages(placement, peers or Twins(self._refuse_to_wait))
         self._unreceived: str | None = None  # the first line that lacked another rank's object
         self._slept: tuple[str, float] = ("", 0)  # at which line since the last collective
         self._bound_gpu: int | None = None  # by `init_process_group`, which a fake group forgets
@@ -171,7 +169,9 @@ class SimulatedRank:
                 f"{current_line()} needs rank {call.peer}, which does not exist: its group has "
                 f"the ranks 0 to {group.size() - 1}. Check the script, or give more --ranks."
             )
-        if call.kind in ("send", "receive") and _is_in_pipeline():
+        is_message = call.kind in ("send", "receive")
+        is_between_stages = is_message and self.messages.peers.are_stages
+        if is_message and not is_between_stages and _is_in_pipeline():
             self._refuse_to_wait("another stage of pipeline parallelism, which cannot be played")
         is_gloo = call.device.type == "cpu" or dist.get_backend(group) == "gloo"
         if not is_gloo and group.size() > 1 and group.group_name not in self._communicators:
@@ -179,17 +179,14 @@ class SimulatedRank:
         with unobserved(), emulation.untimed():
             scratch = fake_collectives.backends_scratch(call, is_gloo)
             fake_collectives.fill_outputs(call)
-            if call.kind == "send":
-                self._sent.update(((t.shape, t.dtype), _echo_of(t)) for t in call.inputs)
-        if not is_gloo and emulation.emulated_at(call.device):
+        if not (is_gloo or is_between_stages) and emulation.emulated_at(call.device):
             fake_collectives.take_time(call, self.placement.per_node)
         if call.kind == "barrier" and group.size() > 1:
             twin_files.listen(_twin_files)
             if meeting := self._meeting_of(group):
                 meeting.barrier()
-        if call.kind == "receive":
-            sender = "any rank" if call.peer is None else f"rank {call.peer}"
-            self._awaited += ((tensor, sender) for tensor in call.outputs)
+        if is_message:
+            return call.finished([], self.messages.post(call))
         return call.finished(scratch if is_gloo and call.kind == "reduce_scatter" else [])
 
     def _meeting_of(self, group: Any) -> Meeting | None:
@@ -222,14 +219,7 @@ class SimulatedRank:
         emulation.set_aside(device, nbytes)
 
     def on_wait(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Receive what this rank has sent, as in a ring of twins. Pipeline stages are no twins."""
-        awaited, self._awaited = self._awaited, []
-        for tensor, sender in awaited:
-            with unobserved(), emulation.untimed():
-                if (key := (tensor.shape, tensor.dtype)) not in self._sent:
-                    self._refuse_to_wait(f"a message from {sender}")
-                echo = self._sent[key]
-                tensor.zero_() if echo is None else tensor.copy_(torch.tensor(echo, device="cpu"))
+        self.messages.wait(distributed.messages_in(args[0]))
         return original(*args, **kwargs)
 
     def on_objects(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -297,9 +287,3 @@ def _is_in_pipeline() -> bool:
     """Whether a pipeline stage is calling. It would take its own echo for the next's answer."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith(_PIPELINES) for name in modules)
-
-
-def _echo_of(message: Tensor) -> Any:
-    """A short message of integers, as numbers, because a copy would take memory."""
-    is_echoed = not message.is_floating_point() and message.numel() <= _MAX_ECHOED
-    return message.tolist() if is_echoed else None

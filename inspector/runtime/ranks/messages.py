@@ -1,0 +1,106 @@
+"""A played rank's `send` and `recv`. Its `Peers` decide what arrives."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from inspector import emulation
+from inspector.emulation.timing.work import NcclCall
+from inspector.jobs.placement import Placement
+from inspector.simulation.pipeline import Action
+from inspector.torch_compat.dispatcher import unobserved
+from inspector.torch_compat.distributed import Collective
+
+_MAX_ECHOED = 256  # integers of a message, which may be a size
+
+
+@dataclasses.dataclass
+class Message:
+    """One end of a transfer. Only the call's work keeps it, and so its tensor."""
+
+    kind: Literal["send", "receive"]
+    tensor: Tensor
+    peer: int | None  # its rank in the world. None receives from any
+    name: str  # the same at both ends
+    work: NcclCall
+    is_done: bool = False
+
+
+class Peers(Protocol):
+    @property
+    def are_stages(self) -> bool:
+        """Whether the time of a transfer is left to `simulation.pipeline`."""
+
+    def post(self, message: Message) -> None: ...
+
+    def wait(self, message: Message) -> None:
+        """Fill a received tensor."""
+
+
+class Messages:
+    def __init__(self, placement: Placement, peers: Peers) -> None:
+        self._placement, self.peers = placement, peers
+        self._counts: collections.Counter[str] = collections.Counter()
+        self.listeners: list[Callable[[Action, str, NcclCall], None]] = []
+
+    def post(self, call: Collective) -> list[Message]:
+        own, _, per_node = self._placement
+        peer = None if call.peer is None else dist.get_global_rank(call.group, call.peer)
+        kind: Any = call.kind
+        source, target = (own, peer) if kind == "send" else (peer, own)
+        nodes = len({rank // per_node for rank in (own, own if peer is None else peer)})
+        route, messages = f"{call.group.group_name}.{source}.{target}.{call.tag}", []
+        for tensor in call.inputs or call.outputs:
+            self._counts[route] += 1
+            work = NcclCall(kind, tensor.nbytes, 2, nodes)
+            messages.append(Message(kind, tensor, peer, f"{route}.{self._counts[route]}", work))
+            with unobserved(), emulation.untimed():
+                self.peers.post(messages[-1])
+            self._announce(kind, messages[-1])
+        return messages
+
+    def wait(self, messages: list[Message]) -> None:
+        for message in messages:
+            if not message.is_done:
+                with unobserved(), emulation.untimed(), torch.no_grad():
+                    self.peers.wait(message)
+                message.is_done = True
+                self._announce("await_send" if message.kind == "send" else "await_receive", message)
+
+    def _announce(self, action: Action, message: Message) -> None:
+        for listener in self.listeners:
+            listener(action, message.name, message.work)
+
+
+class Twins:
+    """The rank receives what it has sent itself, as in a ring of equal ranks."""
+
+    are_stages = False
+
+    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+        self._refuse = refuse
+        self._sent: dict[tuple[torch.Size, torch.dtype], Any] = {}
+
+    def post(self, message: Message) -> None:
+        """A short message of integers is kept as numbers, because a copy would take memory."""
+        if message.kind == "send":
+            tensor = message.tensor
+            is_echoed = not tensor.is_floating_point() and tensor.numel() <= _MAX_ECHOED
+            self._sent[tensor.shape, tensor.dtype] = tensor.tolist() if is_echoed else None
+
+    def wait(self, message: Message) -> None:
+        if message.kind == "send":
+            return
+        tensor = message.tensor
+        if (key := (tensor.shape, tensor.dtype)) not in self._sent:
+            sender = "any rank" if message.peer is None else f"rank {message.peer}"
+            self._refuse(f"a message from {sender}")
+        echo = self._sent[key]
+        tensor.zero_() if echo is None else tensor.copy_(torch.tensor(echo, device="cpu"))
