@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -150,6 +151,33 @@ def checkpoint_inputs(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 ENGINE_ENTRY = torch.autograd.graph._engine_run_backward  # (roots, gradients, retain, create, ...)
 ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
+
+
+class _EnteredEngine(_C._ImperativeEngine):
+    """Sends code that calls the engine itself, as Megatron's schedules do, through its entry."""
+
+    @property
+    def run_backward(self) -> Callable[..., Any]:  # type: ignore[override]
+        is_entry = sys._getframe(1).f_globals is ENGINE_ENTRY.__globals__
+        return super().run_backward if is_entry else _enter_engine
+
+
+def _enter_engine(
+    tensors: Any,
+    grad_tensors: Any,
+    keep_graph: bool,
+    create_graph: bool,
+    inputs: Any = (),
+    allow_unreachable: bool = False,
+    accumulate_grad: bool = False,
+) -> Any:
+    flags = {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
+    return ENGINE_ENTRY(tensors, grad_tensors, keep_graph, create_graph, inputs, **flags)
+
+
+def engine_with_one_entry() -> tuple[Any, str, object]:
+    """Where autograd's engine is kept, and one whose every backward passes `ENGINE_ENTRY`."""
+    return torch.autograd.Variable, "_execution_engine", _EnteredEngine()
 
 
 _VIEWS_AND_CASTS = frozenset(

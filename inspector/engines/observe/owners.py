@@ -218,6 +218,9 @@ def _with_gradient(leaf: Tensor, label: Label) -> _Entries:
     yield leaf, label
     if not torch.nn.parameter.is_lazy(leaf) and leaf.is_leaf:
         yield leaf.grad, label._replace(category="gradient")
+        # Megatron and Transformer Engine accumulate here, and leave `.grad` empty.
+        if isinstance(main_grad := vars(leaf).get("main_grad"), Tensor):
+            yield main_grad, label._replace(category="gradient")
 
 
 def _is_compilers(module: Module) -> bool:

@@ -28,7 +28,11 @@ from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.replacements import Handler, Replacements
 from inspector.torch_compat import compiler, distributed, loaders, zero
 from inspector.torch_compat.allocator import PEAK_RESETTERS, STATISTICS_READERS
-from inspector.torch_compat.autograd import ENGINE_ENTRY, checkpoint_functions
+from inspector.torch_compat.autograd import (
+    ENGINE_ENTRY,
+    checkpoint_functions,
+    engine_with_one_entry,
+)
 from inspector.torch_compat.calls import (
     AFTER_OPTIMIZER_STEP,
     COMPILER,
@@ -324,6 +328,7 @@ class Interceptor:
         with self.installed():
             # Modes are off inside backward, where a checkpoint starts another.
             self._replace.function(ENGINE_ENTRY, on_backward)
+            self._replace.value(*engine_with_one_entry())
             # A global hook runs after the optimizer's own, which may have offloaded its state.
             self._replace.attribute(torch.optim.Optimizer, AFTER_OPTIMIZER_STEP, after_step)
             # It copies storages to a GPU, which no mode sees.

@@ -173,6 +173,34 @@ def test_a_gradient_that_is_added_into_an_old_one():
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_backward_that_calls_the_engine_itself():
+    """Megatron's schedules do, to skip the check of an output whose data they have freed."""
+    model, x = nn.Linear(D, D), torch.randn(B, D)
+    engine = torch.autograd.Variable._execution_engine
+
+    def direct():
+        loss = model(x).sum()
+        torch.autograd.Variable._execution_engine.run_backward(
+            tensors=(loss,),
+            grad_tensors=(torch.ones_like(loss),),
+            keep_graph=False,
+            create_graph=False,
+            inputs=(),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+    assert sorted(rows(tracked(model, direct), "gradient")) == sorted(gradient_rows())
+    assert torch.autograd.Variable._execution_engine is engine
+
+
+def test_a_main_grad_is_a_gradient():
+    model, x = nn.Linear(D, D, bias=False), torch.randn(B, D)
+    model.weight.main_grad = torch.zeros(D, D)
+    run = tracked(model, lambda: model(x))
+    assert rows(run, "gradient") == [("gradient", None, W, "weight")]
+
+
 def test_a_gradient_that_is_added_out_of_place():
     model, x = product()
     model(x).backward()
