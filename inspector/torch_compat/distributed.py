@@ -235,6 +235,13 @@ def work_waits() -> list[tuple[Any, str]]:
 
 # Sharded models
 
+
+def stop_balancing_ring_attention() -> None:
+    """Until `context_parallel` ends. Its balancing refuses attention that is not causal."""
+    attention = importlib.import_module("torch.distributed.tensor.experimental._attention")
+    attention._cp_options.enable_load_balance = False
+
+
 # The profiler's ranges in which FSDP and FSDP2 gather weights, and those in which they reduce.
 FSDP2_GATHERING = "FSDP::all_gather"
 GATHERING_RANGES = (

@@ -167,6 +167,14 @@ def functions_replaced(places: Iterable[tuple[Any, str, Handler]]) -> Iterator[N
 
 
 @contextlib.contextmanager
+def attention_replaced(function: Function) -> Iterator[None]:
+    """Also for the compiler, and for backward's thread."""
+    with Replacements() as replace:
+        replace.value(torch.nn.functional, "scaled_dot_product_attention", function)
+        yield
+
+
+@contextlib.contextmanager
 def loaders_followed(on_next: Handler, on_next_index: Handler) -> Iterator[None]:
     with Replacements() as replace:
         replace.attribute(loaders.ITERATOR, "__next__", on_next)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
 from inspector.emulation import emulated_at
@@ -19,6 +21,8 @@ from inspector.results.errors import InspectorError, describe
 from inspector.results.notices import Notice
 from inspector.runtime.devices import is_sharded
 from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.ranks.context_parallel import sequence_split
+from inspector.runtime.ranks.expert_parallel import split_experts
 from inspector.runtime.ranks.mesh import Mesh
 from inspector.runtime.ranks.tensor_parallel import split_layers
 from inspector.runtime.recompute import preserving_buffers, recompute, small_buffers
@@ -44,13 +48,15 @@ class Sharding:
     def splits_weights(self) -> bool:
         return bool(sizes_in(self._shard).keys() - {"ddp", "cp"})
 
-    def apply(self, step: Step, device: torch.device) -> tuple[Step, list[Notice]]:
+    def apply(
+        self, step: Step, device: torch.device, lasting: ExitStack
+    ) -> tuple[Step, list[Notice]]:
         """Wrap the model. Weights on 'meta' get memory once split, so only a share has to fit."""
         model = step.model
         if is_sharded(model) or isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise InspectorError("The target's model is wrapped already. Leave --shard out.")
         try:
-            step, notices = self._spread(step, device)
+            step, notices = self._spread(step, device, lasting)
         except InspectorError:
             raise
         except Exception as error:
@@ -64,7 +70,9 @@ class Sharding:
             torch.cuda.empty_cache()  # the whole weights were there only because we built them
         return step, notices
 
-    def _spread(self, step: Step, device: torch.device) -> tuple[Step, list[Notice]]:
+    def _spread(
+        self, step: Step, device: torch.device, lasting: ExitStack
+    ) -> tuple[Step, list[Notice]]:
         keys, options = sizes_in(self._shard), self.job.shard_keywords
         layout = _with_replicas(parse_layout(self._shard, dist.get_world_size()), options)
         # DDP cannot take weights that are split, and FSDP over one rank replicates those too.
@@ -76,8 +84,14 @@ class Sharding:
         _checkpoint(model, blocks, options.get("checkpoint", 0))
         if layout.tp > 1 or [*keys] == ["tp"]:
             notices += split_layers(model, mesh.of("tp"))
+        if layout.cp > 1:
+            step = lasting.enter_context(sequence_split(step, mesh.of("cp")))
+        if layout.ep > 1:
+            experts = split_experts(model, mesh.of("ep").get_group())
+            _fully_shard(experts, _fsdp_mesh(mesh, ("cp",)), device, **self._options_of("fsdp"))
         if uses_fsdp:
-            _fully_shard([*blocks, model], mesh, device, **self._options_of("fsdp"))
+            shards = _fsdp_mesh(mesh, ("ep", "cp"))
+            _fully_shard([*blocks, model], shards, device, **self._options_of("fsdp"))
         _materialize(model, torch.device("cpu") if options.get("offload") else device)
         # FSDP's hooks break the graph around each block, and equal blocks can share one.
         for part in ((uses_fsdp and blocks) or [model]) if self.job.compile else ():
@@ -129,9 +143,17 @@ def switch_caches_off(model: Module) -> None:
             config.use_cache = False  # type: ignore[union-attr]
 
 
+def _fsdp_mesh(mesh: Mesh, others: tuple[str, ...]) -> DeviceMesh:
+    """The ranks of the `others` share the weights too, or without `fsdp` replicate them."""
+    layout = mesh.layout
+    if layout.fsdp == 1 and any(getattr(layout, key) > 1 for key in ("ddp", *others)):
+        return mesh.of(("ddp", *others), "fsdp")
+    return mesh.of("ddp", ("fsdp", *others)) if layout.ddp > 1 else mesh.of(("fsdp", *others))
+
+
 def _fully_shard(
     units: list[Module],
-    mesh: Mesh,
+    mesh: DeviceMesh,
     device: torch.device,
     offload: bool = False,
     param_dtype: str | None = None,
@@ -140,18 +162,13 @@ def _fully_shard(
 ) -> None:
     from torch.distributed import fsdp
 
-    layout, sharing = mesh.layout, ("fsdp", "ep", "cp")
-    if layout.fsdp == 1 and layout.batches * layout.cp > 1:
-        options["mesh"] = mesh.of(("ddp", "ep", "cp"), "fsdp")
-    else:
-        options["mesh"] = mesh.of("ddp", sharing) if layout.ddp > 1 else mesh.of(sharing)
     options["mp_policy"] = fsdp.MixedPrecisionPolicy(
         parse_dtype(param_dtype), parse_dtype(reduce_dtype)
     )
     if offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
     for unit in units:
-        fsdp.fully_shard(unit, **options)
+        fsdp.fully_shard(unit, mesh=mesh, **options)
 
 
 def repeated_blocks(model: Module) -> list[Module]:

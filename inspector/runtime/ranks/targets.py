@@ -69,7 +69,8 @@ def step_of(
         device = device or homes_of(step.model)[0]
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        yield sharding.apply(step, device)
+        step, notices = sharding.apply(step, device, stack)
+        yield step, notices
 
 
 def _leave_group() -> None:
