@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from inspector.jobs.job import Job
-from inspector.jobs.placement import Placement, launched
+from inspector.jobs.placement import choose_placement, launched
 from inspector.patching import variables_set
 from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice
@@ -42,7 +42,7 @@ def step_of(
         adjust: Changes the model before it is wrapped.
     """
     sharding = Sharding(job) if job.shard else None
-    played = (launched() or Placement(job.rank or 0, job.ranks)) if job.ranks else None
+    played = (launched() or choose_placement(job.ranks, job.rank, None)) if job.ranks else None
 
     def built(meta: bool = False) -> _Built:
         # A sharded model is compiled after it is wrapped.
