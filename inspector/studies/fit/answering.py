@@ -15,6 +15,7 @@ from inspector.results.errors import InspectorError
 from inspector.results.notices import Notice, add_notices, missing_bytes, notice
 from inspector.results.progress import Counting, Progress
 from inspector.results.result import document_of
+from inspector.results.schema import Environment
 from inspector.studies.fit.job import JobOutcome
 from inspector.studies.fit.ranking import Offer, ranked
 from inspector.studies.fit.search import RemedySearch, TriedRemedy
@@ -37,43 +38,12 @@ class Fitting:
         self._trial = trial = trials.measure_users_job()
         self._job, self._varied = trials.job, trials.varied
         self.run = trial.run
-        run = document_of(self.run) if self.run else None
-        self.document = fit_schema.FitDocument(
-            format="inspector-fit",
-            version=1,
-            model=run["module_types"].get("base_model.model", run["model"]) if run else job.target,
-            environment=run["environment"] if run else trials.target.environment,
-            job=trial.record,
-            fits=trial.verdict,
-            needed_bytes=trial.needed_bytes,
-            capacity_bytes=trial.capacity_bytes,
-            allocated_bytes=trial.allocated_bytes,
-            reserved_bytes=trial.reserved_bytes,
-            outside_bytes=trial.outside_bytes,
-            at_peak=run["at_peak"] if run else None,
-            varied=self._varied,
-            size=self._job.keywords[self._varied] if self._varied else None,
-            margin_percent=margin_percent,
-            recommended=None,
-            largest=None,
-            remedies=[],
-            not_enough=[],
-            command=None,
-            not_reached=[],
-            moments=[],
-            moment=None,
-            ran_out=None,
-            at_least_bytes=None,
-            step_seconds=trial.seconds,
-            step_time=trial.step_time,
-            planned_steps=None,
-            job_seconds=None,
-            recommended_time_percent=None,
-            gpus=[],
-            notices=[],
-            notice_codes=[],
+        self.document = verdict_document(
+            trial, job.target, trials.target.environment, margin_percent
         )
-        add_notices(self.document, trial.notices)
+        if self._varied:
+            self.document["varied"] = self._varied
+            self.document["size"] = self._job.keywords[self._varied]
         # No size and no remedy can be vouched for if a size in the model was made up.
         self.can_search = not math.isinf(missing_bytes(trial.notices))
 
@@ -219,6 +189,50 @@ class Fitting:
         """How much longer as many examples take, in percent. None if a job has no time."""
         before, after = self._trial.seconds, self._seconds(job, trial)
         return round(100 * (after / before - 1), 1) if before and after else None
+
+
+def verdict_document(
+    trial: JobOutcome, model: str, environment: Environment, margin_percent: float
+) -> fit_schema.FitDocument:
+    """The answer of one trial. A tracked one has its own `model` and `environment`."""
+    run = document_of(trial.run) if trial.run else None
+    document = fit_schema.FitDocument(
+        format="inspector-fit",
+        version=1,
+        model=run["module_types"].get("base_model.model", run["model"]) if run else model,
+        environment=run["environment"] if run else environment,
+        job=trial.record,
+        fits=trial.verdict,
+        needed_bytes=trial.needed_bytes,
+        capacity_bytes=trial.capacity_bytes,
+        allocated_bytes=trial.allocated_bytes,
+        reserved_bytes=trial.reserved_bytes,
+        outside_bytes=trial.outside_bytes,
+        at_peak=run["at_peak"] if run else None,
+        varied=None,
+        size=None,
+        margin_percent=margin_percent,
+        recommended=None,
+        largest=None,
+        remedies=[],
+        not_enough=[],
+        command=None,
+        not_reached=[],
+        moments=[],
+        moment=None,
+        ran_out=None,
+        at_least_bytes=None,
+        step_seconds=trial.seconds,
+        step_time=trial.step_time,
+        planned_steps=None,
+        job_seconds=None,
+        recommended_time_percent=None,
+        gpus=[],
+        notices=[],
+        notice_codes=[],
+    )
+    add_notices(document, trial.notices)
+    return document
 
 
 def _ranked(rows: list[tuple[Combination, fit_schema.RemedyRow]]) -> list[fit_schema.RemedyRow]:
