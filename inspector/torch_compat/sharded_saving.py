@@ -1,4 +1,4 @@
-"""The private functions in which FSDP 1 and `torch.distributed.checkpoint` consult other ranks."""
+"""The private functions in which FSDP 1 and the savers of checkpoints consult other ranks."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ STATE_KEYS = f"{_OPTIMIZERS}:_map_param_key_to_optim_keys"
 STATE_SHAPES = f"{_OPTIMIZERS}:_allgather_state_info"
 PLANNING = f"{_CHECKPOINT}.utils:_DistWrapper.reduce_scatter"
 FINISHING = f"{_CHECKPOINT}.utils:_DistWrapper.all_reduce"
+GATHERING = f"{_CHECKPOINT}.utils:_DistWrapper.gather_object"
+MEGATRONS_CHECK = "megatron.core.dist_checkpointing.validation:validate_sharding_integrity"
 SAVING_IN_PROCESS = (
     f"{_CHECKPOINT}._async_process_executor:_ProcessBasedAsyncCheckpointExecutor.execute_save"
 )

@@ -96,6 +96,19 @@ _PACKAGES = {
 _EXTENSION = re.compile(r"\w+_cuda|[\w.]+\._C")
 _IS_LACKING = re.compile(r"install|not available|unavailable", re.IGNORECASE)
 _CUDA_LIBRARY = re.compile(r"\blib(?:cu|nv|nccl)[\w-]*\.so")
+# Megatron imports without both, and fails later, in whichever layer first misses one.
+_EITHER = r"\b(?:TE|(?i:transformer.?engine|apex))\b"
+_MEGATRONS_LACK = re.compile(
+    r"name 'TE[A-Z]\w+' is not defined|only supported by TE|not supported by torch LayerNorm"
+    rf"|scaled_\w*softmax_cuda|(?:install|needs|require).*{_EITHER}|{_EITHER}.*(?:install|require)"
+)
+_MEGATRONS_NOTE = (
+    "The script needs Transformer Engine or Apex, which are missing here, and nothing stands in "
+    "for them. Megatron runs on its own layers with --transformer-impl local "
+    "--no-persist-layer-norm --no-gradient-accumulation-fusion --no-masked-softmax-fusion "
+    "--no-rope-fusion, and without FP8, sequence parallelism or context parallelism. Those layers "
+    "keep attention's scores, so the real job can need much less."
+)
 _ANY_REMEDY = (
     "Install a build for this release of torch, or switch the script to its plain torch code, "
     "whose memory can differ."
@@ -105,12 +118,26 @@ _ANY_REMEDY = (
 def missing_package_note(error: BaseException) -> str | None:
     """What to do, if the error or one of its causes is the lack of a package that needs CUDA."""
     for cause in causes_of(error):
+        if _is_megatrons_lack(cause):
+            return _MEGATRONS_NOTE
         if found := _identify(cause):
             name, remedy = found
             return f"The script needs {name}, which is missing here or does not load. {remedy}"
         if isinstance(cause, ModuleNotFoundError) and cause.name:  # another package is missing
             break
     return None
+
+
+def _is_megatrons_lack(error: BaseException) -> bool:
+    has_both = "transformer_engine" in sys.modules and "apex" in sys.modules
+    is_megatrons = _raiser(error).startswith("megatron.")
+    return is_megatrons and not has_both and bool(_MEGATRONS_LACK.search(str(error)))
+
+
+def _raiser(error: BaseException) -> str:
+    """The name of the module that raised the error."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return str(frames[-1].f_globals.get("__name__")) if frames else ""
 
 
 def _identify(error: BaseException) -> tuple[str, str] | None:
@@ -125,8 +152,7 @@ def _identify(error: BaseException) -> tuple[str, str] | None:
         # The module has loaded, and only the stand-in lacks names that its package has.
         clues = [words] if is_stand_in(sys.modules.get(module or "")) else []
     elif isinstance(error, ImportError):  # it may be installed, and have failed while it loaded
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        clues = [words, *(str(each.f_globals.get("__name__")) for each in frames[-1:])]
+        clues = [words, _raiser(error)]
     else:
         clues = [words]
     for clue in clues:

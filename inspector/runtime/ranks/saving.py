@@ -32,6 +32,8 @@ def install() -> None:
         places.STATE_SHAPES: states.on_shapes,
         places.PLANNING: _plan_alone,
         places.FINISHING: _finish_alone,
+        places.GATHERING: _gather_alone,
+        places.MEGATRONS_CHECK: _skip_check,
         places.SAVING_IN_PROCESS: _save_in_thread,
         zero.SHARD_FILES: _own_for_missing,
     }
@@ -109,6 +111,15 @@ def _finish_alone(
     if threading.current_thread() is threading.main_thread():
         meeting.barrier()
     return index
+
+
+def _gather_alone(_: Function, ranks: Any, own: Any) -> list[Any] | None:
+    """Megatron gathers the plans itself. Those of twins would overlap, and leave gaps."""
+    return [own] if ranks.is_coordinator else None
+
+
+def _skip_check(*_: Any, **__: Any) -> None:
+    """Megatron checks that the ranks' shards cover each tensor once, which twins' cannot."""
 
 
 def _save_in_thread(_: Function, executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -56,6 +56,35 @@ def test_other_errors_get_none(error):
     assert missing_package_note(error) is None
 
 
+def raised_in(module, error):
+    try:
+        exec("raise error", {"__name__": module, "error": error})
+    except Exception as raised:
+        return raised
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        NameError("name 'TESpecProvider' is not defined"),
+        AssertionError("sequence parallel not supported by torch LayerNorm"),
+        AssertionError("Context parallelism is only supported by TEDotProductAttention!"),
+        ValueError("apply_rope_fusion is not available. Please install TE >= 1.4."),
+        RuntimeError("To use gradient_accumulation_fusion you must install APEX with --cpp_ext"),
+        not_found("scaled_masked_softmax_cuda"),
+    ],
+)
+def test_megatron_is_told_all_its_flags_at_once(error):
+    note = missing_package_note(raised_in("megatron.core.transformer", error))
+    assert "Transformer Engine or Apex" in note and "--no-rope-fusion" in note
+
+
+def test_megatrons_note_is_only_for_its_own_lack():
+    indivisible = AssertionError("num_layers should be divisible by the pipeline's size")
+    assert missing_package_note(raised_in("megatron.core.transformer", indivisible)) is None
+    assert missing_package_note(raised_in("train", NameError("name 'TEXt' is not defined"))) is None
+
+
 def test_a_package_that_has_loaded_is_not_blamed(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
     assert missing_package_note(ImportError("DeepSpeed needs you to install mpi4py")) is None
