@@ -218,6 +218,8 @@ SENTENCES = {
     "larger_rank": "Rank {rank} needs {bytes} more than rank 0, so it is the one shown.",
     "other_rank_failed": "Rank {rank} was played beside rank 0, and did not get to its end "
     "({reason}). Play it with --rank {rank} to see its output.",
+    "leaking_stages": "Memory grows from step to step on other ranks of the pipeline: {ranks}. "
+    "--rank {rank} shows what holds it.",
     "missing_ranks": "These ranks gave no result, and one of them may be the worst: {ranks}.",
     "undivided_heads": "{reason}",
     "inferred_plan": "The model has no plan for tensor parallelism, so one was inferred: {pairs} "

@@ -6,13 +6,15 @@ A rank that was not played is taken to do what rank 1 does, on its own GPU and o
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inspector.results import schema
 from inspector.results.notices import add_notices, notice
+from inspector.results.provenance import is_emulated
 from inspector.results.rank_tables import rank_row, total_bytes
 from inspector.results.trace import Trace
+from inspector.results.verdict import caught_failure_step, verdict_of
 
 LOAD = "torch.load"  # the op of the tensors that it makes
 _NOISE = 0.01  # another rank is shown only if it needs more by this share
@@ -71,22 +73,66 @@ class _Crowd(NamedTuple):
         document = self.host.document
         return bool(document["out_of_memory"]), total_bytes(document) + self.foreign_bytes
 
+    @property
+    def need(self) -> tuple[int, bool, int]:
+        """Orders a pipeline's stages, whose caches and NCCL's buffers differ too."""
+        document = self.host.document
+        has_run_out, has_caught = bool(document["out_of_memory"]), caught_failure_step(document)
+        if not (verdict := verdict_of(document)):
+            return 2 * has_run_out, False, self.size[1]
+        lacks_room = {False: 2, None: 1, True: 0}[verdict.fits] + has_run_out
+        return lacks_room, has_caught is not None, verdict.seen_bytes + self.foreign_bytes
 
-def combined(played: Sequence[PlayedRank], per_node: int) -> schema.RunDocument:
-    """The run of the rank whose GPU needs the most. Rank 0 comes first, and then rank 1."""
-    first, *crowds = _crowds(played, per_node)
+
+def combined(
+    played: Sequence[PlayedRank], per_node: int, unfinished: Collection[int] = ()
+) -> schema.RunDocument:
+    """The run of the rank whose GPU needs the most. Rank 0 comes first, and then rank 1.
+
+    The `unfinished` ranks count only for what they have left on the others' GPUs.
+    """
+    first, *crowds = (e for e in _crowds(played, per_node) if e.host.rank not in unfinished)
     has_run_out, nbytes = first.size
     worst = max(crowds, key=lambda crowd: crowd.size, default=first)
     if worst.size <= (has_run_out, nbytes * (1 + _NOISE)):
         worst = first
-    document = worst.host.document.copy()
-    document["ranks"] = [rank_row(each.document) for each in played]
-    document["script"] = document["script"].copy()
-    document["lines"] = {k: v for each in played for k, v in each.document["lines"].items()}
+    document = _document_of(worst, played, unfinished)
     if worst.host is not first.host:
         _show_in_place(document, first.host.document)
     if worst.guests:
         _add_guests(document, worst)
+    return document
+
+
+def combined_stages(
+    played: Sequence[PlayedRank], per_node: int, unfinished: Collection[int], shown: int | None
+) -> schema.RunDocument:
+    """As `combined`, for ranks that are meant to differ. The rank `shown` need not be the worst."""
+    # Stages on a real GPU share it only because they are played.
+    if played[0].rank == 0 and is_emulated(played[0].document["environment"]):
+        crowds = _crowds(played, per_node)
+    else:
+        crowds = [_Crowd(each, each.main_gpu, []) for each in played]
+    crowds = [each for each in crowds if each.host.rank not in unfinished]
+    worst = max(crowds, key=lambda crowd: (crowd.host.rank == shown, crowd.need))
+    document = _document_of(worst, played, unfinished)
+    if worst.guests:
+        _add_guests(document, worst)
+    return document
+
+
+def _document_of(
+    crowd: _Crowd, played: Sequence[PlayedRank], unfinished: Collection[int]
+) -> schema.RunDocument:
+    """With what only the first rank's run says about the job."""
+    document, first = crowd.host.document.copy(), played[0].document["script"]
+    rows = (rank_row(each.document) for each in played if each.rank not in unfinished)
+    document["ranks"] = sorted(rows, key=lambda row: row["rank"])
+    document["lines"] = {k: v for each in played for k, v in each.document["lines"].items()}
+    document["script"] = script = document["script"].copy()
+    script["name"] = first["name"]
+    if "batches" in first:
+        script.setdefault("batches", first["batches"])
     return document
 
 
@@ -161,11 +207,8 @@ def _setup_bytes(document: schema.RunDocument) -> int:
 
 
 def _show_in_place(document: schema.RunDocument, first: schema.RunDocument) -> None:
-    """Another rank's run, with what only rank 0's says about the job."""
+    """Say that another rank's run is shown, and why."""
     script, rank = document["script"], int(document["environment"].get("rank") or 0)
-    script["name"] = first["script"]["name"]
-    if "batches" in first["script"]:
-        script.setdefault("batches", first["script"]["batches"])
     excess = total_bytes(document) - total_bytes(first)
     if excess > 0:
         add_notices(document, [notice("larger_rank", rank=rank, bytes=excess)])

@@ -230,7 +230,15 @@ def object_device(group: Any) -> str:
 def work_waits() -> list[tuple[Any, str]]:
     """The methods by which Python waits for a collective."""
     c10d = _C._distributed_c10d
-    return [(cls, "wait") for cls in (c10d.Work, c10d.FakeWork) if "wait" in vars(cls)]
+    waits = [(cls, "wait") for cls in (c10d.Work, c10d.FakeWork) if "wait" in vars(cls)]
+    return [*waits, (c10d.Work, "is_completed")]
+
+
+def work_senders() -> list[tuple[Any, str]]:
+    """The methods that tell which rank a received message is from."""
+    return [
+        (dist.Work, name) for name in ("source_rank", "_source_rank") if name in vars(dist.Work)
+    ]
 
 
 # Sharded models

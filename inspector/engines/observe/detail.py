@@ -19,8 +19,8 @@ class DetailChoice:
     what may be the peak is in detail."""
 
     def __init__(self, extent: Extent) -> None:
-        self._total, self._is_wanted = extent.steps, extent.in_detail
-        total = extent.steps
+        total = None if extent.looks_ahead else extent.steps
+        self._total, self._is_wanted = total, extent.in_detail
         self._end = total if total and total <= _ALL_IN_DETAIL else WINDOW
         self._windows, self._most_blocks = 1, 0
         self._evaluation_ends: int | None = None  # at so many calls

@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+import traceback
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from inspector.engines.observe.script import Stopped
+from inspector.engines.observe import failures, stages
+from inspector.engines.observe.document import ending_of
+from inspector.engines.observe.stages import RankResult
+from inspector.engines.observe.watching import WatchOutcome
 from inspector.jobs.launching.following import Extent
 from inspector.jobs.launching.meeting import PATIENCE_SECONDS, Meeting, current_meeting
 from inspector.jobs.process import Signalled, exit_unwatched
@@ -19,10 +23,13 @@ from inspector.results.notices import add_notices, notice
 from inspector.results.other_ranks import PlayedRank, combined
 from inspector.results.result import document_of
 from inspector.results.run import Run
+from inspector.runtime.ranks.peers import CUT
 from inspector.runtime.ranks.playing import SimulatedRank
 from inspector.runtime.source_text import texts_at
 
-_ENDED_WELL = ("finished", "stopped", "out_of_memory")
+if TYPE_CHECKING:
+    from inspector.engines.observe.session import Session
+
 _LAST_LINE_BYTES = 300
 
 
@@ -32,62 +39,123 @@ def is_beside_another() -> bool:
 
 
 def hand_over(
-    run: Run | None, error: BaseException | None, played: SimulatedRank | None, extent: Extent
+    run: Run | None, error: BaseException | None, session: Session, extent: Extent
 ) -> NoReturn:
     if meeting := current_meeting():
-        own = run and played and _played(document_of(run), played)
-        was_cut_short = extent.steps is not None and isinstance(error, Stopped)
-        meeting.deliver({"played": own, "error": error and describe(error), "cut": was_cut_short})
+        result = _result_of(run, session)
+        is_stage = bool(session.peers and session.peers.is_stage)
+        if not session.has_stopped_script:
+            result = _with_error(result, error)
+        elif extent.steps and extent.looks_ahead and not (is_stage or result.is_bystander):
+            result = result._replace(ending=CUT)
+        meeting.deliver(result, result.ending)
     exit_unwatched(0)  # any other status could make a script end its other ranks
 
 
-def with_other_ranks(run: Run | None, played: SimulatedRank | None) -> Run | None:
-    """The job's run: with the ranks that were played beside this one, or else saying so."""
+def _result_of(run: Run | None, session: Session) -> RankResult:
+    played = _played(document_of(run), session.played) if run and session.played else None
+    peers = session.peers
+    return RankResult(
+        played,
+        played.document["script"]["ending"] if played else "stopped",
+        is_bystander=bool(peers and peers.is_aside),
+        has_unplayed_peers=bool(peers and peers.has_unplayed_peers),
+        steps=session.stage_steps,
+    )
+
+
+def _with_error(result: RankResult, error: BaseException | None) -> RankResult:
+    if error is None or (ending := ending_of(error)) == "finished":
+        return result._replace(ending="finished")
+    ours = failures.own_error(error)
+    return result._replace(
+        ending=ending,
+        error=str(ours) if ours else describe(error),
+        traceback=None if ours else "".join(traceback.format_exception(error)),
+        notes=failures.notes_on(error),
+    )
+
+
+def with_other_ranks(
+    run: Run | None, session: Session, chosen: int | None
+) -> tuple[Run | None, WatchOutcome | None]:
+    """The job's run: with the ranks that were played beside this one, or else saying so.
+
+    If another stage has failed, there is also its outcome, which is the job's.
+    """
     meeting, document = current_meeting(), run and document_of(run)
     if meeting and not (meeting.has_joined and meeting.is_first):
         meeting = None
     try:
         if not document or int(document["environment"].get("ranks") or 1) == 1:
-            return run
-        if not (meeting and played and meeting.rank == 0):
-            return Run(_not_reached(document))
-        return Run(_gathered(meeting, _played(document, played), played.placement.per_node))
+            return run, None
+        own = _result_of(run, session)
+        is_joined = meeting and (meeting.stages or (meeting.rank == 0 and meeting.others))
+        if not (meeting and is_joined and session.played and own.ending in stages.ENDED_WELL):
+            return Run(_not_reached(document)), None
+        results, per_node = _gathered(meeting, own), session.played.placement.per_node
+        if meeting.stages:
+            whole, failure = stages.pipeline_run(results, meeting, per_node, chosen)
+        else:
+            whole, failure = _alike_run(results, per_node), None
+        whole["lines"] |= texts_at(each["source"] for each in whole["script"].get("moments", ()))
+        return Run(whole), failure
     finally:
         if meeting:
             meeting.leave()
             meeting.dismiss()
 
 
-def _gathered(meeting: Meeting, own: PlayedRank, per_node: int) -> schema.RunDocument:
-    meeting.leave()
-    if own.document["script"]["ending"] not in _ENDED_WELL:
-        return _not_reached(own.document)
+def _gathered(meeting: Meeting, own: RankResult) -> dict[int, RankResult]:
+    """By rank, with this one first."""
+    meeting.leave(ending=own.ending)
+
+    def is_over() -> bool:
+        has_failed = any(meeting.ending_of(rank) == "raised" for rank in meeting.stages)
+        return has_failed or all(map(meeting.has_left, meeting.others))
+
     with contextlib.suppress(KeyboardInterrupt, Signalled):
         so_far = time.time() - meeting.path(meeting.rank, "lock").stat().st_mtime
-        meeting.wait(lambda: all(map(meeting.has_left, meeting.others)), so_far + PATIENCE_SECONDS)
-    played, failures, cut_short = [own], [], set()
-    for rank in meeting.others:
-        result = meeting.result_of(rank) or {}
-        if fields := result.get("played"):
-            played.append(PlayedRank(document_of(run_from(fields[0])), *fields[1:]))
-        if result.get("cut"):
-            cut_short.add(rank)
-        if not fields or fields[0]["script"]["ending"] not in _ENDED_WELL:
-            reason = result.get("error") or _last_line(meeting, rank) or "it gave no result"
-            failures.append(notice("other_rank_failed", rank=rank, reason=reason.rstrip(".")))
-    document = combined(played, per_node) if len(played) > 1 else own.document
-    add_notices(document, failures)
-    document["lines"] |= texts_at(each["source"] for each in document["script"].get("moments", ()))
+        meeting.wait(is_over, so_far + PATIENCE_SECONDS)
+    return {meeting.rank: own} | {rank: _read(meeting, rank) for rank in meeting.others}
+
+
+def _read(meeting: Meeting, rank: int) -> RankResult:
+    if not (fields := meeting.result_of(rank)):
+        if not meeting.has_left(rank):
+            return RankResult(None, "interrupted", "it was still running")
+        output = meeting.read(meeting.path(rank, "output")).decode(errors="replace").strip()
+        reason = output.rpartition("\n")[2][-_LAST_LINE_BYTES:] or "no result"
+        return RankResult(None, "raised", reason, output)
+    result = RankResult(*fields)
+    steps = {int(step): each for step, each in result.steps.items()}
+    played = fields[0] and PlayedRank(document_of(run_from(fields[0][0])), *fields[0][1:])
+    return result._replace(played=played, steps=steps)
+
+
+def _alike_run(results: Mapping[int, RankResult], per_node: int) -> schema.RunDocument:
+    """Of ranks that send each other no messages."""
+    played = [each.played for each in results.values() if each.played]
+    bystanders = {rank for rank, each in results.items() if each.is_bystander}
+    document = combined(played, per_node, bystanders) if len(played) > 1 else played[0].document
+    failed = [
+        notice("other_rank_failed", rank=rank, reason=(each.error or "no result").rstrip("."))
+        for rank, each in results.items()
+        if not each.played or each.ending not in (*stages.ENDED_WELL, CUT)
+    ]
+    add_notices(document, failed)
+    cut_short = {rank for rank, each in results.items() if each.ending == CUT}
     shown = document["environment"].get("rank")
-    is_clean = shown == meeting.rank and "other_ranks_bytes" not in document["environment"]
-    document["script"]["ranks_are_alike"] = is_clean and cut_short == {*meeting.others}
+    is_clean = shown == 0 and "other_ranks_bytes" not in document["environment"]
+    document["script"]["ranks_are_alike"] = is_clean and cut_short == {*results} - {0}
     unseen = [
-        *own.document["not_reached"],
+        *played[0].document["not_reached"],
         *([] if shown in cut_short else document["not_reached"]),
     ]
     document["not_reached"] = list(dict.fromkeys(unseen))
     # A rank that needs more in its first steps may also do so later.
-    return _not_reached(document) if failures or shown in cut_short else document
+    is_open = failed or bystanders or shown in cut_short or results[0].has_unplayed_peers
+    return _not_reached(document) if is_open else document
 
 
 def _played(document: schema.RunDocument, played: SimulatedRank) -> PlayedRank:
@@ -103,13 +171,6 @@ def _played(document: schema.RunDocument, played: SimulatedRank) -> PlayedRank:
 
 def _by_device(by_index: Mapping[int, Any]) -> dict[str, Any]:
     return {f"cuda:{index}": value for index, value in by_index.items()}
-
-
-def _last_line(meeting: Meeting, rank: int) -> str:
-    with contextlib.suppress(OSError):
-        output = meeting.path(rank, "output").read_bytes().strip()
-        return output.rpartition(b"\n")[2][-_LAST_LINE_BYTES:].decode(errors="replace")
-    return ""
 
 
 def _not_reached(document: schema.RunDocument) -> schema.RunDocument:

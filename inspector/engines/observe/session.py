@@ -8,7 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
@@ -41,7 +41,8 @@ from inspector.engines.observe.step_times import StepTimes
 from inspector.engines.observe.steps import WINDOW, Steps
 from inspector.jobs.launching.following import Following, leave_unless_played, stop_following
 from inspector.jobs.launching.gpu_questions import leave_note
-from inspector.jobs.launching.other_ranks import stays_on_joining
+from inspector.jobs.launching.meeting import current_meeting
+from inspector.jobs.launching.other_ranks import release_parked, stays_on_joining
 from inspector.jobs.placement import Placement
 from inspector.jobs.process import Signalled
 from inspector.results import schema
@@ -58,9 +59,11 @@ from inspector.runtime.interception.patches import profilers_announced, saving_a
 from inspector.runtime.meters.nvml import has_driver
 from inspector.runtime.ranks import saving
 from inspector.runtime.ranks.joining import describe_rank, lone_rank_refused, played_on_joining
+from inspector.runtime.ranks.peers import PlayedPeers
 from inspector.runtime.ranks.playing import SimulatedRank, played_rank, playing
 from inspector.runtime.ranks.tensor_parallel import tensor_parallel_ranks, undivided_heads
 from inspector.runtime.source_text import texts_at
+from inspector.simulation.pipeline import StageSteps
 from inspector.torch_compat.calls import COMPILER
 from inspector.torch_compat.gpu_questions import note_gpu_questions
 
@@ -109,6 +112,8 @@ class Session:
                 following.extent.skips,
                 self._on_pass_end,
             )
+            if self._total:
+                self._lookahead.keep_order()
         self._live_on_host: LiveByMaker | None = None
         self._stack = contextlib.ExitStack()
         self._process: int | None = os.getpid()
@@ -121,6 +126,8 @@ class Session:
         self._visible: str | None = None
         self._run: Run | None = None
         self.played: SimulatedRank | None = None
+        self.peers: PlayedPeers | None = None
+        self.stage_steps: dict[int, StageSteps] = {}
         self.is_waiting = True
         self.has_stopped_script = False
 
@@ -133,9 +140,9 @@ class Session:
             enter(interrupts.deferred(catchable=True, number=number))
         self._caveats = enter(caveats.collected())
         if self._placement:
-            enter(playing(self._placement))
+            enter(playing(self._placement, self._peers_of(self._placement)))
         elif emulated_gpu() and self._following.is_trial:
-            enter(played_on_joining(self._on_joining))
+            enter(played_on_joining(self._on_joining, self._peers_of))
         else:
             enter(lone_rank_refused())
         saving.install()
@@ -166,6 +173,23 @@ class Session:
         else:
             leave_unless_played(self._following, rank)
 
+    def _peers_of(self, placement: Placement) -> PlayedPeers:
+        self.peers = PlayedPeers(placement, self._on_stage, self._stop_with_peer)
+        return self.peers
+
+    def _on_stage(self) -> None:
+        """This rank has turned out to be a stage, which keeps step with the others."""
+        played, meeting = played_rank(), current_meeting()
+        assert played and meeting
+        played.messages.listeners.append(self._times.note_message)
+        if self._lookahead:
+            self._total = None
+            self._lookahead.keep_order(lambda: len(meeting.stages))
+
+    def _stop_with_peer(self) -> NoReturn:
+        self._stop()
+        raise Stopped  # again, in a `finally` block
+
     def on_first_call(self) -> None:
         self.is_waiting, self._visible = False, os.environ.get(_VISIBLE)
         if self._is_on:
@@ -183,6 +207,8 @@ class Session:
         self._foresight.calls.note_forward(args[0], (args[1:], kwargs))
         if call := self._model_calls.describe(args[0], args[1:], kwargs):
             self._moments.on_forward(call)
+            if self.peers:
+                self.peers.note_model_call()
             self._times.note_call(call, self._steps.current)
             if self._moments.current == "evaluation":
                 self._times.note_evaluation()
@@ -253,6 +279,8 @@ class Session:
     def _stop(self) -> None:
         if self._is_on:
             self.has_stopped_script = True
+            if (meeting := current_meeting()) and meeting.is_first and meeting.stages:
+                meeting.leave(ending="stopped")  # its `finally` blocks must wait for no stage
             self._foresight.before_stopping(self._recording.owners.optimizers.values())
             self._conclude(None)
             if not self._may_unwind:
@@ -338,10 +366,11 @@ class Session:
 
     @property
     def _is_done(self) -> bool:
-        if self._lookahead:  # on the CPU its values are real, and its steps take their real time
-            is_on_cpu = self._recording.device.type == "cpu" and len(self._steps.rows) >= WINDOW
-            return is_on_cpu or self._lookahead.is_over
-        return self._total is not None and len(self._steps.rows) >= self._total
+        if self._total is not None or not self._lookahead:
+            return self._total is not None and len(self._steps.rows) >= self._total
+        # On the CPU its values are real, and its steps take their real time.
+        is_on_cpu = self._recording.device.type == "cpu" and len(self._steps.rows) >= WINDOW
+        return is_on_cpu or self._lookahead.is_over
 
     @property
     def _is_on(self) -> bool:
@@ -384,6 +413,8 @@ class Session:
             has_cut=bool(ahead and ahead.epochs.has_cut),
         )
         self._steps.end_round()
+        if self.peers and len(self._steps.rows) == 1:
+            release_parked()
         self._leaks.note_step(self._live, self._steps.rows[-1], self._recording.watcher.serials)
         self._host_leaks.note_step(self._live_on_host, None, self._recording.watcher.serials)
         by_bytes = not (self._lookahead and self._foresight.calls.shapes_vary)
@@ -494,6 +525,10 @@ class Session:
         self._times.describe(document, epoch, self._following.extent.also_on)
         if "step_time" in document:
             add_notices(document, self._caveats.time_notices())
+        if self.peers and self.peers.is_stage:
+            self.stage_steps = self._times.stage_steps(self._following.extent.also_on)
+            if self.peers.stage is not None:
+                document["environment"]["stage"] = self.peers.stage
         return document
 
 

@@ -13,13 +13,16 @@ from collections.abc import Sequence
 
 from inspector import emulation
 from inspector.emulation.timing.stopwatch import Lap, Stopwatch, weighted_mean
+from inspector.emulation.timing.work import NcclCall
 from inspector.engines.observe.lookahead.typical import EpochScores, weights_for
 from inspector.engines.observe.model_calls import ModelCall
 from inspector.results.schema import RunDocument
+from inspector.runtime.ranks.stage_times import StageTimes
+from inspector.simulation.pipeline import Action, StageSteps
 
 _FEWEST_STEPS = 3  # every way of watching runs these. The first also loads, and is left out
 _MAX_STEPS, _MAX_HURRIED, _MAX_ENTRIES = 100, 8, 500_000
-_MAX_PHASES = 8
+_MAX_PHASES = _MAX_STAGE_STEPS = 8
 
 
 class _Phase:
@@ -33,6 +36,7 @@ class _Phase:
         self._ends: list[int] = []  # marks
         self._hurried: set[int] = set()  # these steps have the largest batches
         self._mixed: set[int] = set()  # these had more than training
+        self.stage_times = StageTimes(self.stopwatch)
 
     def note_end(self, *, is_hurried: bool, is_mixed: bool) -> None:
         step = len(self._ends)
@@ -48,10 +52,14 @@ class _Phase:
         self.is_over = True
         self._running.close()
 
+    def laps(self) -> dict[int, Lap]:
+        """The steps that only train, if there are any. The first, which is 0, has none."""
+        laps = dict(enumerate((Lap(*ends) for ends in itertools.pairwise(self._ends)), 1))
+        return {step: lap for step, lap in laps.items() if step not in self._mixed} or laps
+
     def typical_steps(self, size: float | None) -> list[list[Lap]]:
         """One of that size, which others make up, or else those that ran in the job's own order."""
-        laps = dict(enumerate((Lap(*ends) for ends in itertools.pairwise(self._ends)), 1))
-        laps = {step: lap for step, lap in laps.items() if step not in self._mixed} or laps
+        laps = self.laps()
         if size and (sizes := {step: self.sizes[step] for step in laps if self.sizes[step]}):
             weights = weights_for(size, sizes)
             return [[laps[step]._replace(weight=weight) for step, weight in weights.items()]]
@@ -86,6 +94,18 @@ class StepTimes:
                 self._phases.append(_Phase(step))
         if not (phase := self._phases[-1]).is_over:
             phase.sizes[-1] += math.prod(call.shape or ())
+
+    def note_message(self, action: Action, message: str, work: NcclCall) -> None:
+        if self._phases and not (phase := self._phases[-1]).is_over:
+            phase.stage_times.note(action, message, work)
+
+    def stage_steps(self, also_on: Sequence[str]) -> dict[int, StageSteps]:
+        """When this stage sends and receives in a few steps, by their numbers."""
+        return {
+            phase.first_step + step: phase.stage_times.step_in(lap, also_on)
+            for phase in self._phases[-1:]
+            for step, lap in list(phase.laps().items())[:_MAX_STAGE_STEPS]
+        }
 
     def note_evaluation(self) -> None:
         self._has_evaluated = True

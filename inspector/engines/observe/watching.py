@@ -116,10 +116,11 @@ class ProcessWatcher:
         if self._session:
             from inspector.engines.observe import other_ranks
 
-            played = self._session.played
             if other_ranks.is_beside_another():
-                other_ranks.hand_over(run, error, played, self._following.extent)
-            run = other_ranks.with_other_ranks(run, played)
+                other_ranks.hand_over(run, error, self._session, self._following.extent)
+            run, failure = other_ranks.with_other_ranks(run, self._session, self._following.rank)
+            if failure:
+                return failure._replace(run=run)
         if self._session and self._session.has_stopped_script:
             return WatchOutcome(run, None, True)
         return WatchOutcome(run, error, False, failures.notes_on(error))

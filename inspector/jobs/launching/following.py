@@ -40,7 +40,7 @@ class Report(NamedTuple):
 class Extent(NamedTuple):
     """How much of a job is watched. By default, all of it."""
 
-    steps: int | None = None  # only the first so many
+    steps: int | None = None  # only the first so many. With `looks_ahead`, unless it is a stage
     looks_ahead: bool = False  # for its worst step, within a bounded time
     skips: bool = True  # looking ahead may leave out work that shows nothing new
     in_detail: bool = True  # or else only the counters are read, which is several times quicker

@@ -18,7 +18,8 @@ from typing import Any
 
 from inspector import emulation
 from inspector.jobs.launching import other_ranks
-from inspector.jobs.launching.following import Following, playing_variables
+from inspector.jobs.launching.following import Following
+from inspector.jobs.launching.launch import LOCAL_RANK, NODE, Launch, torchrun_variables
 from inspector.jobs.placement import MAX_RANKS, Placement
 from inspector.patching import Function, replace_on_import
 
@@ -77,11 +78,7 @@ def place(following: Following, nodes: int, per_node: int) -> Placement:
 
 
 def _rank_variables(placement: Placement) -> dict[str, str]:
-    return {
-        **placement.variables(),
-        **playing_variables(placement),
-        **emulation.with_at_least(placement.per_node),
-    }
+    return torchrun_variables(placement) | emulation.with_at_least(placement.per_node)
 
 
 def _play_agent(following: Following, config: Any, entrypoint: Any, args: list[Any]) -> Any:
@@ -96,12 +93,9 @@ def _play_agent(following: Following, config: Any, entrypoint: Any, args: list[A
             "The program gives elastic_launch a function, which cannot be played. Put that "
             "function in a script, and start it with torchrun."
         )
-
-    def launch(rank: Placement) -> tuple[list[str], dict[str, str]]:
-        words = [str(word).replace("${local_rank}", str(rank.local_rank)) for word in args]
-        return [entrypoint, *words], {**os.environ, **_rank_variables(rank), **own}
-
-    words, variables = launch(placement)
+    arguments = [str(word).replace("${local_rank}", LOCAL_RANK) for word in args]
+    launch = Launch.here([entrypoint, *arguments], _rank_variables(placement) | own)
+    words, variables = launch.of(placement)
     try:
         status = _run(words, variables | other_ranks.start(following, placement, launch))
     finally:
@@ -172,17 +166,14 @@ def _play_deepspeed_node(following: Following, arguments: list[str]) -> None:
         )
     placement = place(following, len(gpus), gpus[0])
     python = [] if given.no_python else [sys.executable, "-u", *["-m"] * given.module]
-
-    def launch(rank: Placement) -> tuple[list[str], dict[str, str]]:
-        own = {
-            "MASTER_PORT": given.master_port or "29500",
-            "CROSS_RANK": str(rank.rank // rank.per_node),
-            "CROSS_SIZE": str(rank.ranks // rank.per_node),
-            "LOCAL_SIZE": str(rank.per_node),
-        }
-        flag = [] if given.no_local_rank else [f"--local_rank={rank.local_rank}"]
-        words = [*python, given.script, *flag, *given.rest]
-        return words, {**os.environ, **_rank_variables(rank), **own}
-
-    words, variables = launch(placement)
+    own = {
+        "MASTER_PORT": given.master_port or "29500",
+        "CROSS_RANK": NODE,
+        "CROSS_SIZE": str(placement.ranks // placement.per_node),
+        "LOCAL_SIZE": str(placement.per_node),
+    }
+    flag = [] if given.no_local_rank else [f"--local_rank={LOCAL_RANK}"]
+    line = [*python, given.script, *flag, *given.rest]
+    launch = Launch.here(line, _rank_variables(placement) | own)
+    words, variables = launch.of(placement)
     os.execvpe(words[0], words, variables | other_ranks.start(following, placement, launch))

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from inspector import emulation
 from inspector.jobs.launching.following import playing_variables
+from inspector.jobs.launching.launch import LOCAL_RANK, NODE, RANK
 from inspector.jobs.placement import MAX_RANKS, Placement
 from inspector.results.errors import InspectorError
 
 Options = dict[str, str]
+ANY_TASK = {"SLURM_PROCID": RANK, "SLURM_LOCALID": LOCAL_RANK, "SLURM_NODEID": NODE}
 _HOST = "localhost"  # every node's name, so that no script dials another machine
 _SCRIPT = "INSPECTOR_BATCH_SCRIPT"
 _SHORT = {"N": "nodes", "n": "ntasks", "G": "gpus", "c": "cpus-per-task", "J": "job-name"}

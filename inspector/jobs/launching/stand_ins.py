@@ -14,7 +14,7 @@ from typing import NoReturn
 from inspector import emulation
 from inspector.jobs.launching import nvidia_smi, other_ranks, slurm
 from inspector.jobs.launching.following import Following, placement_in
-from inspector.jobs.placement import Placement
+from inspector.jobs.launching.launch import Launch
 from inspector.results.errors import InspectorError
 from inspector.sandbox.commands import STARTS_ELSEWHERE, starts_elsewhere
 
@@ -101,13 +101,10 @@ def _play_slurm(name: str, arguments: list[str], following: Following) -> NoRetu
     exported = {key: value for key, has_value, value in pairs if has_value}
     if os.path.isdir(options.get("chdir", "")):
         os.chdir(options["chdir"])
-
-    def launch(other: Placement) -> tuple[list[str], dict[str, str]]:
-        return _runnable(words), {**os.environ, **slurm.task(options, other.rank), **exported}
-
     # One task for each node is a launcher, unless it is a plain script.
     is_plain = "".join(words[1:2]).endswith(".py") and "python" in words[0]
     if (placement := placement_in(variables)) and (placement.per_node > 1 or is_plain):
+        launch = Launch.here(_runnable(words), variables | slurm.ANY_TASK | exported)
         variables |= other_ranks.start(following, placement, launch)
     _become(words, variables | exported)
 

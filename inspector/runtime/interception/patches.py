@@ -105,6 +105,8 @@ def other_ranks_replaced(others: SimulatedRank) -> Iterator[None]:
         replace.function(distributed.group_maker(), on_new_group)
         for owner, name in distributed.work_waits():
             replace.attribute(owner, name, others.on_wait)
+        for owner, name in distributed.work_senders():
+            replace.attribute(owner, name, others.on_sender)
         for function in (dist.broadcast_object_list, dist.scatter_object_list):
             replace.function(inspect.unwrap(function), others.on_objects)
         replace.function(inspect.unwrap(dist.broadcast), others.on_broadcast)

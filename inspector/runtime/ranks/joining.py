@@ -18,6 +18,7 @@ from inspector.results.errors import InspectorError, describe
 from inspector.results.schema import Environment
 from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import rendezvous_replaced
+from inspector.runtime.ranks.messages import Peers
 from inspector.runtime.ranks.playing import played_rank, playing
 
 _PATIENCE = datetime.timedelta(seconds=20)
@@ -36,7 +37,9 @@ def lone_rank_refused() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def played_on_joining(on_rank: Callable[[int], None]) -> Iterator[None]:
+def played_on_joining(
+    on_rank: Callable[[int], None], peers_of: Callable[[Placement], Peers]
+) -> Iterator[None]:
     """Play the rank as which the script joins a group, as when it has started its ranks itself."""
 
     def on_rendezvous(original: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -47,7 +50,7 @@ def played_on_joining(on_rank: Callable[[int], None]) -> Iterator[None]:
                 return _impatient(original, args, kwargs)
             on_rank(rank)
             placement = Placement(rank, ranks, min(ranks, emulated_count()))
-            played = stack.enter_context(playing(placement))
+            played = stack.enter_context(playing(placement, peers_of(placement)))
         return played.on_rendezvous(original, args, kwargs)
 
     with rendezvous_replaced(on_rendezvous), contextlib.ExitStack() as stack:

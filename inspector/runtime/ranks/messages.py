@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import traceback
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, Protocol
 
@@ -14,10 +15,13 @@ from torch import Tensor
 from inspector import emulation
 from inspector.emulation.timing.work import NcclCall
 from inspector.jobs.placement import Placement
+from inspector.results.errors import InspectorError
 from inspector.simulation.pipeline import Action
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective
+from inspector.torch_compat.source_lines import current_line
 
+_PIPELINES = ("torch.distributed.pipelining", "deepspeed.runtime.pipe", "megatron.core.pipeline_")
 _MAX_ECHOED = 256  # integers of a message, which may be a size
 
 
@@ -30,6 +34,9 @@ class Message:
     peer: int | None  # its rank in the world. None receives from any
     name: str  # the same at both ends
     work: NcclCall
+    group: Any = None
+    tag: int | str = 0
+    is_between_stages: bool = True  # or else it stays in a ring of twins. `Peers` may change it
     is_done: bool = False
 
 
@@ -60,7 +67,10 @@ class Messages:
         for tensor in call.inputs or call.outputs:
             self._counts[route] += 1
             work = NcclCall(kind, tensor.nbytes, 2, nodes)
-            messages.append(Message(kind, tensor, peer, f"{route}.{self._counts[route]}", work))
+            name, are_stages = f"{route}.{self._counts[route]}", self.peers.are_stages
+            messages.append(
+                Message(kind, tensor, peer, name, work, call.group, call.tag, are_stages)
+            )
             with unobserved(), emulation.untimed():
                 self.peers.post(messages[-1])
             self._announce(kind, messages[-1])
@@ -75,7 +85,7 @@ class Messages:
                 self._announce("await_send" if message.kind == "send" else "await_receive", message)
 
     def _announce(self, action: Action, message: Message) -> None:
-        for listener in self.listeners:
+        for listener in self.listeners if message.is_between_stages else ():
             listener(action, message.name, message.work)
 
 
@@ -104,3 +114,18 @@ class Twins:
             self._refuse(f"a message from {sender}")
         echo = self._sent[key]
         tensor.zero_() if echo is None else tensor.copy_(torch.tensor(echo, device="cpu"))
+
+
+def is_in_pipeline() -> bool:
+    """Whether a library's pipeline stage is calling. Its peers are no twins."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(_PIPELINES) for name in modules)
+
+
+def refuse_to_wait(placement: Placement, what: str) -> NoReturn:
+    rank, ranks, _ = placement
+    raise InspectorError(
+        f"{current_line()} waits for {what}, but only rank {rank} of {ranks} is played, and "
+        f"the other ranks do not exist. Start all of them: torchrun --nproc-per-node {ranks} "
+        "-m inspector watch SCRIPT.py"
+    )

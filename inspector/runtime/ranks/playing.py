@@ -10,9 +10,7 @@ import contextlib
 import functools
 import inspect
 import threading
-import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -21,6 +19,7 @@ import torch.distributed as dist
 from inspector import emulation
 from inspector.emulation.catalogue import NCCL_GROUP_BYTES, nccl_allowance
 from inspector.jobs.launching import other_ranks
+from inspector.jobs.launching.launch import LOCAL_RANK, RANK
 from inspector.jobs.launching.meeting import Meeting, current_meeting
 from inspector.jobs.placement import Placement
 from inspector.results.errors import InspectorError
@@ -30,14 +29,13 @@ from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import other_ranks_replaced, rendezvous_replaced
 from inspector.runtime.ranks import broadcasts, fake_collectives, spawned, twin_files
 from inspector.runtime.ranks.contexts import GpuVisits
-from inspector.runtime.ranks.messages import Messages, Peers, Twins
+from inspector.runtime.ranks.messages import Messages, Peers, Twins, is_in_pipeline, refuse_to_wait
 from inspector.torch_compat import distributed
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective
-from inspector.torch_compat.source_lines import current_line
+from inspector.torch_compat.source_lines import current_line, script_line
 
 _MAX_SLEEP_SECONDS = 30
-_PIPELINES = ("torch.distributed.pipelining", "deepspeed.runtime.pipe")
 
 _playing: list[SimulatedRank] = []
 
@@ -145,12 +143,10 @@ class SimulatedRank:
                 "played. Give --ranks that number, and let spawn join them."
             )
 
-        def words_for(other: Placement, folder: Path) -> list[str]:
-            index = other.local_rank if given["nprocs"] == own.per_node else other.rank
-            call = folder / f"{other.rank}.call"
-            return spawned.words_for(given["fn"], (index, *given["args"]), call)
-
-        other_ranks.start_spawned(words_for)
+        other = LOCAL_RANK if given["nprocs"] == own.per_node else RANK
+        other_ranks.start_spawned(
+            functools.partial(spawned.words_for, given["fn"], other, given["args"])
+        )
         given["fn"](index, *given["args"])
 
     def _check_joining(self, rank: int, ranks: int) -> None:
@@ -170,32 +166,29 @@ class SimulatedRank:
                 f"the ranks 0 to {group.size() - 1}. Check the script, or give more --ranks."
             )
         is_message = call.kind in ("send", "receive")
-        is_between_stages = is_message and self.messages.peers.are_stages
-        if is_message and not is_between_stages and _is_in_pipeline():
-            self._refuse_to_wait("another stage of pipeline parallelism, which cannot be played")
+        if is_message and not self.messages.peers.are_stages and is_in_pipeline():
+            raise InspectorError(
+                f"{current_line()} waits for another stage of a pipeline, which cannot be started "
+                "from here. Give a script to `inspector watch --ranks N`, with no launcher before "
+                "Inspector, or give a target --shard pp=N."
+            )
         is_gloo = call.device.type == "cpu" or dist.get_backend(group) == "gloo"
         if not is_gloo and group.size() > 1 and group.group_name not in self._communicators:
             self._allow_for_nccl(group.group_name, call.device)
         with unobserved(), emulation.untimed():
             scratch = fake_collectives.backends_scratch(call, is_gloo)
             fake_collectives.fill_outputs(call)
+        messages = self.messages.post(call) if is_message else []
+        is_between_stages = any(each.is_between_stages for each in messages)
         if not (is_gloo or is_between_stages) and emulation.emulated_at(call.device):
             fake_collectives.take_time(call, self.placement.per_node)
         if call.kind == "barrier" and group.size() > 1:
             twin_files.listen(_twin_files)
-            if meeting := self._meeting_of(group):
-                meeting.barrier()
+            if group.size() == self.placement.ranks and (meeting := _joined_meeting()):
+                meeting.barrier(script_line())
         if is_message:
-            return call.finished([], self.messages.post(call))
+            return call.finished([], messages)
         return call.finished(scratch if is_gloo and call.kind == "reduce_scatter" else [])
-
-    def _meeting_of(self, group: Any) -> Meeting | None:
-        """Played ranks meet only in the groups of all ranks, and on their main threads."""
-        is_main = threading.current_thread() is threading.main_thread()
-        is_whole = is_main and dist.get_world_size(group) == self.placement.ranks
-        return (
-            meeting if is_whole and (meeting := current_meeting()) and meeting.has_joined else None
-        )
 
     def on_barrier(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         given = _bound(original, args, kwargs)
@@ -205,9 +198,9 @@ class SimulatedRank:
 
     def on_broadcast(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         result, given = original(*args, **kwargs), _bound(original, args, kwargs)
-        is_shared = not (self._is_sending_objects or given["src"] or given["group_src"])
-        if is_shared and (meeting := self._meeting_of(given["group"])):
-            broadcasts.share_tensor(meeting, given["tensor"])
+        group, source = _group_and_source(given)
+        if source is not None and not self._is_sending_objects and (meeting := _joined_meeting()):
+            broadcasts.share_tensor(meeting, group, source, given["tensor"])
         return result
 
     def _allow_for_nccl(self, group_name: str, device: torch.device) -> None:
@@ -222,28 +215,31 @@ class SimulatedRank:
         self.messages.wait(distributed.messages_in(args[0]))
         return original(*args, **kwargs)
 
+    def on_sender(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Which rank of its group a receive from any rank has heard from."""
+        for message in distributed.messages_in(args[0]):
+            if message.peer is not None:
+                return dist.get_group_rank(message.group, message.peer)
+        return original(*args, **kwargs)
+
     def on_objects(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
-        """A broadcast or a scatter of objects. Without rank 0, a receiver keeps its own."""
+        """A broadcast or a scatter of objects. Without its sender, a receiver keeps its own."""
         given = _bound(original, args, kwargs)
-        group = given["group"]
-        if given["group_src"] is None:
-            is_sender = (given["src"] or 0) == dist.get_rank()
-        else:
-            is_sender = given["group_src"] == dist.get_rank(group)
+        group, source = _group_and_source(given)
         objects, scattered = next(iter(given.values())), given.get("scatter_object_input_list")
-        meeting = None if given["src"] or given["group_src"] else self._meeting_of(group)
-        if is_sender and meeting:
-            broadcasts.send_objects(meeting, scattered or objects)
-        if is_sender or dist.get_rank(group) < 0 or (given["src"] or 0) >= dist.get_world_size():
+        meeting = _joined_meeting()
+        if source == self.placement.rank and meeting:
+            broadcasts.send_objects(meeting, group, scattered or objects)
+        if source is None or source == self.placement.rank:
             try:
                 self._is_sending_objects = True
                 return original(*args, **kwargs)
             finally:
                 self._is_sending_objects = False
         torch.empty(1, device=distributed.object_device(group))  # they arrive on the current GPU
-        if meeting and (sent := broadcasts.receive_objects(meeting)):
+        if meeting and (sent := broadcasts.receive_objects(meeting, group, source)):
             is_scatter = "scatter_object_input_list" in given
-            own = sent[meeting.rank : meeting.rank + 1] if is_scatter else sent[: len(objects)]
+            own = sent[group.rank() : group.rank() + 1] if is_scatter else sent[: len(objects)]
             objects[: len(own)] = own
         elif any(each is None for each in objects):
             self._unreceived = self._unreceived or current_line()
@@ -269,21 +265,25 @@ class SimulatedRank:
         interrupts.interruptible(original, *args, **kwargs)
 
     def _refuse_to_wait(self, what: str) -> NoReturn:
-        rank, ranks, _ = self.placement
-        raise InspectorError(
-            f"{current_line()} waits for {what}, but only rank {rank} of {ranks} is played, and "
-            f"the other ranks do not exist. Start all of them: torchrun --nproc-per-node {ranks} "
-            "-m inspector watch SCRIPT.py"
-        )
+        refuse_to_wait(self.placement, what)
+
+
+def _joined_meeting() -> Meeting | None:
+    """Played ranks meet only on their main threads."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return meeting if is_main and (meeting := current_meeting()) and meeting.has_joined else None
+
+
+def _group_and_source(given: dict[str, Any]) -> tuple[Any, int | None]:
+    """A broadcast's sender, as a rank of the world. None if torch will refuse or ignore it."""
+    group = given["group"] or dist.group.WORLD
+    members = dist.get_process_group_ranks(group) if dist.get_rank(group) >= 0 else []
+    if given["group_src"] is None:
+        return group, source if (source := given["src"] or 0) in members else None
+    return group, dict(enumerate(members)).get(given["group_src"])
 
 
 def _bound(function: Function, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
-
-
-def _is_in_pipeline() -> bool:
-    """Whether a pipeline stage is calling. It would take its own echo for the next's answer."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith(_PIPELINES) for name in modules)

@@ -81,6 +81,11 @@ class Lookahead:
         finally:
             self._is_on = False
 
+    def keep_order(self, count_stages: Callable[[], int] = lambda: 1) -> None:
+        """From now on skip and reorder nothing, because other ranks must get every message."""
+        self._skips, self.epochs.keeps_order = False, True
+        self._pace.keeps_order, self._pace.count_stages = True, count_stages
+
     @property
     def is_over(self) -> bool:
         return self._pace.is_over

@@ -102,7 +102,7 @@ class Epochs:
         self._leader: weakref.ref[_Pass] | None = None  # of those that are zipped
         self.per_step = 1
         self.is_leading = False  # the latest step's loader decides which steps are left out
-        self.has_cut = False
+        self.has_cut = self.keeps_order = False
         self.scores: EpochScores | None = None  # of the first epoch, if it was hurried
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
@@ -223,7 +223,7 @@ class Epochs:
             if is_evaluation and guide.may_cut_evaluation(left) and self._may_end():
                 self._plan_evaluation(current)
         elif source.per_step and current.drawn % source.per_step == 0:
-            if guide.is_hurried or (_ranks() > 1 and not source.has_others):
+            if guide.is_hurried or (_ranks() > 1 and not (source.has_others or self.keeps_order)):
                 self._plan_training(current, source.per_step)
             elif guide.shapes_vary:
                 self._scan(current, _GLANCE_SECONDS)

@@ -7,6 +7,7 @@ one. The clock only bounds what they do not show, such as loading data.
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import threading
 import time
@@ -42,8 +43,12 @@ class JobPace:
         self._allocations: int | None = None
         self._steps = self._backwards = self.step_work = self._work_at_step = 0
         self._first_forward_at, self._seconds_allowed = _now(), 0.0
+        self._third_step_at = math.inf
         self._began_at: tuple[float, float] | None = None  # after the first steps, which always run
         self._hurried_at: int | None = None
+        self.keeps_order = False  # all of the job's work is run as it comes, until time is up
+        self.count_stages: Callable[[], int] = lambda: 1  # which share this machine
+        self._has_run_enough = False
 
     def note(self, allocations: int) -> None:
         if self._allocations is None:
@@ -67,9 +72,12 @@ class JobPace:
         self.work += _STEP_WORK
         self.step_work, self._work_at_step = self.work - self._work_at_step, self.work
         if self._steps == WINDOW:
-            self._began_at = _now()
+            self._began_at, self._third_step_at = _now(), time.monotonic()
             self._seconds_allowed = max(_MAX_SECONDS, 4 * _seconds_since(self._first_forward_at))
         whole = self.work + (steps_left or 0) * self.step_work
+        if self.keeps_order:
+            self._has_run_enough = self._steps >= WINDOW and self._is_spent(steps_left, whole)
+            return
         times = 3 if order_matters and steps_left is not None and whole < 3 * _FULL_WORK else 1
         is_long = (whole if has_trainer else self.work) > times * _FULL_WORK
         if (
@@ -78,6 +86,14 @@ class JobPace:
             and (is_long or self._seconds > times * _FULL_SECONDS)
         ):
             self._hurried_at = self._steps
+
+    def _is_spent(self, steps_left: int | None, whole: int) -> bool:
+        """A job that is nearly short enough runs to its end, where it evaluates and saves."""
+        stages = self.count_stages()
+        if steps_left is not None and stages * whole < 3 * _FULL_WORK:
+            return time.monotonic() - self._third_step_at > 3 * _MAX_SECONDS
+        is_late = time.monotonic() - self._third_step_at > _MAX_SECONDS
+        return is_late or stages * self.work > _FULL_WORK
 
     @property
     def _seconds(self) -> float:
@@ -89,7 +105,7 @@ class JobPace:
 
     @property
     def is_hurried(self) -> bool:
-        return self._hurried_at is not None
+        return self._hurried_at is not None and not self.keeps_order
 
     @property
     def has_sampled(self) -> bool:
@@ -101,7 +117,7 @@ class JobPace:
         if self._hurried_at is not None and self._steps > self._hurried_at + _MAX_HURRIED_STEPS:
             return self.has_sampled
         is_spent = self.work > max(_MAX_WORK, 20 * self.step_work) and self._began_at is not None
-        return is_spent or self._seconds > self._seconds_allowed
+        return self._has_run_enough or is_spent or self._seconds > self._seconds_allowed
 
     @contextlib.contextmanager
     def bounded(self, stop: Callable[[], object]) -> Iterator[None]:
