@@ -59,7 +59,7 @@ def _result_of(run: Run | None, session: Session) -> RankResult:
         played,
         played.document["script"]["ending"] if played else "stopped",
         is_bystander=bool(peers and peers.is_aside),
-        has_unplayed_peers=bool(peers and peers.has_unplayed_peers),
+        has_unplayed_peers=bool(peers and peers.has_unplayed_peers and not peers.is_aside),
         steps=session.stage_steps,
     )
 

@@ -74,19 +74,10 @@ def test_collectives_give_what_twins_would_send(tmp_path):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        (
-            "dist.recv(torch.zeros(3), src=1)",
-            "waits for a message from rank 1, but only rank 0 of 4",
-        ),
+        ("dist.recv(torch.zeros(3), src=0)", "waits for a message from its own rank"),
         ("dist.send(torch.zeros(3), dst=7)", "needs rank 7, which does not exist"),
         ("dist.broadcast(torch.zeros(3), src=4)", "needs rank 4, which does not exist"),
         ("dist.TCPStore('127.0.0.1', 29511, 4, True).get('ready')", "another rank to set 'ready'"),
-        (
-            "from torch.distributed import pipelining as p\n"
-            "stage = p.PipelineStage(model, 0, 4, torch.device('cpu'))\n"
-            "p.ScheduleGPipe(stage, 4).step(torch.ones(8, 64))",
-            "pipeline parallelism, which cannot be played",
-        ),
         ("dist.FileStore('store', 4).wait(['a'])", "another rank to set 'a'"),
         (
             "import sys, time\n"

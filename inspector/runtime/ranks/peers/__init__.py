@@ -44,7 +44,7 @@ class PlayedPeers:
     ) -> None:
         """`on_stage` is called as this rank becomes one, and `stop` if it cannot go on."""
         self._placement, self._on_stage, self._stop = placement, on_stage, stop
-        self._twins = Twins(lambda what: refuse_to_wait(placement, what))
+        self._twins = Twins(self._refuse_echo)
         self._rings = Rings()
         self._counts: collections.Counter[str] = collections.Counter()
         self._linked: set[int] = set()  # the stages with which it exchanges messages
@@ -69,6 +69,14 @@ class PlayedPeers:
     def has_unplayed_peers(self) -> bool:
         """Whether it has sent to a rank that is neither a stage nor its twin."""
         return any(self._unsent.values())
+
+    def _refuse_echo(self, what: str) -> NoReturn:
+        if not self.are_stages:
+            refuse_to_wait(self._placement, what)
+        raise InspectorError(
+            f"{script_line()} waits for a message from its own rank or its twin in a ring, and "
+            f"rank {self._placement.rank} has sent none of that shape and type. Check both."
+        )
 
     def note_model_call(self) -> None:
         if self.stage is None:
