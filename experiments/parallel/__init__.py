@@ -1,0 +1,1 @@
+"""Real runs with pipelines, experts and context parallelism, beside emulated ones."""
