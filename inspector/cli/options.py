@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 import typer
 
 from inspector.jobs.job import Job
-from inspector.jobs.layout import SCHEDULES, find_schedule, parse_layout
+from inspector.jobs.layout import SCHEDULES, find_schedule, parse_layout, sizes_in
 from inspector.results.errors import InspectorError, listed
 from inspector.results.files import check_page, check_writable
 from inspector.results.ownership import check_replaceable
@@ -207,9 +207,9 @@ class TrainingOptions(TargetOptions):
         if self.shard is not None and not (played or has_launcher):
             raise InspectorError("--shard needs a number of ranks, as in --ranks 8.")
         shard = self.shard and self.shard.strip().lower()
-        layout = parse_layout(shard, played.ranks) if played and shard and shard != "auto" else None
-        if layout and layout.pp == 1 and self.schedule:
-            raise InspectorError(f"--shard {shard} has no pipeline. Leave --schedule out.")
+        if played and shard and shard != "auto":
+            parse_layout(shard, played.ranks)
+            shard = keys[0] if len(keys := [*sizes_in(shard)]) == 1 else shard
         keywords = parse_settings(self.optimizer_set, "--optimizer-set")
         return self.job(
             target,

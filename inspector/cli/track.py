@@ -11,6 +11,7 @@ from inspector.cli import options
 from inspector.cli.output import printing, progress
 from inspector.cli.ranks import run_to_show, write_run
 from inspector.cli.report import write_page
+from inspector.jobs.layout import check_pipeline, layout_of
 from inspector.jobs.placement import launched
 from inspector.results.errors import InspectorError
 
@@ -45,15 +46,21 @@ def track(
     from inspector.jobs.process import share_sandbox
     from inspector.jobs.runner import run_task
     from inspector.jobs.tasks import Task
+    from inspector.studies.stages import track_stages
 
     options.check_report(html)
     launcher, played = launched(), played_placement(flags.ranks, rank, flags.gpu, gpu_count=1)
     job = flags.training_job(target, played, launcher is not None)
+    check_pipeline(job)
     share_sandbox(job)
     with printing(as_json) as printer:
         inspects = html is not None and not (played or launcher)
         task = Task(f"{__name__}:tracked", job, (warmup, inspects), uses_terminal=True)
-        run, profiles, failure = run_task(task).result()
+        if not launcher and (layout := layout_of(job)) and layout.pp > 1:
+            with progress("Tracking each stage"):
+                (run, failure), profiles = track_stages(job, layout, warmup, rank), []
+        else:
+            run, profiles, failure = run_task(task).result()
         if run and out is not None and launcher:
             write_run(run, out, printer, launcher)
         if shown := run_to_show(run, launcher, failure is not None):

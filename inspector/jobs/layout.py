@@ -23,7 +23,7 @@ DEFAULT_SCHEDULE = "1f1b"
 _OPTIONS = {
     "ddp": ("bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
     "fsdp": ("offload", "param_dtype", "reduce_dtype", "replicas", "reshard_after_forward"),
-    "tp": ("sequence_parallel",),
+    "tp": ("loss_parallel", "sequence_parallel"),
     "pp": (),
     "cp": (),
     "ep": (),
@@ -110,6 +110,41 @@ def layout_of(job: Job) -> Layout | None:
 
 def has_stages(job: Job) -> bool:
     return bool((layout := layout_of(job)) and layout.pp > 1)
+
+
+def stages_on(place: int, pp: int, schedule: str) -> list[int]:
+    """The stages of the rank at this place in the pipeline."""
+    if SCHEDULES[schedule][1] == 1:
+        return [place]
+    return [place, 2 * pp - 1 - place if schedule == "zero-bubble-v" else pp + place]
+
+
+def in_flight(place: int, pp: int, schedule: str, micro_batches: int) -> int:
+    """At most how many micro-batches that rank has begun and not finished."""
+    if schedule == "gpipe":
+        return micro_batches
+    return min(pp - place if SCHEDULES[schedule][1] == 1 else 2 * pp, micro_batches)
+
+
+def check_pipeline(job: Job) -> None:
+    """Refuse what torch's schedules would."""
+    if not ((layout := layout_of(job)) and layout.pp > 1):
+        if layout and job.schedule:
+            raise InspectorError(f"--shard {job.shard} has no pipeline. Leave --schedule out.")
+        return
+    if job.generate:
+        raise InspectorError("A pipeline's schedules are for training. Leave --generate out.")
+    schedule, count, pp = job.schedule or DEFAULT_SCHEDULE, job.accumulate, layout.pp
+    if schedule == "1f1b" and count < pp:
+        raise InspectorError(
+            f"1F1B needs a micro-batch for each of its {pp} stages, and --accumulate is {count}. "
+            f"Give --accumulate {pp} or more, or --schedule gpipe."
+        )
+    if schedule in ("interleaved", "zero-bubble") and count % max(count // pp, 1):
+        raise InspectorError(
+            f"--schedule {schedule} cannot make equal rounds of {count} micro-batches. Give "
+            f"--accumulate a multiple of {pp}."
+        )
 
 
 def check_options(shard: str, options: Iterable[str]) -> None:

@@ -74,8 +74,8 @@ class Combination:
         job, structure = self._job, self._structure
         if not structure.checkpointing_argument or job.generate:
             return None
-        if job.shard == "tp" or job.shard_keywords:  # Trainer would shard it in another way
-            return None
+        if job.shard not in (None, "ddp", "fsdp") or job.shard_keywords:
+            return None  # Trainer would shard it in another way
         if not (self.changes_results or all(each.suits_trainer(job) for each in self.remedies)):
             return None
         arguments = _arguments_of(job, structure)

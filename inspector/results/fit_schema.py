@@ -84,6 +84,18 @@ class GpuRow(TypedDict):
     error: str | None  # why the job fails there, if not for lack of memory
 
 
+class StageRow(TypedDict):
+    """A rank of a target's pipeline. What it lacks if it ran out of memory is missing."""
+
+    stage: Int64
+    rank: Int64
+    blocks: str | None  # as ranges, such as "0-9, 40-49"
+    needed_bytes: Bytes | None
+    allocated_bytes: Bytes | None
+    reserved_bytes: Bytes | None
+    work_seconds: float | None  # of a step, without its waiting for the other stages
+
+
 class JobRecord(TypedDict):
     """The job that was measured. What it does not have, or did not get to show, is missing."""
 
@@ -127,6 +139,7 @@ class FitDocument(WithNotices):
     moment: OrNone[Moment]  # of the need
     ran_out: OrNone[Moment]  # the first at which the GPU is full
     at_least_bytes: OrNone[NonNegativeInt]  # where `needed_bytes` is not known
+    stages: ListOrEmpty[StageRow]
     step_seconds: OrNone[float]
     step_time: OrNone[StepTime]  # on an emulated GPU
     planned_steps: OrNone[NonNegativeInt]  # of a command's whole job, if that can be told

@@ -225,6 +225,9 @@ SENTENCES = {
     "inferred_plan": "The model has no plan for tensor parallelism, so one was inferred: {pairs} "
     "MLPs are split, and {gathered} other linear layers gather their outputs. A plan that also "
     "splits attention's heads needs less. Use `watch` on a script that has one.",
+    "skipped_micro_batches": "The first and the last micro-batches were run. Those between were "
+    "only sent and received, and given the second one's time.",
+    "other_layouts": "Another layout may need less, or be quicker. --shard auto looks for one.",
     # Fitting a GPU
     "wrote_through": "The command runs only if its writes to {paths} are real, so each run of it "
     "made them, and saw those of the runs before.",

@@ -123,3 +123,8 @@ def accept_any_cudnn() -> None:
     names = torch.backends.cudnn._init.__globals__
     if names.get("_cudnn"):
         names["__cudnn_version"] = names["_cudnn"].getVersionInt()
+
+
+def free_cublas_workspaces() -> None:
+    """The next matmul takes one anew."""
+    torch._C._cuda_clearCublasWorkspaces()

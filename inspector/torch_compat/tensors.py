@@ -157,6 +157,11 @@ def weight_slots(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
     ]
 
 
+def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Unlike `named_children`, it has a shared module under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether it has elements, but its storage has no memory. It is asked before each kernel."""
     if _C._data_address(tensor) or not tensor.numel():

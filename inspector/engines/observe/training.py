@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -28,8 +30,13 @@ def track_training(
     notices: list[Notice],
     warm_ups: int = 1,
     progress: Progress = lambda *_: None,
+    around: AbstractContextManager[None] | None = None,
 ) -> tuple[Run | None, InspectorError | None]:
-    """Track a step after `warm_ups` others. If memory runs out, there is a run and an error."""
+    """Track a step after `warm_ups` others. If memory runs out, there is a run and an error.
+
+    Args:
+        around: Entered for the tracked step.
+    """
     device = devices_of(step.model)[0]
     optimizer = make_optimizer(
         find_optimizer(job.optimizer, dict(job.optimizer_keywords)), step.model
@@ -44,7 +51,11 @@ def track_training(
             progress("Warming up", 0, None)
             _warm_up(train, step.model, warm_ups)
         progress("Tracking", 0, None)
-        with track(step.model, optimizer) as run, failing_allocations(device):
+        with (
+            track(step.model, optimizer) as run,
+            failing_allocations(device),
+            around or contextlib.nullcontext(),
+        ):
             train()
         add_notices(document_of(run), notices)
     except InspectorError:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from inspector.present.screen import text
 from inspector.present.screen.script import PAGED_MEANING
-from inspector.present.screen.step_time import fit_time_text, remedy_time_text
+from inspector.present.screen.step_time import duration_text, fit_time_text, remedy_time_text
 from inspector.present.screen.text import Cells, Numeric
-from inspector.results.fit_schema import FitDocument, RemedyRow
+from inspector.results.fit_schema import FitDocument, RemedyRow, StageRow
 from inspector.results.gpu_rows import doubts, remedies_at_home
 from inspector.results.provenance import device_text, is_emulated, rank_text
 from inspector.results.schema import Environment
@@ -58,8 +58,19 @@ def verdict_parts(document: FitDocument) -> text.Parts:
     return [
         text.Figures(heading, rows, preface=preface),
         fit_time_text(document),
-        {"Tensors at the peak": cells},
+        {"Stages": [*map(_stage_cells, document["stages"])], "Tensors at the peak": cells},
     ]
+
+
+def _stage_cells(row: StageRow) -> Cells:
+    seconds = row["work_seconds"]
+    return {
+        Numeric("stage"): str(row["stage"]),
+        Numeric("rank"): str(row["rank"]),
+        Numeric("needs"): _size(row["needed_bytes"]),
+        Numeric("works for"): duration_text(seconds) if seconds else "",
+        "blocks": row["blocks"] or "",
+    }
 
 
 def outside_meaning(environment: Environment) -> str:

@@ -16,7 +16,7 @@ class Fsdp(Remedy):
 
     def applies(self) -> bool:
         base = self.base
-        is_split_otherwise = base.shard == "tp" or (base.ranks and not base.shard)
+        is_split_otherwise = base.ranks and base.shard not in ("ddp", "fsdp")
         return self.trains and not is_split_otherwise and "quantize" not in base.keywords
 
     def change(self, job: Job, ranks: int = 2) -> Job:

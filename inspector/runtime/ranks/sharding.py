@@ -13,17 +13,30 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from inspector.emulation import emulated_at
 from inspector.jobs.job import Job
-from inspector.jobs.layout import Layout, check_options, options_of, parse_layout, sizes_in
+from inspector.jobs.layout import (
+    DEFAULT_SCHEDULE,
+    Layout,
+    check_options,
+    options_of,
+    parse_layout,
+    sizes_in,
+)
 from inspector.results.errors import InspectorError, describe
-from inspector.results.notices import Notice
+from inspector.results.notices import Notice, notice
 from inspector.runtime.devices import is_sharded
 from inspector.runtime.headroom import is_out_of_memory
-from inspector.runtime.ranks.context_parallel import sequence_split
-from inspector.runtime.ranks.expert_parallel import split_experts
+from inspector.runtime.ranks.context_parallel import sequence_length, sequence_split
+from inspector.runtime.ranks.expert_parallel import expert_layers, split_experts
 from inspector.runtime.ranks.mesh import Mesh
+from inspector.runtime.ranks.sequence_parallel import check_tokens
+from inspector.runtime.ranks.stages import cutting
+from inspector.runtime.ranks.stages.plan import plan_stages
+from inspector.runtime.ranks.stages.probing import forget_probe, probe_forward
+from inspector.runtime.ranks.stages.schedule import Pipeline
 from inspector.runtime.ranks.tensor_parallel import split_layers
 from inspector.runtime.recompute import preserving_buffers, recompute, small_buffers
 from inspector.runtime.workloads.step import Step
@@ -53,7 +66,7 @@ class Sharding:
     ) -> tuple[Step, list[Notice]]:
         """Wrap the model. Weights on 'meta' get memory once split, so only a share has to fit."""
         model = step.model
-        if is_sharded(model) or isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        if is_sharded(model) or isinstance(model, DistributedDataParallel):
             raise InspectorError("The target's model is wrapped already. Leave --shard out.")
         try:
             step, notices = self._spread(step, device, lasting)
@@ -75,39 +88,93 @@ class Sharding:
     ) -> tuple[Step, list[Notice]]:
         keys, options = sizes_in(self._shard), self.job.shard_keywords
         layout = _with_replicas(parse_layout(self._shard, dist.get_world_size()), options)
-        # DDP cannot take weights that are split, and FSDP over one rank replicates those too.
-        is_replicated = layout.batches * layout.cp > 1 or [*keys] == ["ddp"]
-        uses_fsdp = "fsdp" in keys or (is_replicated and layout.tp * layout.ep > 1)
-        mesh = Mesh(layout, device, {*keys, "fsdp"} if uses_fsdp else keys)
-        model, notices = step.model, []
-        blocks = repeated_blocks(model)
-        _checkpoint(model, blocks, options.get("checkpoint", 0))
-        if layout.tp > 1 or [*keys] == ["tp"]:
-            notices += split_layers(model, mesh.of("tp"))
+        mesh = Mesh(layout, device, {*keys, "fsdp"} if self._uses_fsdp(layout) else keys)
+        if options.get("loss_parallel"):
+            from torch.distributed.tensor.parallel import loss_parallel
+
+            lasting.enter_context(loss_parallel())
+        if layout.pp > 1:
+            return self._staged(step, mesh, device, lasting)
         if layout.cp > 1:
             step = lasting.enter_context(sequence_split(step, mesh.of("cp")))
-        if layout.ep > 1:
+        wrapper, notices = self._wrap(step.model, repeated_blocks(step.model), mesh, device)
+        return dataclasses.replace(step, wrapper=wrapper), notices
+
+    def _staged(
+        self, step: Step, mesh: Mesh, device: torch.device, lasting: ExitStack
+    ) -> tuple[Step, list[Notice]]:
+        job, layout, name = self.job, mesh.layout, type(step.model).__name__
+        dtype = parse_dtype(job.shard_keywords.get("param_dtype"))
+        step = cutting.with_inputs_in(step, dtype)
+        switch_caches_off(step.model)  # a stage's would keep its keys and values for nothing
+        forward = probe_forward(step, repeated_blocks(step.model), device, dtype)
+        schedule, place = job.schedule or DEFAULT_SCHEDULE, layout.stage_of(dist.get_rank())
+        plan = plan_stages(forward, schedule, job.accumulate, layout.pp, place)
+        if layout.cp > 1:
+            length = sequence_length(step)
+            step = lasting.enter_context(sequence_split(step, mesh.of("cp")))
+            cutting.split_tokens_in(forward, [*forward.outputs], length, length // layout.cp)
+        if job.shard_keywords.get("sequence_parallel"):
+            shape = forward.sent_at(1)[0].shape
+            check_tokens(shape, layout.tp)
+            cutting.split_tokens_in(forward, forward.blocks, shape[1], shape[1] // layout.tp)
+        parts = cutting.keep_parts(step, forward, plan, device)
+        forget_probe(device)
+        modules, notices = [], []
+        for part in parts:
+            ends = part.is_first, part.is_last
+            wrapper, own = self._wrap(part.model, part.blocks, mesh, device, ends)
+            modules.append((part, wrapper or part.model))
+            notices += own
+        pipeline = Pipeline(plan, modules, step, mesh.of("pp").get_group(), device)
+        notices[1:] = [notice("skipped_micro_batches")] if pipeline.skips else []
+        model = cutting.model_of(parts, plan, name)
+        return dataclasses.replace(step, model=model, pipeline=pipeline), notices
+
+    def _is_replicated(self, layout: Layout) -> bool:
+        return layout.batches * layout.cp > 1 or [*sizes_in(self._shard)] == ["ddp"]
+
+    def _uses_fsdp(self, layout: Layout) -> bool:
+        """DDP cannot take weights that are split, and FSDP over one rank replicates those too."""
+        is_split = layout.tp * layout.ep > 1
+        return "fsdp" in sizes_in(self._shard) or (self._is_replicated(layout) and is_split)
+
+    def _wrap(
+        self,
+        model: Module,
+        blocks: list[Module],
+        mesh: Mesh,
+        device: torch.device,
+        ends: tuple[bool, bool] = (True, True),
+    ) -> tuple[DistributedDataParallel | None, list[Notice]]:
+        """Spread a model, or a pipeline's stage, over the other dimensions of the mesh."""
+        layout, options, notices = mesh.layout, self.job.shard_keywords, []
+        uses_fsdp, for_fsdp = self._uses_fsdp(layout), self._options_of("fsdp")
+        if layout.pp > 1:  # or each micro-batch would gather the weights again
+            for_fsdp.setdefault("reshard_after_forward", False)
+        _checkpoint(model, blocks, options.get("checkpoint", 0))
+        if layout.tp > 1 or [*sizes_in(self._shard)] == ["tp"]:
+            notices += split_layers(model, mesh.of("tp"), blocks, ends, **self._options_of("tp"))
+        if layout.ep > 1 and (layout.pp == 1 or expert_layers(model)):
             experts = split_experts(model, mesh.of("ep").get_group())
-            _fully_shard(experts, _fsdp_mesh(mesh, ("cp",)), device, **self._options_of("fsdp"))
+            _fully_shard(experts, _fsdp_mesh(mesh, ("cp",)), device, **for_fsdp)
         if uses_fsdp:
-            shards = _fsdp_mesh(mesh, ("ep", "cp"))
-            _fully_shard([*blocks, model], shards, device, **self._options_of("fsdp"))
+            _fully_shard([*blocks, model], _fsdp_mesh(mesh, ("ep", "cp")), device, **for_fsdp)
         _materialize(model, torch.device("cpu") if options.get("offload") else device)
         # FSDP's hooks break the graph around each block, and equal blocks can share one.
-        for part in ((uses_fsdp and blocks) or [model]) if self.job.compile else ():
+        by_block = uses_fsdp or layout.pp > 1
+        for part in ((by_block and blocks) or [model]) if self.job.compile else ():
             compile_in_place(part)
-        if is_replicated and not uses_fsdp:
+        if self._is_replicated(layout) and not uses_fsdp:
             group = mesh.of(("ddp", "cp")).get_group()
-            wrapper = torch.nn.parallel.DistributedDataParallel(
-                model, process_group=group, **self._options_of("ddp")
-            )
-            step = dataclasses.replace(step, wrapper=wrapper)
-        elif names := self._options_of("ddp"):
+            for_ddp = self._options_of("ddp")
+            return DistributedDataParallel(model, process_group=group, **for_ddp), notices
+        if names := self._options_of("ddp"):
             raise InspectorError(
                 f"With --shard {self._shard}, FSDP keeps the replicas and takes no --shard-set "
                 f"{next(iter(names))}. Leave it out."
             )
-        return step, notices
+        return None, notices
 
     def _options_of(self, key: str) -> dict[str, Any]:
         options = self.job.shard_keywords

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from inspector.jobs.job import Job
+from inspector.jobs.layout import check_pipeline, has_stages
 from inspector.jobs.placement import choose_placement, launched
 from inspector.patching import variables_set
 from inspector.results.errors import InspectorError
@@ -22,6 +24,7 @@ from inspector.runtime.devices import homes_of, is_sharded
 from inspector.runtime.headroom import is_out_of_memory
 from inspector.runtime.ranks.playing import playing
 from inspector.runtime.ranks.sharding import Sharding
+from inspector.runtime.ranks.stages.neighbours import AssumedStages
 from inspector.runtime.workloads.step import Step
 from inspector.runtime.workloads.workload import build, load_factory
 
@@ -41,8 +44,10 @@ def step_of(
         function, is_blank: As for `build`.
         adjust: Changes the model before it is wrapped.
     """
+    check_pipeline(job)
     sharding = Sharding(job) if job.shard else None
     played = (launched() or choose_placement(job.ranks, job.rank, None)) if job.ranks else None
+    peers = AssumedStages(played.rank) if played and has_stages(job) else None
 
     def built(meta: bool = False) -> _Built:
         # A sharded model is compiled after it is wrapped.
@@ -54,7 +59,7 @@ def step_of(
     with contextlib.ExitStack() as stack:
         if played:
             stack.enter_context(variables_set(played._replace(per_node=1).variables()))
-            stack.enter_context(playing(played))
+            stack.enter_context(playing(played, peers))
         elif sharding and torch.cuda.is_available():
             stack.enter_context(torch.cuda.device(int(os.environ.get("LOCAL_RANK", 0))))
         if (played or sharding) and not dist.is_initialized():
@@ -65,12 +70,17 @@ def step_of(
             return
         # A script builds a model that is to be split on 'meta', so that it need not fit.
         is_split = sharding.splits_weights and function is None and "quantize" not in job.keywords
-        step, device = built(meta=True) if is_blank and is_split else _build_whole(built)
+        is_on_meta = is_split and (is_blank or peers)
+        step, device = built(meta=True) if is_on_meta else _build_whole(built)
         device = device or homes_of(step.model)[0]
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         step, notices = sharding.apply(step, device, stack)
-        yield step, notices
+        if step.pipeline and peers:
+            step.pipeline.on_step = peers.begin_step
+        with warnings.catch_warnings():  # about in-place operators, which we do not use
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+            yield step, notices
 
 
 def _leave_group() -> None:

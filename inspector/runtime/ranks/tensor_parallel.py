@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import fnmatch
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from inspector.results.errors import InspectorError, listed
 from inspector.results.notices import Notice, notice
+from inspector.runtime.ranks.sequence_parallel import split_tokens, split_vocabulary
 from inspector.torch_compat import distributed
 
 _HEADS = (
@@ -23,18 +24,27 @@ _COLUMNS, _ROWS, _GATHERED = "colwise", "rowwise", "colwise_gather_output"
 _SPLITS_INPUT, _REPLICATED = "rowwise_split_input", "replicated_with_grad_allreduce"
 
 
-def split_layers(model: nn.Module, mesh: DeviceMesh) -> list[Notice]:
-    from torch.distributed.tensor import Replicate, parallel
+def split_layers(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    blocks: Sequence[nn.Module],
+    ends: tuple[bool, bool],
+    sequence_parallel: bool = False,
+    loss_parallel: bool = False,
+) -> list[Notice]:
+    """`ends` is as for `split_tokens`."""
+    from torch.distributed.tensor import Replicate, Shard, parallel
 
     styles: dict[str, Any] = {
         _COLUMNS: parallel.ColwiseParallel,
-        _ROWS: parallel.RowwiseParallel,
+        _ROWS: lambda: parallel.RowwiseParallel(output_layouts=Shard(1) if takers else None),
         _GATHERED: lambda: parallel.ColwiseParallel(output_layouts=Replicate()),
         _SPLITS_INPUT: lambda: parallel.RowwiseParallel(input_layouts=Replicate()),
     }
     if reason := undivided_heads(model, mesh.size()):
         raise InspectorError(reason)
-    layers = _linear_layers(model)
+    split = split_vocabulary(model, mesh) if loss_parallel else []
+    layers = {name: each for name, each in _linear_layers(model).items() if each not in split}
     own = _own_plan(model, layers)
     plan = own or _inferred_plan(model, layers, mesh.size())
     if unknown := set(plan.values()) - styles.keys():
@@ -47,6 +57,9 @@ def split_layers(model: nn.Module, mesh: DeviceMesh) -> list[Notice]:
             f"--shard tp found no nn.Linear that {mesh.size()} ranks can split. Use another number "
             "of ranks, --shard fsdp, or `inspector watch` on a script that has its own plan."
         )
+    takers = _takers_of_all_tokens(blocks, layers, plan) if sequence_parallel else []
+    if takers:
+        split_tokens(blocks, takers, mesh, ends)
     for name, style in plan.items():
         layer = layers[name]
         width = layer.out_features if style == _COLUMNS else layer.in_features
@@ -58,6 +71,22 @@ def split_layers(model: nn.Module, mesh: DeviceMesh) -> list[Notice]:
         parallel.parallelize_module(layer, mesh, styles[style]())
     counts = collections.Counter(plan.values())
     return [] if own else [notice("inferred_plan", pairs=counts[_ROWS], gathered=counts[_GATHERED])]
+
+
+def _takers_of_all_tokens(
+    blocks: Sequence[nn.Module], layers: dict[str, nn.Linear], plan: dict[str, str]
+) -> list[nn.Module]:
+    """The children of the blocks that have layers. Each must split columns, and then rows."""
+    styles = {layer: plan.get(name) for name, layer in layers.items()}
+    children = [child for block in blocks for child in block.children()]
+    found = {each: {styles[m] for m in each.modules() if m in styles} for each in children}
+    takers = [child for child, own in found.items() if own]
+    if not takers or any(found[each] != {_COLUMNS, _ROWS} for each in takers):
+        raise InspectorError(
+            "sequence_parallel needs a model whose own plan splits each attention and each MLP by "
+            "columns and then by rows, as Llama's does. Leave it out of --shard-set."
+        )
+    return takers
 
 
 def undivided_heads(model: nn.Module, ranks: int) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from torch import Tensor
 from inspector.results.errors import InspectorError
 from inspector.runtime.tensors import find_tensors
 from inspector.torch_compat.source_lines import outermost, stands_in_for_user
+
+if TYPE_CHECKING:
+    from inspector.runtime.ranks.stages.schedule import Pipeline
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Step:
     loss: Callable[[Any], Tensor] | None = None
     autocast: torch.dtype | None = None
     wrapper: torch.nn.parallel.DistributedDataParallel | None = None  # called for the model
+    pipeline: Pipeline | None = None  # runs all micro-batches, and `model` is one rank's stages
 
     def forward(self, device: torch.device) -> Tensor:
         """Run the model and the loss, and keep only the loss."""
@@ -53,10 +57,13 @@ class Step:
         keep: Callable[[Tensor], Tensor] = lambda loss: loss,
     ) -> None:
         """A whole step, which leaves no gradients behind. Each loss passes through `keep`."""
-        for _ in range(micro_batches - 1):
-            with self.wrapper.no_sync() if self.wrapper else contextlib.nullcontext():
-                keep(self.forward(device)).backward()
-        keep(self.forward(device)).backward()
+        if self.pipeline:
+            self.pipeline(self)
+        else:
+            for _ in range(micro_batches - 1):
+                with self.wrapper.no_sync() if self.wrapper else contextlib.nullcontext():
+                    keep(self.forward(device)).backward()
+            keep(self.forward(device)).backward()
         if optimizer:
             optimizer.step()
         (optimizer or self.model).zero_grad()

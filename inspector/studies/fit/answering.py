@@ -6,6 +6,7 @@ import contextlib
 import math
 
 from inspector.jobs.job import Job
+from inspector.jobs.layout import has_stages
 from inspector.jobs.runner import Runner
 from inspector.remedies.combination import Combination
 from inspector.remedies.kinds.released_outputs import ReleasedOutputs
@@ -17,6 +18,7 @@ from inspector.results.progress import Counting, Progress
 from inspector.results.result import document_of
 from inspector.results.schema import Environment
 from inspector.studies.fit.job import JobOutcome
+from inspector.studies.fit.pipeline_remedies import find_pipeline_remedies
 from inspector.studies.fit.ranking import Offer, ranked
 from inspector.studies.fit.search import RemedySearch, TriedRemedy
 from inspector.studies.fit.sizes import no_size_remedy
@@ -49,7 +51,8 @@ class Fitting:
 
     def begin_remedies(self) -> None:
         """Let spare cores begin the search, while the largest size is looked for."""
-        self._trials.ahead(lambda: RemedySearch(self._trials).look_ahead())
+        if not has_stages(self._job):
+            self._trials.ahead(lambda: RemedySearch(self._trials).look_ahead())
 
     def find_largest(self, progress: Progress) -> None:
         if self._varied is None:
@@ -78,6 +81,9 @@ class Fitting:
 
     def find_remedies(self, progress: Progress) -> None:
         self._count_trials(progress, "Trying remedies")
+        if has_stages(self._job):
+            find_pipeline_remedies(self._trials, self.document)
+            return
         search = RemedySearch(self._trials)
         notices = []
         if search.is_too_large:
@@ -119,6 +125,10 @@ class Fitting:
         if not self.can_search:
             return
         self.skip_sizes()
+        if has_stages(self._job):
+            find_pipeline_remedies(self._trials, self.document)
+            del self.document["remedies"][1:]
+            return
         search = RemedySearch(self._trials)
         search.run(wants_one_at_home=True)
         remedies = [(self._remedy(each.job), each) for each in search.fitting.values()]
@@ -222,6 +232,7 @@ def verdict_document(
         moment=None,
         ran_out=None,
         at_least_bytes=None,
+        stages=[*trial.stages],
         step_seconds=trial.seconds,
         step_time=trial.step_time,
         planned_steps=None,

@@ -39,7 +39,7 @@ from inspector.runtime.workloads.zoo.hf.pretrained import cache_settings
 from inspector.runtime.workloads.zoo.hf.text import TOKENS
 from inspector.studies.fit.gradients.comparing import compare, obstacle_of
 from inspector.studies.fit.gradients.small_copy import small_copy
-from inspector.studies.fit.job import Conditions, JobOutcome, TargetFacts
+from inspector.studies.fit.job import Conditions, JobOutcome, StageFacts, TargetFacts
 from inspector.studies.fit.record import loss_notices, record_of
 from inspector.studies.fit.steady import SteadyRun
 from inspector.studies.fit.structure import structure_of
@@ -121,7 +121,7 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
             if job.generate:
                 check_generates(step)
                 step.model.eval()
-            steady = SteadyRun(job, step, optimizer, device)
+            steady = SteadyRun(job, step, optimizer, device, conditions.is_brief)
             steady.until_steady(
                 conditions.steps, math.inf if conditions.is_tracked else 2 * capacity
             )
@@ -177,6 +177,16 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
         record=record_of(job, step),
         nccl_bytes=nccl,
         asked_at=next(iter(questions), None),
+        stage=_stage_facts(step, steady, conditions),
+    )
+
+
+def _stage_facts(step: Step, steady: SteadyRun, conditions: Conditions) -> StageFacts | None:
+    if not (step.pipeline and steady.stage_timer):
+        return None
+    plan = step.pipeline.plan
+    return StageFacts(
+        plan.blocks_text, plan.outdone(), steady.stage_timer.steps(conditions.also_on)
     )
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inspector.results.fit_schema import JobRecord
+from inspector.results.fit_schema import JobRecord, StageRow
 from inspector.results.notices import Notice, missing_bytes
 from inspector.results.run import Run
 from inspector.results.schema import Environment, StepTime
+from inspector.simulation.pipeline import StageSteps
 
 MAX_STEPS = 6
 
@@ -28,6 +30,13 @@ class Conditions(NamedTuple):
     steps: int = MAX_STEPS
     is_tracked: bool = False
     also_on: tuple[str, ...] = ()  # other emulated GPUs, for which the trial is to answer too
+    is_brief: bool = False  # a pipeline's stage shows only its time
+
+
+class StageFacts(NamedTuple):
+    blocks: str
+    outdone: list[int]  # the pipeline's places that cannot need the most
+    steps: StageSteps
 
 
 class JobOutcome(NamedTuple):
@@ -51,6 +60,8 @@ class JobOutcome(NamedTuple):
     smaller: dict[str, int] | None = None  # the sizes that were run, in place of absurd ones
     nccl_bytes: int = 0  # of `outside_bytes`
     asked_at: str | None = None  # with `also_on`, a line that reads the GPU's name or memory
+    stage: StageFacts | None = None
+    stages: Sequence[StageRow] = ()  # of the user's own pipeline
 
     @property
     def needed_bytes(self) -> int | None:

@@ -14,6 +14,7 @@ from inspector.jobs.job import Job
 from inspector.remedies.kinds.released_outputs import ReleasedOutputs
 from inspector.results.notices import Notice, notice
 from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.ranks.stages.timer import StageTimer
 from inspector.runtime.workloads.draws import ForcedDraws
 from inspector.runtime.workloads.generation import generate
 from inspector.runtime.workloads.step import Step, default_loss
@@ -26,13 +27,22 @@ _SAME_PATH = 0.99  # two forwards whose requests are this close
 
 class SteadyRun:
     def __init__(
-        self, job: Job, step: Step, optimizer: Optimizer | None, device: torch.device
+        self,
+        job: Job,
+        step: Step,
+        optimizer: Optimizer | None,
+        device: torch.device,
+        is_brief: bool,
     ) -> None:
         self._job, self._optimizer, self._device = job, optimizer, device
         self._step = dataclasses.replace(step, loss=self._loss_of)
         self._loss_function = step.loss or default_loss
         self._draws = ForcedDraws(step.model)
         self._is_high: bool | None = None
+        self._is_brief = is_brief
+        self.stage_timer = StageTimer(device) if step.pipeline else None
+        if step.pipeline:
+            step.pipeline.is_brief = True  # the first step is for what lasts
         self._micro_batches = min(job.accumulate, _MAX_MICRO_BATCHES)
         self.allocated_bytes = torch.cuda.memory_allocated(device)
         self.reserved_bytes = torch.cuda.memory_reserved(device)
@@ -55,7 +65,7 @@ class SteadyRun:
 
     def _loss_of(self, outputs: Any) -> Any:
         """Keep the outputs through the next forward, as `outputs = model(**batch)` does."""
-        if ReleasedOutputs.name not in self._job.remedies:
+        if not (self._step.pipeline or ReleasedOutputs.name in self._job.remedies):
             self._outputs = outputs
         return self._loss_function(outputs)
 
@@ -115,8 +125,10 @@ class SteadyRun:
     def _measured_step(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._device)
         self.pass_bytes = None
-        with self.timer.step():
+        with self.timer.step(), self.stage_timer or contextlib.nullcontext():
             self.step()
+        if self._step.pipeline:
+            self._step.pipeline.is_brief = self._is_brief
         peak = torch.cuda.max_memory_allocated(self._device)
         if self.pass_bytes is None:
             self.pass_bytes = peak

@@ -11,6 +11,7 @@ from typing import Any
 
 from inspector import emulation
 from inspector.jobs.job import Job
+from inspector.jobs.layout import layout_of
 from inspector.jobs.runner import Runner
 from inspector.jobs.tasks import Task
 from inspector.remedies.kinds.chunked_loss import ChunkedLoss
@@ -23,6 +24,7 @@ from inspector.studies.fit.job import MAX_STEPS, Conditions, JobOutcome, TargetF
 from inspector.studies.fit.largest import MAX_SIZE, NEXT_SHARE, Largest, find_largest
 from inspector.studies.fit.oversized import refuted
 from inspector.studies.fit.sizes import as_pretrained, with_sizes
+from inspector.studies.fit.stages import pipeline_trial
 
 _SHARES = {"batch": 1.002, "seq": 1.01}  # the largest is exact to this factor
 # A step in slices takes longer the more there are, and a small model can have thousands.
@@ -61,6 +63,7 @@ class Trials:
         self._lock = threading.Lock()
         self._answers: dict[Hashable, Future[Any]] = {}
         self._spare = runner.threads(runner.workers - 1) if runner.workers > 1 else None
+        self._for_stages = runner.threads(runner.workers)
         self.on_trial: Callable[[], None] = lambda: None
         self.is_emulated = bool(job.gpu or emulation.emulated_gpu())
         self.target: TargetFacts = target or self._run("describe_target", job)
@@ -171,6 +174,14 @@ class Trials:
         return GradientComparison() if self.job.generate else self._once("comparison", compared)
 
     def _trial(self, job: Job, conditions: Conditions) -> JobOutcome:
+        if not ((layout := layout_of(job)) and layout.pp > 1):
+            return self._of_one_rank(job, conditions)
+        trial = functools.partial(
+            pipeline_trial, job, layout, conditions, self._of_one_rank, self._for_stages
+        )
+        return self._once(("pipeline", job.key, conditions), trial)
+
+    def _of_one_rank(self, job: Job, conditions: Conditions) -> JobOutcome:
         def tried() -> JobOutcome:
             structure = self.structure(job) if acts_on_modules(job) else None
             with self._lock:

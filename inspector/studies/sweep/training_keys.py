@@ -28,7 +28,11 @@ def job_field(key: str, value: Any) -> Any:
     if key == "optimizer":
         return find_optimizer(str(value)).name
     if key == "shard":
-        sizes_in(kind := str(value).strip().lower())
+        if "pp" in sizes_in(kind := str(value).strip().lower()):
+            raise InspectorError(
+                f"A sweep's point is one rank, and the stages of {kind} differ. Use `inspector "
+                "track` or `inspector fit`, which play them all."
+            )
         return kind
     if not (type(value) is int and 1 <= value <= MAX_RANKS):
         raise InspectorError(f"ranks cannot be {value!r}. Give a whole number up to {MAX_RANKS:,}.")
