@@ -17,7 +17,7 @@ COMPILED_OPS = ("compiled", "flex_attention")  # the regions that `torch.compile
 _CASTS = ("autocast", "to", "float", "double", "half", "bfloat16", "type", "type_as")
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """All that a kernel can tell about a tensor without reading it."""
 
     shape: tuple[int, ...]
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
         """Strides, without those that no element ever uses."""
         return tuple(step for n, step in zip(self.shape, self.stride, strict=False) if n > 1)
 
-    def packed(self, like: Layout | None = None) -> Layout:
+    def packed(self, like: TensorLayout | None = None) -> TensorLayout:
         """A gapless layout of this shape: contiguous, or with its dimensions in `like`'s order."""
         dims = list(range(len(self.shape)))
         if like is not None and like.stride:
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
         for dim in reversed(dims):
             stride[dim] = step
             step *= max(self.shape[dim], 1)
-        return Layout(self.shape, tuple(stride), self.dtype, self.device)
+        return TensorLayout(self.shape, tuple(stride), self.dtype, self.device)
 
     @property
     def is_packed(self) -> bool:
@@ -56,16 +56,16 @@ class Layout(NamedTuple):
 
 
 class Operand(NamedTuple):
-    layout: Layout
+    layout: TensorLayout
     requires_grad: bool
     written: bool = False
     # Writing to a view rewrites the history of its base, so the snippet needs the base too.
-    base: Layout | None = None
+    base: TensorLayout | None = None
     offset: int = 0
 
 
 class Output(NamedTuple):
-    layout: Layout
+    layout: TensorLayout
     is_new: bool  # its storage is not an operand's
     differentiable: bool  # through an autograd node that this call made
     # Set on an output that was not returned, but is the base of this one. A later write to the
@@ -127,7 +127,7 @@ class Storage:
 class Slot:
     """A place where backward collects the gradient of one tensor."""
 
-    leaf: Layout | None = None  # set if the gradient ends up as a `.grad`
+    leaf: TensorLayout | None = None  # set if the gradient ends up as a `.grad`
     leaf_storages: tuple[int, ...] = ()
     retained: bool = False
     inside: int | None = None  # the node in whose middle it lies: a double backward goes there
@@ -180,7 +180,7 @@ class Graph:
     spoiled: dict[int, str] = field(default_factory=dict)  # node: the line that overwrote its save
     on_meta: bool = False  # recorded with fake weights
     loss: Value = field(init=False)
-    loss_layout: Layout = field(init=False)
+    loss_layout: TensorLayout = field(init=False)
     notices: dict[Notice, None] = field(default_factory=dict)  # an ordered set
 
     def note(self, code: str, **fields: str | int) -> None:

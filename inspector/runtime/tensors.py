@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from inspector.results.graph import Layout
+from inspector.results.graph import TensorLayout
 from inspector.torch_compat.autograd import Edge, GradFn, made_since, saved_by
 from inspector.torch_compat.tensors import (
     base_or_self,
@@ -140,11 +140,11 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return (tensor.size(0), *(row[0] if len(set(row)) == 1 else -1 for row in sizes))
 
 
-def layout_of(tensor: Tensor) -> Layout:
+def layout_of(tensor: Tensor) -> TensorLayout:
     kind = _kind(tensor)
     strided = tensor.layout is torch.strided and not tensor.is_nested
     parts = () if kind == "dense" else tuple(shape_of(part) for part in parts_of(tensor))
-    return Layout(
+    return TensorLayout(
         shape_of(tensor),
         tensor.stride() if strided else (),
         dtype_name(tensor.dtype),

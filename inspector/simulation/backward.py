@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from inspector.results.graph import Graph, Layout, Node
+from inspector.results.graph import Graph, Node, TensorLayout
 from inspector.results.schema import Action
 from inspector.simulation.costs import (
     CLOSURE,
@@ -31,7 +31,7 @@ from inspector.simulation.heap import Allocation, Heap, Requests
 @dataclass(slots=True)
 class _Tensor:
     storages: tuple[int, ...]
-    layout: Layout
+    layout: TensorLayout
     is_view: bool = False
     holders: int = 0
 
@@ -256,7 +256,7 @@ class Backward:
         is_exclusive = all(a is None or a.references == 1 for a in allocations)
         return is_exclusive and not tensor.is_view and tensor.layout.is_packed
 
-    def _store(self, tensor: _Tensor, leaf: Layout) -> _Tensor:
+    def _store(self, tensor: _Tensor, leaf: TensorLayout) -> _Tensor:
         """A leaf's `.grad`: the gradient if it is unshared and laid out alike, or else a copy."""
         wanted = leaf if leaf.is_packed else leaf.packed()
         fits = tensor.layout.kind != "dense" or tensor.layout.order == wanted.order
@@ -267,7 +267,9 @@ class Backward:
         self._drop(tensor)
         return copy
 
-    def _new(self, layout: Layout, like: _Tensor | None = None, added_bytes: int = 0) -> _Tensor:
+    def _new(
+        self, layout: TensorLayout, like: _Tensor | None = None, added_bytes: int = 0
+    ) -> _Tensor:
         if layout.kind != "dense" and like:
             nbytes = self._size(like) + added_bytes
         else:

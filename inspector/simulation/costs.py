@@ -7,16 +7,16 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from inspector.results.graph import Layout
+from inspector.results.graph import TensorLayout
 from inspector.results.schema import KernelsRecord
 from inspector.results.sizes import element_bytes
 
-Incoming = tuple[Layout | None, ...]  # the gradient that reaches each output, if any does
+Incoming = tuple[TensorLayout | None, ...]  # the gradient that reaches each output, if any does
 Changes = tuple[int, ...]  # in order: the size of each allocation, and minus that of each free
 UNNAMED = -1  # in place of a local: the bytes that a node keeps without a tensor to show for them
 CLOSURE = -2  # in place of a freed local: all that a checkpoint's function refers to
 # The gradient None. The engine still runs the node that it goes to, which frees what that saved.
-UNDEFINED = Layout((0,), (1,), "float32", "cpu", "undefined")
+UNDEFINED = TensorLayout((0,), (1,), "float32", "cpu", "undefined")
 
 
 class BackwardContext(NamedTuple):
@@ -51,7 +51,7 @@ class Keep(NamedTuple):
 class Gradient(NamedTuple):
     operand: int
     locals: tuple[int, ...]
-    layout: Layout
+    layout: TensorLayout
     is_view: bool
     tensor: int  # equal for one and the same tensor; j for incoming gradient j passed along
     is_direct: bool = False  # a backward nested in the call's own puts it straight into `.grad`
@@ -71,8 +71,8 @@ class Stage(NamedTuple):
 class Sum(NamedTuple):
     """The engine adds a gradient to one that is already waiting."""
 
-    old: Layout
-    new: Layout
+    old: TensorLayout
+    new: TensorLayout
     in_place: bool
 
 
@@ -115,13 +115,13 @@ def peak_of(changes: Changes) -> int:
     return max(itertools.accumulate(changes, initial=0))
 
 
-def layout_bytes(layout: Layout) -> int:
+def layout_bytes(layout: TensorLayout) -> int:
     """The size of a new tensor of this shape. For one that is not dense, of its largest part."""
     count = max(map(math.prod, layout.parts)) if layout.parts else math.prod(layout.shape)
     return count * element_bytes(layout.dtype)
 
 
-def summed_layout(old: Layout, new: Layout) -> Layout:
+def summed_layout(old: TensorLayout, new: TensorLayout) -> TensorLayout:
     """The layout of the sum of two gradients, which follows the first that is not broadcast."""
     if UNDEFINED in (old, new):
         return new if old == UNDEFINED else old

@@ -15,7 +15,7 @@ from inspector.analysis.estimators.estimate import (
 )
 from inspector.analysis.estimators.formulas import FORMULAS, NotCoveredError, Op
 from inspector.analysis.estimators.symbols import Symbol
-from inspector.results.graph import Layout
+from inspector.results.graph import TensorLayout
 from inspector.results.names import pattern
 from inspector.results.profile import graph_of
 from inspector.results.schema import GraphRecord, NodeRecord, TensorRecord, ValueRecord
@@ -71,7 +71,7 @@ def _activation_sizes(graph: GraphRecord) -> dict[int, int]:
         tensors, values = call["operands"] + call["outputs"], node["operands"] + node["outputs"]
         for tensor, (numbers, _) in zip(tensors, values, strict=True):
             if tensor["stride"] is not None and numbers:
-                span = Layout(tensor["shape"], tensor["stride"], "", "").span
+                span = TensorLayout(tensor["shape"], tensor["stride"], "", "").span
                 size = span * element_bytes(tensor["dtype"])
                 sizes[numbers[0]] = max(size, sizes.get(numbers[0], 0))
     return {n: size for n, size in sizes.items() if graph["storages"][n]["kind"] == "activation"}

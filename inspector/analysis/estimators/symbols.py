@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from inspector.results.graph import Layout
+from inspector.results.graph import TensorLayout
 from inspector.results.sizes import element_bytes
 
 HALVES = ("float16", "bfloat16")
@@ -42,8 +42,8 @@ class Symbol:
         return self._layout.order == self._layout.packed().order
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(self.shape, self.stride, self.dtype, self.device)
+    def _layout(self) -> TensorLayout:
+        return TensorLayout(self.shape, self.stride, self.dtype, self.device)
 
     def new(self, shape: Sequence[int] | None = None, dtype: str | None = None) -> Symbol:
         """A contiguous tensor with a storage of its own, otherwise like this one."""

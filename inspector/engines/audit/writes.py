@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from inspector.results.graph import Graph, Layout, Value
+from inspector.results.graph import Graph, TensorLayout, Value
 from inspector.simulation.costs import layout_bytes
 
 
@@ -33,6 +33,6 @@ class Writes:
         return storage not in self._strided and all(index < since for index in self.to(storage))
 
 
-def _is_part(graph: Graph, value: Value, layout: Layout) -> bool:
+def _is_part(graph: Graph, value: Value, layout: TensorLayout) -> bool:
     sizes = [graph.storages[storage].nbytes for storage in value.storages]
     return len(sizes) == 1 and layout_bytes(layout) < sizes[0]

@@ -16,7 +16,7 @@ from inspector.engines.inspect.capture.registry import Registry
 from inspector.engines.inspect.capture.saves import Saver, Saves
 from inspector.engines.inspect.capture.snippet import flat_view, write_snippet
 from inspector.results.errors import InspectorError
-from inspector.results.graph import Call, Layout, Node, Operand, Output, Target, Value
+from inspector.results.graph import Call, Node, Operand, Output, Target, TensorLayout, Value
 from inspector.runtime.interception.arguments import Arguments
 from inspector.runtime.tensors import (
     edge_of,
@@ -41,7 +41,7 @@ from inspector.torch_compat.tensors import base_of, is_fake, version_of
 MAX_NODES = 200_000
 
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
-_UNKNOWN = Operand(Layout((), (), "float32", "cpu", "hidden"), False)
+_UNKNOWN = Operand(TensorLayout((), (), "float32", "cpu", "hidden"), False)
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from inspector.engines.inspect.capture.attention import attention_kernel
-from inspector.results.graph import Call, Layout
+from inspector.results.graph import Call, TensorLayout
 from inspector.results.schema import CallRecord, TensorRecord
 from inspector.runtime.attention import attention_backends
 from inspector.runtime.interception.arguments import Arguments
@@ -33,7 +33,7 @@ def describe_call(call: Call, arguments: Arguments) -> CallRecord:
     return record
 
 
-def _tensor(layout: Layout, requires_grad: bool) -> TensorRecord:
+def _tensor(layout: TensorLayout, requires_grad: bool) -> TensorRecord:
     return TensorRecord(
         shape=layout.shape,
         stride=layout.stride if layout.kind == "dense" else None,

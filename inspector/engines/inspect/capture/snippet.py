@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspector.results.graph import Call, Layout, Operand
+from inspector.results.graph import Call, Operand, TensorLayout
 
 _OPERATORS = {
     "__rsub__": "{1} - {0}",
@@ -93,7 +93,7 @@ def _make_operand(name: str, operand: Operand, example: Tensor | None, invertibl
     return f"{name}_base = {text}\n{name} = {name}_base.as_strided({view})"
 
 
-def _make_tensor(layout: Layout, example: Tensor | None, invertible: bool) -> str:
+def _make_tensor(layout: TensorLayout, example: Tensor | None, invertible: bool) -> str:
     options = "" if layout.dtype == "float32" else f", dtype=torch.{layout.dtype}"
     options += "" if layout.device == "cpu" else f", device='{layout.device}'"
     if layout.kind == "jagged":
@@ -145,5 +145,5 @@ def _fill(shape: tuple[int, ...], dtype: str, options: str, example: Tensor | No
 
 def flat_view(tensor: Tensor) -> Tensor:
     """The stretch of storage that a dense tensor spans, in which no two elements overlap."""
-    span = Layout(tuple(tensor.shape), tensor.stride(), "", "").span
+    span = TensorLayout(tuple(tensor.shape), tensor.stride(), "", "").span
     return torch.as_strided(tensor.detach(), (span,), (1,))

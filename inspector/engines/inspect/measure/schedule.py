@@ -18,7 +18,7 @@ from inspector.engines.inspect.measure.side_effects import side_effects_undone
 from inspector.engines.inspect.measure.timing import measure_time, operand_supply, run_once
 from inspector.engines.inspect.measure.trial import is_made, make_operands
 from inspector.results.errors import InspectorError, describe
-from inspector.results.graph import Graph, Layout, Output, Target
+from inspector.results.graph import Graph, Output, Target, TensorLayout
 from inspector.runtime.headroom import (
     OutOfRoomError,
     available_bytes,
@@ -76,7 +76,7 @@ class Scheduler:
         """A cost for every node. Going backwards tells each node the layout of its gradient."""
         graph = recording.graph
         measured = self._measured
-        waiting: dict[int | None, Layout] = {graph.loss.slot: graph.loss_layout}
+        waiting: dict[int | None, TensorLayout] = {graph.loss.slot: graph.loss_layout}
         costs = []
         for index in reversed(range(len(graph.nodes))):
             node = graph.nodes[index]
@@ -183,7 +183,7 @@ def _is_returned(output: Output) -> bool:
     return output.differentiable and output.base_of is None
 
 
-def gradient_like(layout: Layout) -> Layout:
+def gradient_like(layout: TensorLayout) -> TensorLayout:
     return summed_layout(layout, layout)
 
 

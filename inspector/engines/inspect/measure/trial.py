@@ -13,7 +13,7 @@ from torch import Tensor
 
 from inspector.engines.inspect.capture.recording import LiveOperand, NodeJob
 from inspector.engines.inspect.capture.snippet import flat_view
-from inspector.results.graph import Layout, Operand
+from inspector.results.graph import Operand, TensorLayout
 from inspector.runtime.autocast import blocks_closed, cached_copy, has_open_block, switched_off
 from inspector.runtime.interception.patches import autocast_cache_off
 from inspector.runtime.tensors import edge_of, outputs_of, walk_graph
@@ -300,13 +300,13 @@ def _cut(
     return tuple(gradient if way is None else None for way, gradient in pairs)
 
 
-def _gradient_for(layout: Layout, output: Tensor) -> Tensor:
+def _gradient_for(layout: TensorLayout, output: Tensor) -> Tensor:
     if layout.kind != "dense" or layout.shape != output.shape or output.layout is not torch.strided:
         return output.detach().clone()
     return make_gradient(layout)
 
 
-def make_gradient(layout: Layout) -> Tensor:
+def make_gradient(layout: TensorLayout) -> Tensor:
     flat = torch.full(
         (layout.span,), 0.01, dtype=getattr(torch, layout.dtype), device=layout.device
     )
