@@ -7,7 +7,7 @@ import json
 from typing import TYPE_CHECKING
 
 from inspector.results.files import csv_files, json_text
-from inspector.results.fit_schema import FitDocument, GpuRow, RemedyRow, StageRow
+from inspector.results.fit_schema import FitDocument, GpuRow, PipelineRow, RemedyRow
 from inspector.results.frames import frame_of
 from inspector.results.result import MeasuredResult
 from inspector.results.schema import Moment, StepTime
@@ -92,7 +92,7 @@ class Fit(MeasuredResult[FitDocument]):
     @functools.cached_property
     def stages(self) -> pd.DataFrame:
         """A row per stage of a target's pipeline."""
-        return frame_of(self._document["stages"], StageRow)
+        return frame_of(self._document["stages"], PipelineRow)
 
     def _as_json(self) -> FitDocument:
         return self._document

@@ -84,7 +84,7 @@ class GpuRow(TypedDict):
     error: str | None  # why the job fails there, if not for lack of memory
 
 
-class StageRow(TypedDict):
+class PipelineRow(TypedDict):
     """A rank of a target's pipeline. What it lacks if it ran out of memory is missing."""
 
     stage: Int64
@@ -139,7 +139,7 @@ class FitDocument(WithNotices):
     moment: OrNone[Moment]  # of the need
     ran_out: OrNone[Moment]  # the first at which the GPU is full
     at_least_bytes: OrNone[NonNegativeInt]  # where `needed_bytes` is not known
-    stages: ListOrEmpty[StageRow]
+    stages: ListOrEmpty[PipelineRow]
     step_seconds: OrNone[float]
     step_time: OrNone[StepTime]  # on an emulated GPU
     planned_steps: OrNone[NonNegativeInt]  # of a command's whole job, if that can be told

@@ -6,7 +6,7 @@ from inspector.present.screen import text
 from inspector.present.screen.script import PAGED_MEANING
 from inspector.present.screen.step_time import duration_text, fit_time_text, remedy_time_text
 from inspector.present.screen.text import Cells, Numeric
-from inspector.results.fit_schema import FitDocument, RemedyRow, StageRow
+from inspector.results.fit_schema import FitDocument, PipelineRow, RemedyRow
 from inspector.results.gpu_rows import doubts, remedies_at_home
 from inspector.results.provenance import device_text, is_emulated, rank_text
 from inspector.results.schema import Environment
@@ -62,7 +62,7 @@ def verdict_parts(document: FitDocument) -> text.Parts:
     ]
 
 
-def _stage_cells(row: StageRow) -> Cells:
+def _stage_cells(row: PipelineRow) -> Cells:
     seconds = row["work_seconds"]
     return {
         Numeric("stage"): str(row["stage"]),

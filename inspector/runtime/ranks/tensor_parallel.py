@@ -37,7 +37,9 @@ def split_layers(
 
     styles: dict[str, Any] = {
         _COLUMNS: parallel.ColwiseParallel,
-        _ROWS: lambda: parallel.RowwiseParallel(output_layouts=Shard(1) if takers else None),
+        _ROWS: lambda: parallel.RowwiseParallel(
+            output_layouts=Shard(1) if sequence_parallel else None
+        ),
         _GATHERED: lambda: parallel.ColwiseParallel(output_layouts=Replicate()),
         _SPLITS_INPUT: lambda: parallel.RowwiseParallel(input_layouts=Replicate()),
     }

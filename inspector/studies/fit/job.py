@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inspector.results.fit_schema import JobRecord, StageRow
+from inspector.results.fit_schema import JobRecord, PipelineRow
 from inspector.results.notices import Notice, missing_bytes
 from inspector.results.run import Run
 from inspector.results.schema import Environment, StepTime
@@ -61,7 +61,7 @@ class JobOutcome(NamedTuple):
     nccl_bytes: int = 0  # of `outside_bytes`
     asked_at: str | None = None  # with `also_on`, a line that reads the GPU's name or memory
     stage: StageFacts | None = None
-    stages: Sequence[StageRow] = ()  # of the user's own pipeline
+    stages: Sequence[PipelineRow] = ()  # of the user's own pipeline
 
     @property
     def needed_bytes(self) -> int | None:

@@ -20,8 +20,8 @@ def find_pipeline_remedies(trials: Trials, document: FitDocument) -> None:
         every = every.changed(**change)
     jobs = [(words, flags, job.changed(**change)) for words, flags, change in changes]
     if len(changes) > 1:
-        words, flags, _ = zip(*changes, strict=True)
-        jobs.append((", and ".join(words), " ".join(flags), every))
+        all_words, all_flags, _ = zip(*changes, strict=True)
+        jobs.append((", and ".join(all_words), " ".join(all_flags), every))
     for words, flags, changed in jobs:
         if changed is every and document["remedies"]:
             break

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 
 from inspector.jobs.job import Job
 from inspector.jobs.layout import Layout
-from inspector.results.fit_schema import StageRow
+from inspector.results.fit_schema import PipelineRow
 from inspector.results.result import document_of
 from inspector.results.schema import RankRow
 from inspector.simulation.pipeline import OWN_GPU, with_bubbles
@@ -67,9 +67,9 @@ def pipeline_trial(
     return trial._replace(run=tracked, stages=rows)
 
 
-def _row(place: int, layout: Layout, trial: JobOutcome) -> StageRow:
+def _row(place: int, layout: Layout, trial: JobOutcome) -> PipelineRow:
     step = trial.stage.steps.get(OWN_GPU) if trial.stage else None
-    return StageRow(
+    return PipelineRow(
         stage=place,
         rank=layout.rank_of(place),
         blocks=trial.stage.blocks if trial.stage else None,
@@ -80,7 +80,7 @@ def _row(place: int, layout: Layout, trial: JobOutcome) -> StageRow:
     )
 
 
-def _rank_row(row: StageRow) -> RankRow:
+def _rank_row(row: PipelineRow) -> RankRow:
     """Only the worst stage is tracked, so the rows have the allocator's figures alone."""
     return RankRow(
         rank=row["rank"],

@@ -32,7 +32,7 @@ class SteadyRun:
         step: Step,
         optimizer: Optimizer | None,
         device: torch.device,
-        is_brief: bool,
+        is_brief: bool = False,
     ) -> None:
         self._job, self._optimizer, self._device = job, optimizer, device
         self._step = dataclasses.replace(step, loss=self._loss_of)

@@ -116,3 +116,18 @@ def test_the_units_of_fsdp_are_the_repeated_blocks():
         {"stages": nn.ModuleList(stages), "again": nn.Sequential(shared, block(), shared)}
     )
     assert repeated_blocks(model) == [*stages[0], *stages[1], model["again"][1]]
+
+
+@pytest.mark.slow
+def test_sequence_and_loss_parallelism_split_what_tensor_parallelism_leaves_whole(track):
+    flags = "--ranks", "4", "--shard", "tp", "--batch", "3"
+    options = "--shard-set", "sequence_parallel=true", "--shard-set", "loss_parallel=true"
+    plain, split = track(*flags), track(*flags, *options)
+    assert split.at_peak["parameter"] == (2 * LAYER + 2 * TABLE) // 4 + NORMS
+
+    def sizes(run, op, module):
+        made = run.tensors[run.tensors["module"].str.contains(module, na=False)]
+        return set(made.query("op == @op")["bytes"])
+
+    assert sizes(plain, "pow", "layernorm") == {4 * 3 * 16 * 64}
+    assert sizes(split, "pow", "layernorm") == {4 * 3 * 16 * 64 // 4}

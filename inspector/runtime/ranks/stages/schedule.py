@@ -117,7 +117,7 @@ class Pipeline:
     def _skipped_forward(self, part: ModelPart, *received: Tensor) -> Any:
         specs = part.outgoing or [Spec(torch.Size(), torch.float32)]
         anchor = torch.empty(0, device=self._device, requires_grad=True)
-        outputs = _Skipped.apply(specs, anchor, *received)  # type: ignore[no-untyped-call]
+        outputs = _Skipped.apply(specs, anchor, *received)
         return outputs[0] if part.is_last else outputs
 
 
