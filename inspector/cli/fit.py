@@ -104,7 +104,7 @@ def fit(
     if is_command(context):
         job = options.command_job(
             words, flags.gpu, flags.gpu_memory, gpu_count, flags.ranks, rank, flags.writable
-        )
+        ).changed(imbalance=flags.imbalance)
         answer = functools.partial(_answer_command, job, steps, vary)
     else:
         played = choose_placement(flags.ranks, None, 1)

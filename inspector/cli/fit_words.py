@@ -15,7 +15,7 @@ _IS_COMMAND = "inspector.fit.is_command"
 _ONLY_COMMANDS = {"--gpu-count", "--rank", "--steps"}
 _SHARED = set(
     "--gpu --gpu-memory --ranks --margin --vary --remedies --no-remedies --writable --out --html "
-    "--price --json --help".split()
+    "--imbalance --price --json --help".split()
 )
 
 

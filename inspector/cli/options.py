@@ -6,13 +6,14 @@ import ast
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import typer
 
-from inspector.jobs.job import Job
+from inspector.jobs.job import DEFAULT_IMBALANCE, Job
 from inspector.jobs.layout import SCHEDULES, find_schedule, parse_layout, sizes_in
 from inspector.results.errors import InspectorError, listed
 from inspector.results.files import check_page, check_writable
@@ -63,6 +64,25 @@ Ranks = Annotated[
     int | None, typer.Option(metavar="N", help="Play one rank of N, in this one process.")
 ]
 Rank = Annotated[int | None, typer.Option(metavar="R", help="The rank to play. Default: 0.")]
+
+
+def _checked_imbalance(factor: float) -> float:
+    if not 1 <= factor < math.inf:
+        raise InspectorError(
+            f"The busiest rank cannot get {factor:g} times its even share. Give --imbalance a "
+            "number from 1, such as 1.5."
+        )
+    return factor
+
+
+Imbalance = Annotated[
+    float,
+    typer.Option(
+        metavar="FACTOR",
+        help="With experts across ranks, the busiest gets so many times its share of the tokens.",
+        callback=_checked_imbalance,
+    ),
+]
 Json = Annotated[
     bool, typer.Option("--json", help="Print the result as JSON, and all else to stderr.")
 ]
@@ -196,6 +216,7 @@ class TrainingOptions(TargetOptions):
             help="An option of the wrapping, such as param_dtype=bfloat16. Repeatable.",
         ),
     ] = None
+    imbalance: Imbalance = DEFAULT_IMBALANCE
 
     def training_job(self, target: str, played: Placement | None, has_launcher: bool) -> Job:
         from inspector.results.optimizers import find_optimizer
@@ -221,6 +242,7 @@ class TrainingOptions(TargetOptions):
             shard=shard,
             schedule=self.schedule and find_schedule(self.schedule),
             shard_keywords=parse_settings(self.shard_set, "--shard-set"),
+            imbalance=self.imbalance,
         )
 
 

@@ -16,6 +16,7 @@ from inspector.cli.emulate import GpuCount
 from inspector.cli.output import Printer, printing
 from inspector.cli.ranks import run_to_show, write_run
 from inspector.cli.report import write_page
+from inspector.jobs.job import DEFAULT_IMBALANCE
 from inspector.jobs.launching.following import Extent
 from inspector.jobs.placement import Placement, launched
 from inspector.jobs.process import Signalled, exit_as
@@ -47,6 +48,7 @@ def watch(
     gpu_count: GpuCount = None,
     ranks: options.Ranks = None,
     rank: options.Rank = None,
+    imbalance: options.Imbalance = DEFAULT_IMBALANCE,
     steps: Annotated[
         str | None,
         typer.Option(metavar="N|all", help="Watch just the first N optimizer steps, or all."),
@@ -65,7 +67,7 @@ def watch(
     extent = parse_steps(steps, gpu is not None or emulation.emulated_gpu() is not None)
     words = ["-m", *command] if is_module else command
     job = options.command_job(words, gpu, gpu_memory, gpu_count, ranks, rank, writable)
-    watching = Watch(job, extent)
+    watching = Watch(job.changed(imbalance=imbalance), extent)
     launcher = launched()
     options.check_outputs(
         out, "run.json steps.csv leaks.csv at_peak.csv timeline.csv tensors.csv", html

@@ -8,6 +8,7 @@ from typing import Any
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _DTYPE_ALIASES |= {"float": "float32", "half": "float16", "double": "float64"}
+DEFAULT_IMBALANCE = 1.5
 
 
 def dtype_name(typed: str) -> str:
@@ -40,6 +41,7 @@ class Job:
     shard: str | None = None  # as `layout.py` reads it
     schedule: str | None = None  # of a pipeline
     shard_keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    imbalance: float = DEFAULT_IMBALANCE  # times its even share of tokens, for the busiest rank
     # Where it runs. `gpu` is one to emulate, and `writable` is what its sandbox lets through.
     device: str | None = None
     gpu: str | None = None

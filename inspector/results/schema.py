@@ -22,7 +22,7 @@ Count = Annotated[int, Field(ge=0, lt=2**60)]  # small enough for sums to stay w
 Size = Count  # bytes that loading refuses if they are negative
 Milliseconds = Annotated[float, Field(ge=0, lt=2**60, allow_inf_nan=False)]
 Shape = tuple[Annotated[int, Field(ge=-1)], ...]  # -1 is a ragged dimension
-Environment = dict[str, str | bool | int | None]
+Environment = dict[str, str | bool | int | float | None]
 
 # Fields with a default. `loading/migrations.py` works out those that are `Derived`.
 _T = TypeVar("_T")

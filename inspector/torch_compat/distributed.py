@@ -103,14 +103,22 @@ class Collective:
             return self.group._get_backend(self.device).name() == "gloo"
         return False
 
-    def share_for(self, rank: int) -> Tensor:
-        """What an all-to-all sends to that rank."""
-        if "input_split_sizes" not in self._named:
-            return self.inputs[rank]
-        sizes = self._named["input_split_sizes"]
-        return (
-            self.inputs[0].split(sizes) if sizes else self.inputs[0].tensor_split(self.group.size())
-        )[rank]
+    @property
+    def has_splits(self) -> bool:
+        """Whether an all-to-all says how much each rank gets. Otherwise all get the same."""
+        return bool(self._named.get("input_split_sizes", True))
+
+    def sent_shares(self) -> Sequence[Tensor]:
+        """What an all-to-all sends, by rank."""
+        return self._shares(self.inputs, "input_split_sizes")
+
+    def received_shares(self) -> Sequence[Tensor]:
+        return self._shares(self.outputs, "output_split_sizes")
+
+    def _shares(self, side: list[Tensor], name: str) -> Sequence[Tensor]:
+        if (sizes := self._named.get(name)) is None:
+            return side
+        return side[0].split(sizes) if sizes else side[0].tensor_split(self.group.size())
 
     def written(self) -> list[Tensor]:
         return tensors_in(self.outputs)

@@ -10,7 +10,7 @@ from inspector.results.schema import ProfileDocument, RunDocument
 from inspector.results.trace import Trace
 
 # Of the machine at that moment, and with no effect on a byte count.
-_INCIDENTAL = ("gpu_uuid", "gpu_total_bytes", "gpu_used_bytes", "paged_bytes")
+_INCIDENTAL = ("gpu_uuid", "gpu_total_bytes", "gpu_used_bytes", "paged_bytes", "even_peak_bytes")
 # With these, a module can seem to hold less than it does.
 _OF_COMPILING = {"origins_unrecorded", "origins_outside_graphs", "graph_pools"}
 _PARTIAL = {

@@ -45,9 +45,11 @@ def collective_seconds(work: NcclCall, rates: Rates) -> float:
     seconds = nbytes / (rate * _GIGA)
     if work.nodes > 1:
         # Each GPU has a port. A ring leaves a node through all of the group's at once, but in an
-        # all-to-all each GPU sends its own data through its own.
-        ports = 1 if work.kind == "all_to_all" else per_node
-        seconds = max(seconds, nbytes / (ports * network["port_gigabytes_per_second"] * _GIGA))
+        # all-to-all each GPU sends what is for other nodes through its own.
+        through_port = nbytes / per_node
+        if work.kind == "all_to_all":
+            through_port = work.nbytes * (1 - per_node / work.ranks)
+        seconds = max(seconds, through_port / (network["port_gigabytes_per_second"] * _GIGA))
         hops = math.log2(work.nodes) if work.kind == "all_reduce" else work.nodes - 1  # by a tree
         latency += passes * hops * network["hop_us"]
     return seconds + latency * _MICRO

@@ -20,6 +20,7 @@ from inspector.emulation.values.contents import (
     StorageValues,
     TensorValues,
 )
+from inspector.emulation.values.routers import favour_for, uneven_choices
 from inspector.emulation.values.supplied import ValueOrigin, even_choices
 from inspector.torch_compat.autograd import is_computing_gradients, is_in_custom_backward
 from inspector.torch_compat.dispatcher import unobserved
@@ -117,9 +118,14 @@ class OutputValueTracker:
         dim = arguments.get("dim", None if self._call.operator.name.startswith("arg") else -1)
         shape, dim = ([scores.numel()], 0) if dim is None else (list(scores.shape), dim)
         options, shape[dim] = shape[dim], 1 if is_reduction else indices.shape[dim]
+        favour = favour_for(shape, dim, options)
 
         def compute(outputs: list[Tensor]) -> None:
-            outputs[0].copy_(even_choices(shape, dim, options).reshape(outputs[0].shape))
+            if favour:
+                choices = uneven_choices(shape, dim, options, favour)
+            else:
+                choices = even_choices(shape, dim, options)
+            outputs[0].copy_(choices.reshape(outputs[0].shape))
 
         origin = max(self._view(scores).origin, ValueOrigin.ROUTING)
         self._record(compute, [], [indices], indices.nbytes, origin)

@@ -61,6 +61,7 @@ from inspector.runtime.ranks import saving
 from inspector.runtime.ranks.joining import describe_rank, lone_rank_refused, played_on_joining
 from inspector.runtime.ranks.peers import PlayedPeers
 from inspector.runtime.ranks.playing import SimulatedRank, played_rank, playing
+from inspector.runtime.ranks.routing import Routing
 from inspector.runtime.ranks.tensor_parallel import tensor_parallel_ranks, undivided_heads
 from inspector.runtime.source_text import texts_at
 from inspector.simulation.pipeline import StageSteps
@@ -406,7 +407,9 @@ class Session:
         self._journal.note(steps.rows, self._usage.peak_bytes if self._usage else 0, reserved)
 
     def _end_step(self) -> None:
-        ahead = self._lookahead
+        ahead, played = self._lookahead, played_rank()
+        if played and played.routing.is_uneven:
+            self._times.note_uneven_routing()
         self._times.note_end(
             self._steps.current,
             is_hurried=bool(ahead and ahead.is_hurried),
@@ -415,10 +418,19 @@ class Session:
         self._steps.end_round()
         if self.peers and len(self._steps.rows) == 1:
             release_parked()
+        if played:
+            self._route(played.routing)
         self._leaks.note_step(self._live, self._steps.rows[-1], self._recording.watcher.serials)
         self._host_leaks.note_step(self._live_on_host, None, self._recording.watcher.serials)
         by_bytes = not (self._lookahead and self._foresight.calls.shapes_vary)
         self._detail.on_step(self._steps.rows, by_bytes)
+
+    def _route(self, routing: Routing) -> None:
+        was_even, usage = not routing.is_uneven, self._steps.rows[-1]
+        routing.imbalance = self._following.extent.imbalance
+        routing.end_scripts_step(usage and usage.peak_bytes)
+        if was_even and self._lookahead and routing.has_missed_largest:
+            self._lookahead.forget_sizes()
 
     def _note_caught_failure(self) -> None:
         if self._recording.failure:
@@ -441,6 +453,8 @@ class Session:
     def _finish(self, error: BaseException | None) -> Run | None:
         recording, steps = self._recording, self._steps
         ending = "stopped" if self.has_stopped_script else ending_of(error)
+        if played := played_rank():
+            played.routing.imbalance = self._following.extent.imbalance
         recording.follows_failure = ending == "out_of_memory"
         with self._paused():
             if ending != "out_of_memory":

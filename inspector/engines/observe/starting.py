@@ -32,7 +32,7 @@ class Watch:
     """Making it checks the job, and sets the variables with which its command begins."""
 
     def __init__(self, job: Job, extent: Extent) -> None:
-        self._job, self._extent = job, extent
+        self._job, self._extent = job, extent._replace(imbalance=job.imbalance)
         self._variables, self._words = split_assignments(job.command)
         os.environ.update(self._variables)
         self._program = root.program_of(self._words, is_new_process=bool(self._variables))

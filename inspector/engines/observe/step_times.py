@@ -35,7 +35,7 @@ class _Phase:
         self.sizes = [0]  # for each step, the elements that its training calls got
         self._ends: list[int] = []  # marks
         self._hurried: set[int] = set()  # these steps have the largest batches
-        self._mixed: set[int] = set()  # these had more than training
+        self._mixed: set[int] = set()  # these had more than training, or uneven routing
         self.stage_times = StageTimes(self.stopwatch)
 
     def note_end(self, *, is_hurried: bool, is_mixed: bool) -> None:
@@ -72,6 +72,7 @@ class StepTimes:
         self._phases: list[_Phase] = []
         self._models: set[tuple[int, int]] = set()  # each by its id, with its trainable weights
         self._has_evaluated = self._has_saved = False  # since the latest step
+        self._is_uneven = False
         self._evaluations: dict[int, float] = {}  # the seconds of the steps that began with one
         self._ended_at = 0.0
 
@@ -110,6 +111,9 @@ class StepTimes:
     def note_evaluation(self) -> None:
         self._has_evaluated = True
 
+    def note_uneven_routing(self) -> None:
+        self._is_uneven = True
+
     def note_saving(self) -> None:
         self._has_saved = True
 
@@ -118,7 +122,8 @@ class StepTimes:
         if not self._phases:
             return
         if not (phase := self._phases[-1]).is_over:
-            phase.note_end(is_hurried=is_hurried, is_mixed=self._has_evaluated or self._has_saved)
+            is_mixed = self._has_evaluated or self._has_saved or self._is_uneven
+            phase.note_end(is_hurried=is_hurried, is_mixed=is_mixed)
         began, self._ended_at = self._ended_at, emulation.clock().read().seconds
         if (
             self._has_evaluated
@@ -126,7 +131,7 @@ class StepTimes:
             and len(self._evaluations) < _MAX_STEPS
         ):
             self._evaluations[step] = self._ended_at - began
-        self._has_evaluated = self._has_saved = False
+        self._has_evaluated = self._has_saved = self._is_uneven = False
 
     def describe(
         self, document: RunDocument, epoch: EpochScores | None, also_on: Sequence[str]

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from inspector.jobs.job import DEFAULT_IMBALANCE
 from inspector.jobs.placement import Placement
 from inspector.jobs.process import exit_unwatched
 
@@ -47,6 +48,7 @@ class Extent(NamedTuple):
     other_ranks: bool = True  # without `steps`, further ranks are played beside the watched one
     notes_loop: bool = False  # its lines and names, for the remedies that edit a script
     also_on: tuple[str, ...] = ()  # other emulated GPUs, for which this run is to answer too
+    imbalance: float = DEFAULT_IMBALANCE  # the job's
 
     @property
     def is_whole(self) -> bool:

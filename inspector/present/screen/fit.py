@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inspector.present.screen import text
-from inspector.present.screen.script import PAGED_MEANING
+from inspector.present.screen.script import PAGED_MEANING, routing_rows
 from inspector.present.screen.step_time import duration_text, fit_time_text, remedy_time_text
 from inspector.present.screen.text import Cells, Numeric
 from inspector.results.fit_schema import FitDocument, PipelineRow, RemedyRow
@@ -50,6 +50,7 @@ def verdict_parts(document: FitDocument) -> text.Parts:
         text.Term("cached", format_size(cached), "reserved by torch's allocator beyond that"),
         text.Term("outside", format_size(document["outside_bytes"]), outside_meaning(environment)),
     ]
+    rows += routing_rows(environment)
     if paged := environment.get("paged_bytes"):
         rows.append(("paged", format_size(int(paged)), PAGED_MEANING))
     at_peak = sorted((document["at_peak"] or {}).items(), key=lambda pair: -pair[1])

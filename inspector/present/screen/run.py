@@ -9,6 +9,7 @@ from inspector.present.screen.rank_tables import spread_tables
 from inspector.present.screen.script import (
     NCCL_MEANING,
     PAGED_MEANING,
+    routing_rows,
     script_parts,
     script_totals,
     size_text,
@@ -58,6 +59,7 @@ def run_totals(document: RunDocument, trace: Trace) -> text.Figures:
     rows = [
         *failure_rows(document, trace),
         (Figure.PEAK, format_size(total), f"everything alive, {when}"),
+        *routing_rows(environment),
         (Figure.RESIDENT, format_size(resident), "there before the block"),
         (
             Figure.RISE,

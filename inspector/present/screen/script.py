@@ -11,7 +11,7 @@ from inspector.present.screen.verdict import moment_cells, unreached_text
 from inspector.results.names import line_text, op_text, plural
 from inspector.results.places import explained_time, place_text
 from inspector.results.provenance import device_text, rank_text
-from inspector.results.schema import UNKNOWN, LeakRow, RunDocument, StepRow
+from inspector.results.schema import UNKNOWN, Environment, LeakRow, RunDocument, StepRow
 from inspector.results.sizes import format_size
 from inspector.results.trace import Trace
 from inspector.results.verdict import verdict_of
@@ -64,6 +64,7 @@ def script_totals(document: RunDocument, trace: Trace) -> text.Figures:
     peak, when = int(trace.total[trace.peak]), when_text(document, trace, trace.peak)
     rows.append((Figure.PEAK, format_size(peak), f"all tensors, {when}"))
     environment = document["environment"]
+    rows += routing_rows(environment)
     for name, nbytes, meaning in (
         (Figure.RESIDENT, document["resident_bytes"], _RESIDENT_MEANING),
         (
@@ -80,6 +81,14 @@ def script_totals(document: RunDocument, trace: Trace) -> text.Figures:
             rows.append((name, format_size(int(nbytes)), meaning))
     device = device_text(environment) + rank_text(environment)
     return text.Figures(f"{script['name']} on {device}: {ending}", rows)
+
+
+def routing_rows(environment: Environment) -> list[tuple[str, str, str]]:
+    if not (peak := environment.get("even_peak_bytes")):
+        return []
+    factor = environment["imbalance"]
+    meaning = f"a step's peak with even routing. The other figures have an imbalance of {factor:g}"
+    return [("even", format_size(int(peak)), meaning)]
 
 
 def _last_step(document: RunDocument) -> int:

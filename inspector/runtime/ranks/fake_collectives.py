@@ -13,6 +13,7 @@ from torch import Tensor
 
 from inspector import emulation
 from inspector.emulation.timing import work
+from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective
 
 
@@ -28,7 +29,11 @@ def fill_outputs(call: Collective) -> None:
                 own = source[rank] if isinstance(source, list) else source.reshape(size, -1)[rank]
                 output.copy_(own.reshape(output.shape))
             case "all_to_all":
-                _repeat(call.share_for(rank), output)
+                # In a ring, it sends nothing to itself, and its neighbour sends what it does.
+                shares = call.sent_shares()
+                _repeat(
+                    shares[rank] if shares[rank].numel() else max(shares, key=torch.numel), output
+                )
         if is_sum and output.dtype is not torch.bool:
             output.mul_(size)
     if call.kind == "scatter" and call.peer != rank:
@@ -60,13 +65,22 @@ def take_time(call: Collective, per_node: int) -> None:
     if call.kind in ("send", "receive") and call.peer is not None:
         members = [members[group.rank()], members[call.peer]]
     nbytes = max(sum(each.nbytes for each in side) for side in (written, read))
-    nodes = len({rank // per_node for rank in members})
+    nodes, kind, ranks = len({rank // per_node for rank in members}), call.kind, len(members)
+    if kind == "all_to_all" and _is_rotation(call):  # the slowest link holds the whole ring up
+        kind, ranks, nodes = "send", 2, min(nodes, 2)
     emulation.clock().launch_collective(
-        work.NcclCall(call.kind, nbytes, len(members), nodes),
+        work.NcclCall(kind, nbytes, ranks, nodes),
         group.group_name,
         written or read,
         is_async=call.is_async,
     )
+
+
+def _is_rotation(call: Collective) -> bool:
+    """Whether an all-to-all sends everything to one other rank, as ring attention's does."""
+    with unobserved(), emulation.untimed():
+        targets = [rank for rank, share in enumerate(call.sent_shares()) if share.numel()]
+    return len(targets) == 1 and targets != [call.group.rank()]
 
 
 def backends_scratch(call: Collective, is_gloo: bool) -> list[Tensor]:

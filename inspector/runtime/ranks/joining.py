@@ -84,6 +84,7 @@ def describe_rank(device: torch.device) -> Environment:
     """Which rank of how many this process is. Nothing for one that is alone."""
     if played := played_rank():
         facts: Environment = {"rank": played.placement.rank, "ranks": played.placement.ranks}
+        facts |= played.routing.facts()
         is_allowed_for = device.type == "cuda" and played.nccl_bytes
         return (
             facts | {"played": True} | ({"nccl_bytes": played.nccl_bytes} if is_allowed_for else {})

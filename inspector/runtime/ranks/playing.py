@@ -18,6 +18,8 @@ import torch.distributed as dist
 
 from inspector import emulation
 from inspector.emulation.catalogue import NCCL_GROUP_BYTES, nccl_allowance
+from inspector.emulation.values.routers import favours_decided_by
+from inspector.jobs.job import Job
 from inspector.jobs.launching import other_ranks
 from inspector.jobs.launching.launch import LOCAL_RANK, RANK
 from inspector.jobs.launching.meeting import Meeting, current_meeting
@@ -30,6 +32,7 @@ from inspector.runtime.interception.patches import other_ranks_replaced, rendezv
 from inspector.runtime.ranks import broadcasts, fake_collectives, spawned, twin_files
 from inspector.runtime.ranks.contexts import GpuVisits
 from inspector.runtime.ranks.messages import Messages, Peers, Twins, is_in_pipeline, refuse_to_wait
+from inspector.runtime.ranks.routing import Routing
 from inspector.torch_compat import distributed
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective
@@ -42,6 +45,13 @@ _playing: list[SimulatedRank] = []
 
 def played_rank() -> SimulatedRank | None:
     return _playing[-1] if _playing else None
+
+
+def routing_for(job: Job) -> Routing:
+    """The played rank's, with the job's imbalance. Without one, it never finds experts."""
+    routing = _playing[-1].routing if _playing else Routing()
+    routing.imbalance = job.imbalance
+    return routing
 
 
 def _twin_files() -> twin_files.TwinFiles | None:
@@ -57,6 +67,7 @@ def playing(placement: Placement, peers: Peers | None = None) -> Iterator[Simula
         rendezvous_replaced(played.on_rendezvous),
         other_ranks_replaced(played),
         distributed.collectives_handled(played.on_collective, distributed.BACKEND_KEYS),
+        favours_decided_by(played.routing.favour_for),
         played.closing,
     ):
         try:
@@ -90,6 +101,7 @@ class SimulatedRank:
         self._slept: tuple[str, float] = ("", 0)  # at which line since the last collective
         self._bound_gpu: int | None = None  # by `init_process_group`, which a fake group forgets
         self._is_sending_objects = False
+        self.routing = Routing()
         self.twin_files = twin_files.TwinFiles(placement)
         self.visits, self.closing = GpuVisits(), contextlib.ExitStack()
         if (meeting := current_meeting()) and not meeting.is_first:
@@ -115,7 +127,7 @@ class SimulatedRank:
         if not self._has_joined:
             return [notice("no_process_group", ranks=self.placement.ranks)]
         lacking = [notice("unreceived", source=self._unreceived)] if self._unreceived else []
-        return [*lacking, notice("played_rank")]
+        return [*lacking, *self.routing.notices(), notice("played_rank")]
 
     def on_rendezvous(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         given = _bound(original, args, kwargs)
@@ -178,6 +190,7 @@ class SimulatedRank:
         with unobserved(), emulation.untimed():
             scratch = fake_collectives.backends_scratch(call, is_gloo)
             fake_collectives.fill_outputs(call)
+            self.routing.note_collective(call)
         messages = self.messages.post(call) if is_message else []
         is_between_stages = any(each.is_between_stages for each in messages)
         if not (is_gloo or is_between_stages) and emulation.emulated_at(call.device):

@@ -153,7 +153,7 @@ def run_trial(job: Job, conditions: Conditions, structure: ModelStructure | None
             capacity,
             lasting_bytes=lasting,
             input_bytes=_input_bytes(step) if step else 0,
-            notices=(where,),
+            notices=(where, *(steady.routing.notices() if steady else ())),
             run=run,
             record=record_of(job, step) if step else None,
         )

@@ -14,6 +14,7 @@ from inspector.jobs.job import Job
 from inspector.remedies.kinds.released_outputs import ReleasedOutputs
 from inspector.results.notices import Notice, notice
 from inspector.runtime.headroom import is_out_of_memory
+from inspector.runtime.ranks.playing import routing_for
 from inspector.runtime.ranks.stages.timer import StageTimer
 from inspector.runtime.workloads.draws import ForcedDraws
 from inspector.runtime.workloads.generation import generate
@@ -38,6 +39,7 @@ class SteadyRun:
         self._step = dataclasses.replace(step, loss=self._loss_of)
         self._loss_function = step.loss or default_loss
         self._draws = ForcedDraws(step.model)
+        self.routing = routing_for(job)
         self._is_high: bool | None = None
         self._is_brief = is_brief
         self.stage_timer = StageTimer(device) if step.pipeline else None
@@ -103,19 +105,31 @@ class SteadyRun:
         return torch.cuda.memory_stats(self._device)["requested_bytes.all.allocated"]
 
     def until_steady(self, most_steps: int, hopeless_bytes: float) -> None:
-        """Run steps until the blocks repeat. Above `hopeless_bytes`, two are close enough."""
+        """Run steps until the blocks repeat. Above `hopeless_bytes`, two are close enough.
+
+        With experts across ranks, those are the steps after two even ones, which give the time.
+        """
+        # A compiled model draws inside its graph, where nothing can be forced.
+        may_draw = self._job.generate is None and not self._job.compile
+        self._repeat(most_steps, hopeless_bytes, may_draw)
+        if self.routing.has_experts:
+            self.routing.even_peak_bytes = self.allocated_bytes
+            self.routing.begin_step(is_uneven=True)
+            self._repeat(most_steps, hopeless_bytes, may_draw=False)
+
+    def _repeat(self, most_steps: int, hopeless_bytes: float, may_draw: bool) -> None:
+        routing, ends = self.routing, []
         layouts: list[int] = []
-        ends = []
         with self._noting_updates():
-            # A compiled model draws inside its graph, where nothing can be forced.
-            may_draw = self._job.generate is None and not self._job.compile
             has_run = may_draw and self._choose_draws()
             for step in range(most_steps):
                 if step or not has_run:
                     self._measured_step()
                 ends.append(torch.cuda.memory_stats(self._device)["requested_bytes.all.current"])
                 is_hopeless = layouts and self.allocated_bytes > hopeless_bytes
-                if (layout := self._layout()) in layouts or is_hopeless:
+                is_timed = step and routing.has_experts and not routing.is_uneven
+                routing.begin_step(routing.is_uneven)
+                if (layout := self._layout()) in layouts or is_hopeless or is_timed:
                     return
                 layouts.append(layout)
         # Under pressure the blocks can move about for ever. Only growth is a reason for doubt.
@@ -125,7 +139,10 @@ class SteadyRun:
     def _measured_step(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._device)
         self.pass_bytes = None
-        with self.timer.step(), self.stage_timer or contextlib.nullcontext():
+        with contextlib.ExitStack() as timers:
+            if not self.routing.is_uneven:
+                timers.enter_context(self.timer.step())
+                timers.enter_context(self.stage_timer or contextlib.nullcontext())
             self.step()
         if self._step.pipeline:
             self._step.pipeline.is_brief = self._is_brief

@@ -161,6 +161,10 @@ class Lookahead:
             return stand_in, wants_detail
         return self._skipper.learning(call, ran, novelty >= Novelty.LARGER, run), wants_detail
 
+    def forget_sizes(self) -> None:
+        """Calls of the sizes that have run will need more from now on."""
+        self._skipper.forget_sizes()
+
     def _is_rival(self, call: ModelCall, novelty: Novelty) -> bool:
         """Whether it is nearly the largest. A loss outside the model can then make it the worst."""
         if not call.has_grad or novelty == Novelty.SEEN or self._rivals_work > _MAX_RIVALS_WORK:

@@ -125,6 +125,10 @@ class Skipper:
         self._has_skipped_graph = False  # since the latest backward
         self.skipped_calls = 0
 
+    def forget_sizes(self) -> None:
+        for form in self._forms.values():
+            form.largest, form.shapes = [], set()
+
     def judge(self, call: ModelCall, level: Level, slack_bytes: int) -> tuple[Novelty, _Ran]:
         """`slack_bytes` more may be in use than beside an earlier call."""
         if (form := self._forms.get(call.form)) is None:
