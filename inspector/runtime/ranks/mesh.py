@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection
 
 import torch
@@ -21,7 +22,8 @@ class Mesh:
     def of(self, *dimensions: tuple[str, ...] | str) -> DeviceMesh:
         """A mesh of these dimensions. Several keys in a tuple make one."""
         names = tuple(map(self._name_of, dimensions))
-        return self._root if names == self._root.mesh_dim_names else self._root[names]
+        with warnings.catch_warnings(action="ignore"):  # about slicing by a flattened dimension
+            return self._root if names == self._root.mesh_dim_names else self._root[names]
 
     def _name_of(self, dimension: tuple[str, ...] | str) -> str:
         if isinstance(dimension, str):

@@ -96,6 +96,8 @@ class Routing:
     def begin_step(self, is_uneven: bool) -> None:
         self._selections, self._has_counted, self._lasting_bytes = [], False, None
         self.is_uneven = is_uneven and self.has_experts
+        if self.is_uneven and not self._uneven:
+            torch.cuda.empty_cache()  # these blocks are too small from now on, and would add up
         if self.wants_another_try:
             self._placing = _Placing.IN_TURN
         elif self._uneven:

@@ -1,6 +1,7 @@
 """Uneven routing on an emulated GPU, against arithmetic on a script's tensors."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def watched(folder, *words, flags=()):
 def hidden_bytes(run):
     peak = run.timeline["total"].idxmax()
     alive = run.tensors.query(f"op == 'gelu' and allocated_at <= {peak} < freed_at")
-    return alive["bytes"].sum()
+    return 4 * sum(map(math.prod, alive["shape"]))  # their blocks can be larger
 
 
 def codes(run):
