@@ -15,6 +15,12 @@ import typer
 
 from inspector.cli import options
 from inspector.cli.emulate import GpuCount
+from inspector.cli.fit_layouts import (
+    GlobalBatch,
+    answer_with_layouts,
+    check_search,
+    with_global_batch,
+)
 from inspector.cli.fit_words import is_command
 from inspector.cli.gpu_list import parse_gpus, parse_prices
 from inspector.cli.output import Printer, printing, progress
@@ -22,6 +28,7 @@ from inspector.cli.report import write_page
 from inspector.cli.watch import parse_steps
 from inspector.emulation.catalogue import GpuSpec
 from inspector.jobs.job import Job
+from inspector.jobs.layout import AUTO
 from inspector.jobs.placement import choose_placement
 from inspector.jobs.process import Signalled, exit_as, share_sandbox
 from inspector.results.errors import InspectorError
@@ -59,6 +66,7 @@ def fit(
         ),
     ],
     flags: FitOptions,
+    global_batch: GlobalBatch = None,
     gpu_count: GpuCount = None,
     rank: options.Rank = None,
     steps: Annotated[
@@ -89,7 +97,7 @@ def fit(
     ] = None,
     remedies: Annotated[bool, typer.Option(help="If it does not fit, try remedies.")] = True,
     out: Annotated[
-        Path | None, options.out_folder("Write fit.json, remedies.csv, gpus.csv and run.json.")
+        Path | None, options.out_folder("Write fit.json, its tables as CSV, and run.json.")
     ] = None,
     html: options.Html = None,
     as_json: options.Json = False,
@@ -112,11 +120,17 @@ def fit(
         if vary and largest:
             raise InspectorError("For a target, --vary is --largest. Give only one of them.")
         varied = (largest or vary or "").strip().lower().lstrip("-") or None
+        if global_batch and job.shard != AUTO:
+            job = with_global_batch(job, global_batch)
         _check(job, varied)
         answer = functools.partial(_answer_target, job, varied)
+        if job.shard == AUTO:
+            check_search(job, has_table, varied)
+            answer = functools.partial(answer_with_layouts, job, global_batch, bool(out or html))
     if has_table:
         answer = functools.partial(_answer_for_several, job, steps, gpus, prices)
     tables = "remedies.csv gpus.csv" if has_table or prices else "remedies.csv"
+    tables += " layouts.csv" if job.shard == AUTO else ""
     options.check_outputs(out, f"fit.json {tables} run.json", html)
     with printing(as_json) as printer:
         document, run = answer(margin_percent, remedies, printer)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 import typer
 
 from inspector.jobs.job import DEFAULT_IMBALANCE, Job
-from inspector.jobs.layout import SCHEDULES, find_schedule, parse_layout, sizes_in
+from inspector.jobs.layout import MAX_ACCUMULATE, SCHEDULES, find_schedule, parse_layout, sizes_in
 from inspector.results.errors import InspectorError, listed
 from inspector.results.files import check_page, check_writable
 from inspector.results.ownership import check_replaceable
@@ -195,7 +195,8 @@ class TrainingOptions(TargetOptions):
         ),
     ] = None
     accumulate: Annotated[
-        int, typer.Option(min=1, max=1024, metavar="N", help="Micro-batches in each step.")
+        int,
+        typer.Option(min=1, max=MAX_ACCUMULATE, metavar="N", help="Micro-batches in each step."),
     ] = 1
     ranks: Ranks = None
     shard: Annotated[

@@ -19,6 +19,8 @@ SCHEDULES = {
     "zero-bubble-v": ("ScheduleZBVZeroBubble", 2),
 }
 DEFAULT_SCHEDULE = "1f1b"
+AUTO = "auto"  # the `shard` for which `fit` searches
+MAX_ACCUMULATE = 1024
 
 _OPTIONS = {
     "ddp": ("bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
@@ -65,6 +67,10 @@ class Layout(NamedTuple):
 
 def sizes_in(shard: str) -> dict[str, int | None]:
     """The keys that the text names. A key without a size takes the ranks that are left."""
+    if shard == AUTO:
+        raise InspectorError(
+            f"Only `inspector fit` takes --shard auto. Here, name a layout, {_EXAMPLE}."
+        )
     sizes: dict[str, int | None] = {}
     for part in filter(None, re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", shard.lower()))):
         key, equals, size = part.partition("=")
@@ -148,7 +154,8 @@ def check_pipeline(job: Job) -> None:
 
 
 def check_options(shard: str, options: Iterable[str]) -> None:
-    known = [*(name for key in sizes_in(shard) for name in _OPTIONS[key]), *_FOR_ANY]
+    keys = _OPTIONS if shard == AUTO else sizes_in(shard)
+    known = [*(name for key in keys for name in _OPTIONS[key]), *_FOR_ANY]
     if unknown := [name for name in options if name not in known]:
         raise InspectorError(
             f"--shard {shard} takes no --shard-set {unknown[0]}. Use {listed(known, 'or')}."

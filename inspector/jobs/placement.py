@@ -68,8 +68,11 @@ def choose_placement(ranks: int | None, rank: int | None, gpus: int | None) -> P
             f"There is no rank {rank} in a world of {ranks} ranks. Give --rank from 0 to "
             f"{ranks - 1}, or more --ranks."
         )
-    per_node = max(n for n in range(1, (gpus or _GPUS_PER_NODE) + 1) if ranks % n == 0)
-    return Placement(rank or 0, ranks, per_node)
+    return Placement(rank or 0, ranks, ranks_per_node(ranks, gpus))
+
+
+def ranks_per_node(ranks: int, gpus: int | None = None) -> int:
+    return max(n for n in range(1, (gpus or _GPUS_PER_NODE) + 1) if ranks % n == 0)
 
 
 def spans_nodes() -> bool:

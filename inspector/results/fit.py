@@ -7,7 +7,7 @@ import json
 from typing import TYPE_CHECKING
 
 from inspector.results.files import csv_files, json_text
-from inspector.results.fit_schema import FitDocument, GpuRow, PipelineRow, RemedyRow
+from inspector.results.fit_schema import FitDocument, GpuRow, LayoutRow, PipelineRow, RemedyRow
 from inspector.results.frames import frame_of
 from inspector.results.result import MeasuredResult
 from inspector.results.schema import Moment, StepTime
@@ -85,6 +85,11 @@ class Fit(MeasuredResult[FitDocument]):
         return frame_of(self._document["remedies"], RemedyRow).astype({"step_seconds": "float64"})
 
     @functools.cached_property
+    def layouts(self) -> pd.DataFrame:
+        """A row per layout that `--shard auto` has found to fit, quickest first."""
+        return frame_of(self._document["layouts"], LayoutRow)
+
+    @functools.cached_property
     def gpus(self) -> pd.DataFrame:
         """A row per GPU, if several were asked about or one has a price."""
         return frame_of(self._document["gpus"], GpuRow)
@@ -105,4 +110,7 @@ def files_of(fit: Fit) -> dict[str, str]:
     tables = {"remedies": table}
     if rows := fit._document["gpus"]:
         tables["gpus"] = fit.gpus.assign(borrowed_from=[" ".join(r["borrowed_from"]) for r in rows])
+    if fit._document["layout_search"]:
+        cells = {name: [*map(json.dumps, fit.layouts[name])] for name in ("shard_set", "flags")}
+        tables["layouts"] = fit.layouts.assign(**cells)
     return {**csv_files(tables), "fit.json": json_text(fit._document)}

@@ -58,6 +58,38 @@ class ShortRemedyRow(TypedDict):
     needed_bytes: Bytes | None
 
 
+class LayoutRow(TypedDict):
+    """A layout that `--shard auto` has run. The need is that of its worst rank."""
+
+    shard: str
+    batch: Int64 | None  # of one micro-batch. Missing if the target has none
+    accumulate: Int64
+    needed_bytes: Bytes | None
+    step_seconds: float | None
+    fits: bool | None
+    schedule: str | None
+    remedy: str | None
+    communication_seconds: float | None  # that no computation hides, with the bubble
+    bubble_seconds: float | None
+    shard_set: dict[str, Any]
+    flags: list[str]  # in place of `--shard auto`, they run it alone
+
+
+class LeftOut(TypedDict):
+    what: str  # a key of a layout, a schedule, or a whole layout
+    reason: str
+
+
+class LayoutSearchRecord(TypedDict):
+    global_batch: NonNegativeInt
+    considered: NonNegativeInt  # candidates, each with any amount of checkpointing
+    run: NonNegativeInt
+    others: list[LayoutRow]  # the trials that are not among the `layouts`, smallest need first
+    left_out: list[LeftOut]
+    lasting_bytes: NonNegativeInt | None  # the first's weights, gradients and optimizer state
+    code: str | None  # for the first
+
+
 class GpuRow(TypedDict):
     """The verdict and the need are of the job as it is. The times and costs are with the remedy."""
 
@@ -147,3 +179,6 @@ class FitDocument(WithNotices):
     # How much longer the same examples take at the `recommended` batch.
     recommended_time_percent: OrNone[float]
     gpus: ListOrEmpty[GpuRow]  # if several were asked about, or one has a price
+    # With `--shard auto`. The figures above are then those of the first, or of the nearest miss.
+    layouts: ListOrEmpty[LayoutRow]
+    layout_search: OrNone[LayoutSearchRecord]

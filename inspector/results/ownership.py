@@ -29,6 +29,7 @@ _FIRST_COLUMNS = (
     "kind,bytes,op,module",
     "remedy,needed_bytes,(recommended,)?largest",
     "gpu,fits,needed_bytes,step_seconds",
+    "shard,batch,accumulate,needed_bytes",
     "needed_bytes,peak_bytes,extra_time_ms",
     "figure,before_bytes,after_bytes",
     "module,type,status,before_bytes",

@@ -17,6 +17,7 @@ from inspector.present.report.contents import Contents, gather
 from inspector.present.report.curve import curve_of
 from inspector.present.report.gpu_use import gpu_use
 from inspector.present.report.holders import listed_holders
+from inspector.present.report.layouts import layout_section
 from inspector.present.report.names import modules_text
 from inspector.present.report.origin import origins_of
 from inspector.present.report.sentence import is_failure, sentence_of
@@ -80,6 +81,7 @@ def page_of(contents: Contents, frontier: bool | None) -> str:
         time=fit_time_text(fit) if fit else run_time_text(run) if run else "",
         cost=fit and cost_text(fit),
         gpus=_gpu_parts(fit) if fit and has_table(fit) else None,
+        layouts=layout_section(fit) if fit and fit["layout_search"] else None,
         remedy_time=fit and remedy_time_text(fit),
         unmeasured=profile["unmeasured"] if profile else [],
         warnings=dict.fromkeys(itertools.chain(*warnings)),

@@ -6,6 +6,7 @@ import collections
 
 from inspector.present.report.contents import Contents
 from inspector.present.screen.gpu_table import has_table, table_headline
+from inspector.present.screen.layouts import layouts_headline
 from inspector.present.screen.verdict import fit_headline, run_headline
 from inspector.results.fit_schema import FitDocument
 from inspector.results.gpu_rows import doubts
@@ -21,6 +22,8 @@ def sentence_of(contents: Contents) -> str:
     """It leaves out what was not reached, which the page says just beneath it."""
     if contents.fit and has_table(contents.fit):
         return table_headline(contents.fit)
+    if contents.fit and contents.fit["layout_search"]:
+        return " ".join([layouts_headline(contents.fit), *doubts(contents.fit)])
     if contents.fit and contents.fit["command"]:
         headline = fit_headline({**contents.fit, "not_reached": []})
         return " ".join([headline, *doubts(contents.fit)])

@@ -9,6 +9,7 @@ from inspector.present.screen.advice import advice_table, fit_hint
 from inspector.present.screen.fit import answer_parts, verdict_parts
 from inspector.present.screen.gpu_table import cost_text, has_table, table_parts
 from inspector.present.screen.holders import holders_table
+from inspector.present.screen.layouts import layout_parts
 from inspector.present.screen.notebook import render_html
 from inspector.present.screen.profile import profile_parts
 from inspector.present.screen.run import run_parts
@@ -49,6 +50,8 @@ def summary_parts(result: Any) -> Parts:
 def _fit_parts(fit: FitDocument) -> Parts:
     if has_table(fit):
         return table_parts(fit)
+    if fit["layout_search"]:
+        return [*layout_parts(fit), cost_text(fit)]
     if fit["command"]:
         return [*command_fit.verdict_parts(fit), *command_fit.answer_parts(fit), cost_text(fit)]
     return [*verdict_parts(fit), *answer_parts(fit), cost_text(fit)]

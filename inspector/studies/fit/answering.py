@@ -239,6 +239,8 @@ def verdict_document(
         job_seconds=None,
         recommended_time_percent=None,
         gpus=[],
+        layouts=[],
+        layout_search=None,
         notices=[],
         notice_codes=[],
     )

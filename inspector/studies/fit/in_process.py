@@ -186,7 +186,7 @@ def _stage_facts(step: Step, steady: SteadyRun, conditions: Conditions) -> Stage
         return None
     plan = step.pipeline.plan
     return StageFacts(
-        plan.blocks_text, plan.outdone(), steady.stage_timer.steps(conditions.also_on)
+        plan.blocks_text, plan.cuts, plan.outdone(), steady.stage_timer.steps(conditions.also_on)
     )
 
 

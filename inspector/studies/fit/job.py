@@ -35,6 +35,7 @@ class Conditions(NamedTuple):
 
 class StageFacts(NamedTuple):
     blocks: str
+    cuts: list[int]  # the first block of each of the pipeline's stages, and then their number
     outdone: list[int]  # the pipeline's places that cannot need the most
     steps: StageSteps
 

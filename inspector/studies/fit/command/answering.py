@@ -62,6 +62,8 @@ class CommandFitting:
             job_seconds=self.run.job_seconds,
             recommended_time_percent=None,
             gpus=[],
+            layouts=[],
+            layout_search=None,
             notices=[],
             notice_codes=[],
         )

@@ -1,0 +1,185 @@
+"""A layout as flags of `fit`, as settings of torchtitan, or as lines of plain PyTorch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from inspector.jobs.job import Job, dtype_name
+from inspector.jobs.layout import SCHEDULES, Layout, layout_of, options_of
+from inspector.remedies.edits import for_each
+from inspector.studies.fit.job import JobOutcome
+from inspector.studies.fit.layouts.candidate import uses_ddp
+from inspector.studies.fit.layouts.costs import ModelFacts
+
+# By `model_type`, the models of transformers that torchtitan has too.
+_TORCHTITANS = {"llama", "qwen3", "qwen3_moe", "deepseek_v3", "gpt_oss"}
+_TORCHTITAN_DTYPES = {"float32", "bfloat16"}
+
+
+def flags_of(job: Job) -> list[str]:
+    """In place of `--shard auto`, they run this layout."""
+    flags = ["--shard", str(job.shard)]
+    flags += ["--batch", str(job.keywords["batch"])] if "batch" in job.keywords else []
+    flags += ["--accumulate", str(job.accumulate)] if job.accumulate > 1 else []
+    flags += ["--schedule", job.schedule] if job.schedule else []
+    for name, value in job.shard_keywords.items():
+        flags += ["--shard-set", f"{name}={str(value).lower()}"]
+    return flags
+
+
+def code_for(job: Job, facts: ModelFacts, trial: JobOutcome) -> str:
+    layout = layout_of(job)
+    assert layout
+    cuts = trial.stage.cuts if trial.stage else [0, len(facts.blocks)]
+    is_titans = facts.model_type in _TORCHTITANS and "lora" not in job.keywords
+    if is_titans and job.target.startswith("hf:"):
+        dtype = (trial.record and trial.record["dtype"]) or "float32"
+        return "\n".join(_for_torchtitan(job, layout, facts.length, dtype, cuts))
+    return "\n".join(_for_plain_torch(job, layout, facts, cuts))
+
+
+def _checkpointed(job: Job, cuts: Sequence[int]) -> list[int]:
+    count = job.shard_keywords.get("checkpoint", 0)
+    stages = itertools.starmap(range, itertools.pairwise(cuts))
+    return [block for stage in stages for block in (stage if count is True else stage[:count])]
+
+
+def _for_torchtitan(
+    job: Job, layout: Layout, length: int, dtype: str, cuts: Sequence[int]
+) -> list[str]:
+    options, tokens = job.shard_keywords, job.keywords["batch"] * length
+    degrees = {
+        "data_parallel_replicate": layout.ddp,
+        "data_parallel_shard": layout.fsdp * layout.ep,  # its experts borrow these ranks
+        "tensor_parallel": layout.tp,
+        "context_parallel": layout.cp,
+        "expert_parallel": layout.ep,
+        "pipeline_parallel": layout.pp,
+    }
+    fields = [f"{name}_degree={size}" for name, size in degrees.items() if size > 1]
+    if layout.tp > 1:
+        fields.append(f"enable_sequence_parallel={bool(options.get('sequence_parallel'))}")
+    if options.get("reshard_after_forward") is False:
+        fields.append('fsdp_reshard_after_forward="never"')
+    if options.get("offload"):
+        fields.append("fsdp_enable_cpu_offloading=True")
+    lines = [
+        "# Layout 1 in a recipe of torchtitan 0.5. Its model and its loss are its own, so its",
+        "# figures can differ. To see them: inspector fit --gpu NAME -- torchrun ...",
+    ]
+    if job.schedule:
+        lines += [
+            f"cuts = {[*cuts]}",
+            'stages = [[f"layers.{n}" for n in range(a, b)] for a, b in zip(cuts, cuts[1:])]',
+            'stages[0].insert(0, "tok_embeddings")',
+            'stages[-1] += ["norm", "lm_head"]',
+        ]
+        fields += [
+            f'pipeline_parallel_schedule="{SCHEDULES[job.schedule][0].removeprefix("Schedule")}"',
+            "pipeline_parallel_module_fqns_per_model_part=stages",
+            f"num_pp_microbatches={job.accumulate}",
+        ]
+    lines += [
+        "config.parallelism = ParallelismConfig(",
+        *(f"    {field}," for field in fields),
+        f")  # build_model_config takes it too, with seq_len={length}",
+        f"config.training.num_tokens_per_microbatch_per_dp_rank = {tokens}",
+        f"config.training.num_tokens_per_train_step = {tokens * job.accumulate * layout.batches}",
+        "config.training.disable_accelerator_graphs = True",
+    ]
+    computed = dtype_name(options.get("param_dtype") or job.autocast or dtype)
+    reduced = dtype_name(options.get("reduce_dtype") or options.get("param_dtype") or dtype)
+    if {dtype, computed, reduced} <= _TORCHTITAN_DTYPES:
+        dtypes = f'dtype="{dtype}", param_dtype="{computed}", reduce_dtype="{reduced}"'
+        lines.append(f"config.precision = PrecisionConfig({dtypes})")
+    return [*lines, *_rematerialization(_checkpointed(job, cuts), cuts[-1])]
+
+
+def _rematerialization(checkpointed: list[int], blocks: int) -> list[str]:
+    if len(checkpointed) in (0, blocks):
+        policy = "FullActivationRematConfig()" if checkpointed else "None"
+        return [f"config.activation_remat = {policy}"]
+    return [
+        f'recomputed = [f"layers.{{n}}" for n in {_numbers_text(checkpointed)}]',
+        "config.activation_remat = ActivationRematConfig(",
+        '    save_regions=["*"], block_overrides=[BlockRematOverride(blocks=recomputed, '
+        "save_regions=[])]",
+        ")",
+    ]
+
+
+def _numbers_text(numbers: list[int]) -> str:
+    return f"range({len(numbers)})" if numbers[-1] == len(numbers) - 1 else str(numbers)
+
+
+def _for_plain_torch(job: Job, layout: Layout, facts: ModelFacts, cuts: Sequence[int]) -> list[str]:
+    options, checkpointed = job.shard_keywords, _checkpointed(job, cuts)
+    is_sharded = layout.batches * layout.cp > 1 and not uses_ddp(layout)
+    sizes = {key: size for key, size in layout._asdict().items() if size > 1}
+    if is_sharded:  # FSDP keeps the replicas of split weights, as shards of one rank
+        sizes = {key: size for key, size in layout._asdict().items() if key in {*sizes, "fsdp"}}
+    shape = f"{(*sizes.values(),)}, mesh_dim_names={(*sizes,)}".replace("'", '"')
+    lines = [
+        "# Layout 1 in plain PyTorch, on each of torchrun's ranks, before the optimizer is made.",
+        *(["from functools import partial"] if checkpointed else []),
+        "import torch",
+        *(["from torch.distributed import fsdp"] if is_sharded else []),
+        *(["from torch.utils.checkpoint import checkpoint"] if checkpointed else []),
+        *([f'mesh = torch.distributed.init_device_mesh("cuda", {shape})'] if sizes else []),
+    ]
+    if checkpointed:
+        lines += ["model.config.use_cache = False"] if job.keywords.get("use_cache") else []
+        lines += for_each(
+            [facts.blocks[at] for at in checkpointed],
+            lambda it: f"{it}.forward = partial(checkpoint, {it}.forward, use_reentrant=False)",
+        )
+    lines += _left_to_the_user(job, layout, [facts.blocks[at] for at in cuts[1:-1]])
+    if is_sharded and layout.ep * layout.cp == 1:
+        mesh = 'mesh["ddp", "fsdp"]' if layout.ddp > 1 else 'mesh["fsdp"]'
+        call = f"fsdp.fully_shard({{}}, mesh={mesh}{_fsdp_keywords(job)})".format
+        lines += [*for_each(facts.blocks, call), call("model")]
+    elif is_sharded or layout.cp > 1:
+        how = "shard" if layout.fsdp > 1 else "replicate"
+        lines.append(f"# The ranks of cp and ep {how} the other weights too.")
+    elif uses_ddp(layout):
+        given = "".join(f", {name}={options[name]!r}" for name in options_of("ddp", options))
+        lines += [
+            "model = torch.nn.parallel.DistributedDataParallel(",
+            f'    model.cuda(), process_group=mesh.get_group("ddp"){given}',
+            ")",
+        ]
+    if job.accumulate > 1 and layout.pp == 1:
+        without = ", all but the last under model.no_sync()" if uses_ddp(layout) else ""
+        lines.append(f"# Run {job.accumulate} micro-batches for each optimizer step{without}.")
+    return lines
+
+
+def _left_to_the_user(job: Job, layout: Layout, stage_starts: Sequence[str]) -> list[str]:
+    """These depend on the model's own code, so no short lines would be exact."""
+    extras = "".join(
+        f", with {name}"
+        for name in options_of("tp", job.shard_keywords)
+        if job.shard_keywords[name]
+    )
+    hints = {
+        "pp": f"Begin a stage at each of {', '.join(stage_starts)}, and go on with this rank's.\n"
+        f"# Run them with torch.distributed.pipelining.{SCHEDULES[job.schedule or '1f1b'][0]}"
+        f'(..., n_microbatches={job.accumulate}) on mesh["pp"].',
+        "tp": f'Split the linear layers with parallelize_module(model, mesh["tp"], plan){extras}.',
+        "ep": 'Split the experts over mesh["ep"], and send the tokens with all_to_all_single.',
+        "cp": 'Run forward and backward inside context_parallel(mesh["cp"], ...).',
+    }
+    return [f"# {hint}" for key, hint in hints.items() if getattr(layout, key) > 1]
+
+
+def _fsdp_keywords(job: Job) -> str:
+    options, keywords = job.shard_keywords, []
+    if "reshard_after_forward" in options or job.schedule:
+        keywords.append(f"reshard_after_forward={options.get('reshard_after_forward', False)}")
+    names = [name for name in ("param_dtype", "reduce_dtype") if options.get(name)]
+    if dtypes := ", ".join(f"{name}=torch.{dtype_name(options[name])}" for name in names):
+        keywords.append(f"mp_policy=fsdp.MixedPrecisionPolicy({dtypes})")
+    if options.get("offload"):
+        keywords.append("offload_policy=fsdp.CPUOffloadPolicy()")
+    return "".join(f", {each}" for each in keywords)
