@@ -172,7 +172,7 @@ def _fit(run, *flags):
 
 @pytest.mark.slow
 def test_fit_judges_by_the_worst_stage_and_counts_the_bubble(run):
-    flags = "--ranks 3 --shard pp --accumulate 6 --schedule gpipe --gpu-memory 2800MiB --margin 0%"
+    flags = "--ranks 3 --shard pp --accumulate 6 --schedule gpipe --gpu-memory 2500MiB --margin 0%"
     fit = _fit(run, *flags.split())
     needs, works = ([each[k] for each in fit["stages"]] for k in ("needed_bytes", "work_seconds"))
     assert fit["fits"] is False and fit["needed_bytes"] == max(needs)
