@@ -24,7 +24,14 @@ MAX_ACCUMULATE = 1024
 
 _OPTIONS = {
     "ddp": ("bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
-    "fsdp": ("offload", "param_dtype", "reduce_dtype", "replicas", "reshard_after_forward"),
+    "fsdp": (
+        "no_sync",
+        "offload",
+        "param_dtype",
+        "reduce_dtype",
+        "replicas",
+        "reshard_after_forward",
+    ),
     "tp": ("loss_parallel", "sequence_parallel"),
     "pp": (),
     "cp": (),

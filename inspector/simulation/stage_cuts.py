@@ -12,7 +12,7 @@ _COPIES_OF_A_WEIGHT = 4  # itself, its gradient, and Adam's two moments
 class Piece(NamedTuple):
     """The cost of a stretch of the forward, for one micro-batch."""
 
-    flops: float = 0
+    work: float = 0  # in any unit of time
     weight_bytes: int = 0
     saved_bytes: int = 0
 
@@ -35,13 +35,13 @@ def even_cuts(
         forbidden: The blocks with which no stage can begin.
     """
     blocks = len(pieces) - 1
-    flops, weights, saved = (
+    works, weights, saved = (
         [0, *itertools.accumulate([*each[:-2], each[-2] + each[-1]])]
         for each in zip(*pieces, strict=True)
     )
 
     def work(_: int, start: int, stop: int) -> float:
-        return flops[stop] - flops[start]
+        return works[stop] - works[start]
 
     def memory(stage: int, start: int, stop: int) -> float:
         state = _COPIES_OF_A_WEIGHT * (weights[stop] - weights[start])

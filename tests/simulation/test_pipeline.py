@@ -70,7 +70,7 @@ def test_no_cuts_are_quicker_and_no_equally_quick_ones_hold_less(pieces, count, 
         spans = itertools.pairwise([*cuts[:-1], blocks + 1])
         totals = [Piece.total(pieces[start:stop]) for start, stop in spans]
         sizes = (4 * t.weight_bytes + n * t.saved_bytes for t, n in zip(totals, held, strict=True))
-        return max(each.flops for each in totals), max(sizes)
+        return max(each.work for each in totals), max(sizes)
 
     forbidden -= {blocks}
     places = [at for at in range(1, blocks) if at not in forbidden]

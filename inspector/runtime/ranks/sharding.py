@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -98,7 +100,11 @@ class Sharding:
         if layout.cp > 1:
             step = lasting.enter_context(sequence_split(step, mesh.of("cp")))
         wrapper, notices = self._wrap(step.model, repeated_blocks(step.model), mesh, device)
-        return dataclasses.replace(step, wrapper=wrapper), notices
+        no_sync = wrapper.no_sync if wrapper else None
+        # Replicas have nothing to gain from reducing each micro-batch.
+        if self._uses_fsdp(layout) and options.get("no_sync", "fsdp" not in keys):
+            no_sync = functools.partial(_unsynced, step.model)
+        return dataclasses.replace(step, wrapper=wrapper, no_sync=no_sync), notices
 
     def _staged(
         self, step: Step, mesh: Mesh, device: torch.device, lasting: ExitStack
@@ -150,7 +156,7 @@ class Sharding:
         """Spread a model, or a pipeline's stage, over the other dimensions of the mesh."""
         layout, options, notices = mesh.layout, self.job.shard_keywords, []
         uses_fsdp, for_fsdp = self._uses_fsdp(layout), self._options_of("fsdp")
-        if layout.pp > 1:  # or each micro-batch would gather the weights again
+        if for_fsdp.pop("no_sync", False) or layout.pp > 1:  # gather the weights once in a step
             for_fsdp.setdefault("reshard_after_forward", False)
         _checkpoint(model, blocks, options.get("checkpoint", 0))
         if layout.tp > 1 or [*sizes_in(self._shard)] == ["tp"]:
@@ -208,6 +214,19 @@ def switch_caches_off(model: Module) -> None:
     for module in model.modules():
         if getattr(config := getattr(module, "config", None), "use_cache", False):
             config.use_cache = False  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def _unsynced(model: Any) -> Iterator[None]:
+    """FSDP keeps the weights gathered and the gradients whole, as a pipeline's schedule has it."""
+    switches = model.set_requires_gradient_sync, model.set_reshard_after_backward
+    try:
+        for switch in switches:
+            switch(False)
+        yield
+    finally:
+        for switch in switches:
+            switch(True)
 
 
 def _fsdp_mesh(mesh: Mesh, others: tuple[str, ...]) -> DeviceMesh:

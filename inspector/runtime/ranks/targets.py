@@ -100,7 +100,8 @@ def _build_whole(built: Callable[[bool], _Built]) -> _Built:
 
 def _wrapped_by_factory(step: Step) -> Step:
     if isinstance(step.model, torch.nn.parallel.DistributedDataParallel):
-        return dataclasses.replace(step, model=step.model.module, wrapper=step.model)
+        ddp = step.model
+        return dataclasses.replace(step, model=ddp.module, wrapper=ddp, no_sync=ddp.no_sync)
     if not is_sharded(step.model):
         raise InspectorError(
             "--ranks needs to know how the model is spread. Add --shard ddp, fsdp or tp, or wrap "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ class Step:
     loss: Callable[[Any], Tensor] | None = None
     autocast: torch.dtype | None = None
     wrapper: torch.nn.parallel.DistributedDataParallel | None = None  # called for the model
+    no_sync: Callable[[], AbstractContextManager[None]] | None = None  # for all but the last batch
     pipeline: Pipeline | None = None  # runs all micro-batches, and `model` is one rank's stages
 
     def forward(self, device: torch.device) -> Tensor:
@@ -61,7 +63,7 @@ class Step:
             self.pipeline(self)
         else:
             for _ in range(micro_batches - 1):
-                with self.wrapper.no_sync() if self.wrapper else contextlib.nullcontext():
+                with self.no_sync() if self.no_sync else contextlib.nullcontext():
                     keep(self.forward(device)).backward()
             keep(self.forward(device)).backward()
         if optimizer:

@@ -50,7 +50,7 @@ class SteadyRun:
         self.reserved_bytes = torch.cuda.memory_reserved(device)
         self.lasting_bytes = self.allocated_bytes
         self.pass_bytes: int | None = None
-        self.timer = StepTimer(device, job.accumulate, step.wrapper is not None)
+        self.timer = StepTimer(device, job.accumulate, step.no_sync is not None)
         self._loss: torch.Tensor | None = None
         self._outputs: Any = None
         self._forward_ended = 0  # when so many bytes had ever been requested

@@ -8,7 +8,10 @@ import torch
 from torch import nn
 
 import inspector
+from inspector.jobs.job import Job
+from inspector.runtime.ranks import fake_collectives
 from inspector.runtime.ranks.sharding import repeated_blocks
+from inspector.runtime.ranks.targets import step_of
 from tests.support.paths import ROOT
 
 LLAMA = {
@@ -131,3 +134,25 @@ def test_sequence_and_loss_parallelism_split_what_tensor_parallelism_leaves_whol
 
     assert sizes(plain, "pow", "layernorm") == {4 * 3 * 16 * 64}
     assert sizes(split, "pow", "layernorm") == {4 * 3 * 16 * 64 // 4}
+
+
+@pytest.mark.parametrize(
+    ("shard", "options", "reductions"),
+    [("fsdp", {}, 3), ("fsdp", {"no_sync": True}, 1), ("ddp=2,tp=2", {}, 1)],
+)
+def test_only_fsdp_reduces_each_micro_batch(shard, options, reductions, monkeypatch):
+    job = Job(TINY_GPT[0], {"seq": 8, "layers": 2}, ranks=4, shard=shard, shard_keywords=options)
+    calls, fill = [], fake_collectives.fill_outputs
+
+    def noted(call, *rest):
+        calls.append((call.kind, call.group.group_name))
+        return fill(call, *rest)
+
+    monkeypatch.setattr(fake_collectives, "fill_outputs", noted)
+    with step_of(job) as (step, _):
+        step.train(torch.device("cpu"), None, 3)
+        mesh = next(step.model.parameters()).device_mesh
+        name = mesh.get_group(0).group_name
+    units = 3  # two blocks, and the rest
+    reducing = [kind for kind, group in calls if group == name and kind != "all_gather"]
+    assert len(reducing) == units * reductions

@@ -76,7 +76,8 @@ class ModelPart:
         if module in forward.outputs and not self._has(needed_at):
             is_previous = not self.is_first and module is forward.blocks[self.span.start - 1]
             output = forward.outputs[module]
-            return _Absent(self._hollow(module), lambda: self._answer(output, is_previous))
+            make = self._zeros_of if module in forward.overwritten else self._blank
+            return _Absent(self._hollow(module), lambda: self._answer(output, is_previous, make))
         twin = object.__new__(type(module))
         for name, value in vars(module).items():
             vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set) else value
@@ -104,6 +105,9 @@ class ModelPart:
             self._zeros[like.dtype] = torch.zeros((), dtype=like.dtype, device=self._device)
         return self._zeros[like.dtype].expand(like.shape)
 
+    def _zeros_of(self, like: Spec) -> Tensor:
+        return torch.zeros(like.shape, dtype=like.dtype, device=self._device)
+
     def _hollow(self, module: nn.Module) -> Any:
         tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         names = [name for name in vars(module) if not name.startswith("_") and name != "forward"]
@@ -114,11 +118,11 @@ class ModelPart:
             | {name: self._hollow(child) for name, child in module.named_children()}
         )
 
-    def _answer(self, output: Any, is_previous: bool) -> Any:
+    def _answer(self, output: Any, is_previous: bool, make: Callable[[Spec], Tensor]) -> Any:
         if self._sent:
             raise _StageEndedError
         received = iter(self._received)
-        return mapped(Spec, (lambda _: next(received)) if is_previous else self._blank, output)
+        return mapped(Spec, (lambda _: next(received)) if is_previous else make, output)
 
     def listen(self) -> None:
         """Call it once the blocks are wrapped, because a wrapper may change what they return."""

@@ -28,7 +28,7 @@ from inspector.runtime.workloads.step import Step
 from inspector.simulation.stage_cuts import Piece
 from inspector.torch_compat.allocator import free_cublas_workspaces
 from inspector.torch_compat.source_lines import line_of
-from inspector.torch_compat.tensors import base_or_self, mapped
+from inspector.torch_compat.tensors import base_or_self, mapped, version_of
 
 _USE_A_SCRIPT = "Leave pp out, or cut it in a script and use `inspector watch`."
 
@@ -54,6 +54,7 @@ class ForwardMap:
     positions: dict[Tensor, set[int]] = dataclasses.field(default_factory=dict)
     # Of the modules outside the blocks: where each is called, or its weights are used without it.
     needed_at: dict[nn.Module, set[int]] = dataclasses.field(default_factory=dict)
+    overwritten: set[nn.Module] = dataclasses.field(default_factory=set)  # their outputs, in place
     pieces: list[Piece] = dataclasses.field(default_factory=list)  # one for each position
     crossed: set[int] = dataclasses.field(default_factory=set)  # more than a block's output passes
 
@@ -73,7 +74,6 @@ def probe_forward(
         with (
             torch.enable_grad(),
             emulation.unlimited(),
-            emulation.untimed(),
             caveats.ignored(),
             probe.installed(),
             torch.autocast(device.type, step.autocast, step.autocast is not None),
@@ -112,9 +112,10 @@ class _Probe(TorchFunctionMode):
         self._born = WeakTensorKeyDictionary()  # the position of each tensor that has a gradient
         self._known: dict[Hashable, tuple[Any, Piece]] = {}
         self._outer: dict[int, Piece] = collections.defaultdict(Piece)
-        self._counted_flops = self._saved_bytes = 0
+        self._work = self._saved_bytes = 0
         self._saved, self._weights = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
         self._is_in_block, self._calls = False, 0  # of outer modules that are running
+        self._versions: list[tuple[nn.Module, Tensor, int]] = []
         self._owners = {w: m for m in model.modules() for w in m.parameters(recurse=False)}
 
     @property
@@ -135,7 +136,10 @@ class _Probe(TorchFunctionMode):
                 stack.callback(_restore_forward, block, own)
                 block.forward = functools.partial(self._call_block, block, block.forward)
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._count, lambda _: _))
-            with self._flops, self:
+            if not emulation.emulated_at(self._device):
+                stack.enter_context(self._flops)
+            self._cost_since()
+            with self:
                 yield
 
     def __torch_function__(
@@ -199,6 +203,7 @@ class _Probe(TorchFunctionMode):
     def _note_output(self, module: nn.Module, _: Any, output: Any) -> None:
         self._calls -= 1
         self._map.outputs.setdefault(module, _specs_in(output))
+        self._versions += [(module, each, version_of(each)) for each in find_tensors(output)]
 
     def _count(self, tensor: Tensor) -> None:
         base = base_or_self(tensor)
@@ -207,9 +212,13 @@ class _Probe(TorchFunctionMode):
             self._saved_bytes += base.nbytes
 
     def _cost_since(self) -> Piece:
-        flops = self._flops.get_total_flops()
-        piece = Piece(flops - self._counted_flops, 0, self._saved_bytes)
-        self._counted_flops, self._saved_bytes = flops, 0
+        """The work is the kernels' nanoseconds on an emulated GPU, and elsewhere their FLOPs."""
+        work = self._flops.get_total_flops()
+        if emulation.emulated_at(self._device):
+            reading = emulation.clock().read()
+            work = round(1e9 * (reading.computation + reading.memory))
+        piece = Piece(work - self._work, 0, self._saved_bytes)
+        self._work, self._saved_bytes = work, 0
         return piece
 
     def _call_block(
@@ -247,6 +256,8 @@ class _Probe(TorchFunctionMode):
 
     def finish(self) -> ForwardMap:
         self._outer[self._position] = self._cost_since()
+        self._map.overwritten = {m for m, t, version in self._versions if version_of(t) != version}
+        self._versions.clear()
         weights: collections.Counter[int] = collections.Counter()
         for weight, positions in self._map.positions.items():
             weights.update(dict.fromkeys(positions, weight.numel() * weight.element_size()))
