@@ -63,6 +63,11 @@ def rank_row(document: schema.RunDocument) -> schema.RankRow:
     )
 
 
+def has_stages(document: schema.RunDocument) -> bool:
+    """Whether its ranks are those of a pipeline."""
+    return any(row["stage"] for row in document["ranks"])
+
+
 def worst_rank(rows: Iterable[schema.RankRow]) -> int:
     """A rank that ran out of memory, or else the first with the highest peak."""
     worst = max(rows, key=lambda r: (r["ending"] == "out_of_memory", r["peak_bytes"], -r["rank"]))

@@ -36,6 +36,8 @@ def _cause_of(evidence: Evidence, group: HolderGroup) -> tuple[str, str] | None:
     moment, row, first = evidence.facts, group.row, group.storages[0]
     kind = moment.model_type(moment.model_of(first)) or "the model"
     if row["category"] == "gradient" and moment.is_unsynced(group.storages):
+        if "stage" in evidence.document["environment"]:  # its schedule does that, and not the user
+            return None
         return "unsynced_gradients", (
             "Gradients are accumulated without synchronization, so each rank keeps them whole. "
             "Synchronize in every backward: leave out `no_sync` or `set_requires_gradient_sync`."

@@ -14,7 +14,7 @@ from inspector.results.errors import InspectorError
 from inspector.results.notices import add_notices, notice
 from inspector.results.other_ranks import PlayedRank, combined_stages
 from inspector.results.provenance import is_emulated
-from inspector.results.rank_tables import runs_of
+from inspector.results.rank_tables import has_stages, runs_of
 from inspector.results.verdict import lacked_host_memory
 from inspector.simulation.pipeline import OWN_GPU, StageSteps, with_bubbles
 
@@ -45,6 +45,10 @@ def pipeline_run(
     unfinished = {r for r, e in results.items() if r not in stages and e.ending not in ENDED_WELL}
     unfinished |= {rank for rank, each in results.items() if each.is_bystander}
     document = combined_stages(played, per_node, unfinished, failed if chosen is None else chosen)
+    if not has_stages(document):  # they only swap tensors, as experts do
+        document["environment"].pop("stage", None)
+        for row in document["ranks"]:
+            row["stage"] = None
     rows = [each.document for each in played if each.rank not in unfinished]
     _add_bubbles(document, [results[rank] for rank in stages])
     unseen = {kind for each in rows for kind in each["not_reached"]}

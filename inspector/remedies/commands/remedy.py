@@ -40,6 +40,8 @@ class CommandRemedy:
     # What else speaks against it, as the percentage of time that a user might pay to avoid it.
     drawback: float = 0
     needs_other_hardware: ClassVar[bool] = False
+    # Not if it changes what one stage sends, what a micro-batch is, or how the ranks are laid out.
+    suits_pipelines: ClassVar[bool] = True
     excludes: frozenset[str] = frozenset()  # the names that it cannot be combined with
     includes: frozenset[str] = frozenset()  # the names whose work it does too
     batch_size: int | None = None  # of each micro-batch, if it sets the command's own option

@@ -22,6 +22,7 @@ from inspector.torch_compat.distributed import Collective
 from inspector.torch_compat.source_lines import current_line
 
 _PIPELINES = ("torch.distributed.pipelining", "deepspeed.runtime.pipe", "megatron.core.pipeline_")
+_PASSING_ON = ("inspector.", "torch.", "deepspeed.comm.", "deepspeed.utils.", "contextlib")
 _MAX_ECHOED = 256  # integers of a message, which may be a size
 
 
@@ -117,9 +118,10 @@ class Twins:
 
 
 def is_in_pipeline() -> bool:
-    """Whether a library's pipeline stage is calling. Its peers are no twins."""
+    """Whether a library's pipeline is calling, and not a model inside it, which may be a ring."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith(_PIPELINES) for name in modules)
+    callers = (n for n in modules if n.startswith(_PIPELINES) or not n.startswith(_PASSING_ON))
+    return next(callers, "").startswith(_PIPELINES)
 
 
 def refuse_to_wait(placement: Placement, what: str) -> NoReturn:

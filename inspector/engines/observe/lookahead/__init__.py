@@ -94,6 +94,8 @@ class Lookahead:
     def is_in_pass(self) -> bool:
         """Whether an earlier call has saved tensors for a backward that is still to come."""
         calls = self._calls_without_backward
+        if self._pace.keeps_order and not self._calls_without_grad:  # a stage's passes overlap
+            return True
         return self._calls_without_grad < calls and 1 < calls <= _CALLS_OF_A_STEP
 
     def describe(self, document: RunDocument) -> None:
@@ -178,7 +180,10 @@ class Lookahead:
         is_tight = self._room_bytes() < 0.1 * peak
         if novelty == Novelty.NEW_FORM:
             return True
-        if self._calls_without_backward > _CALLS_OF_A_STEP or not call.has_grad:
+        if self._pace.keeps_order and call.has_grad:  # a stage's level changes with each call
+            level = level._replace(nbytes=self._bytes_at_step)
+            novelty = Novelty.SEEN if novelty == Novelty.HIGHER else novelty
+        elif self._calls_without_backward > _CALLS_OF_A_STEP or not call.has_grad:
             is_collecting = level.nbytes > self._bytes_at_first_call + 2 * SLACK * peak
             is_collecting &= self._calls_without_grad != 1  # a teacher's, after the student's
             return is_collecting or (novelty == Novelty.LARGER and level.peak_bytes > 0.7 * peak)

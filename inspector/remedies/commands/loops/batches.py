@@ -26,6 +26,7 @@ def _first_trained(run: RunDocument) -> ForwardCall | None:
 
 class BatchInParts(LoopRemedy):
     name, phrase = "micro_batches", "a smaller batch with accumulation"
+    suits_pipelines = False
 
     def __init__(self, base: Job, run: RunDocument, batch: int, size: int) -> None:
         super().__init__(base, run)

@@ -20,6 +20,7 @@ from inspector.results.schema import RunDocument
 
 class CutBatches(LoopRemedy):
     name, phrase = "length_cap", "a cap on the length"
+    suits_pipelines = False
     changes_results = True
 
     def __init__(

@@ -47,6 +47,7 @@ class _InBfloat16(LoopRemedy):
 
 class ForwardUnderAutocast(_InBfloat16):
     name, phrase = "autocast", "autocast to bfloat16"
+    suits_pipelines = False
     drawback = 5
 
     def is_wanted(self) -> bool:
@@ -61,6 +62,7 @@ class ForwardUnderAutocast(_InBfloat16):
 
 class ModelInBfloat16(_InBfloat16):
     name, phrase = "bfloat16_weights", "weights in bfloat16"
+    suits_pipelines = False
     includes = frozenset({"autocast"})
     drawback = 22
 

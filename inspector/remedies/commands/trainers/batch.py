@@ -205,6 +205,7 @@ class MicroBatchWithDividedLoss(SmallerMicroBatch):
     """For a model that takes Trainer's count of labels and drops it, so that nothing divides."""
 
     name = "micro_batches"
+    suits_pipelines = False
 
     def __init__(self, script: TrainingScript, strength: int) -> None:
         super().__init__(script, strength)

@@ -159,6 +159,7 @@ class FsdpOffloading(_FsdpRemedy):
 
 class FsdpForDdp(TrainerRemedy):
     name, phrase = "sharding", "FSDP in place of DDP"
+    suits_pipelines = False
     helps = EVERY_MOMENT - {"loading"}
     extra_time_percent, drawback = 10, 10
 

@@ -74,6 +74,7 @@ class _RanksRemedy(TrainerRemedy):
 
 class MoreRanks(_RanksRemedy):
     name, phrase = "more_gpus", "more GPUs"
+    suits_pipelines = False
 
     def _count(self, job: Job) -> CommandOption | None:
         options = self.script.options.of(job)

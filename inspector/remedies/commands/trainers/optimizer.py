@@ -48,6 +48,7 @@ class StepInBackward(TrainerRemedy):
     """torchtune updates each weight as soon as it has its gradient."""
 
     name, phrase = "step_in_backward", "the update inside backward"
+    suits_pipelines = False
     excludes = frozenset({"micro_batches"})
     extra_time_percent = 5
 

@@ -42,6 +42,7 @@ class ZeroStage(TrainerRemedy):
     """Its strength is a `ZeroLevel`."""
 
     name, phrase = "sharding", "a higher stage of ZeRO"
+    suits_pipelines = False
     helps = EVERY_MOMENT
 
     def __init__(self, script: TrainingScript, strength: ZeroLevel) -> None:

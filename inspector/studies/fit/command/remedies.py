@@ -20,6 +20,7 @@ from inspector.remedies.commands.remedy import PER_WEIGHT, CommandRemedy
 from inspector.results.errors import InspectorError, describe, listed
 from inspector.results.fit_schema import FitDocument, LineChange, RemedyRow, ShortRemedyRow
 from inspector.results.notices import Notice, add_notices, notice
+from inspector.results.rank_tables import has_stages
 from inspector.results.schema import RunDocument
 from inspector.results.trace import Trace
 from inspector.studies.fit.command.forecast import Forecast
@@ -103,6 +104,8 @@ def _proposals(
     efforts: dict[CommandRemedy, float] = {}
     faults = []
     for kind in command_kinds():
+        if has_stages(run) and not kind.suits_pipelines:
+            continue
         try:
             for remedy in kind.proposals(job, run):
                 with contextlib.suppress(InspectorError):
