@@ -88,13 +88,16 @@ class _Formulas:
         candidate, (first, block, last, *_) = self._candidate, self._costs
         share = _Share(self._training.blocks, candidate.checkpointed, True, True)
         if self._uses_fsdp:
-            seconds = candidate.accumulate * self._seconds_under_fsdp(share)
+            synced = candidate.accumulate if self._layout.fsdp > 1 else 1  # replicas reduce once
+            seconds = synced * self._seconds_under_fsdp(share)
+            seconds += (candidate.accumulate - synced) * sum(self._passes(share))
         else:
             seconds = candidate.accumulate * sum(self._passes(share)) + self._exposed_by_ddp(share)
         gradients = self._gradient_bytes(share)
         gathered = root_gradients = 0.0
         if self._uses_fsdp:
-            whole = 2 if candidate.reshards else share.blocks + 1
+            is_kept = not candidate.reshards or synced < candidate.accumulate
+            whole = share.blocks + 1 if is_kept else 2
             gathered = first.weight_bytes + last.weight_bytes + whole * block.weight_bytes
             root_gradients = first.trained_bytes + last.trained_bytes
         passes = max(
