@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import inspector
-from tests.support import rank_job, rank_script, watching
+from tests.support import pipeline_script, rank_job, rank_script, watching, whole_job
 from tests.support.paths import ROOT
 from tests.support.rank_script import LAYERS, ROOT_BYTES, WEIGHT_BYTES
 
@@ -40,6 +40,19 @@ def test_each_rank_equals_its_allocator_and_its_played_twin(tmp_path, ranks, kin
         played = watching.command(tmp_path, *flags, rank_script.__file__, kind).run
         run, truth = measured[kind, ranks - 1]
         assert played.peak_bytes == pytest.approx(run.resident_bytes + truth, rel=0.001), kind
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [["1F1B+fsdp"], ["GPipe", "Interleaved1F1B", "ZBVZeroBubble"], ["by_hand", "GPipe+traced"]],
+    ids=["fsdp", "schedules", "front ends"],
+)
+@pytest.mark.timeout(600)
+def test_each_played_stage_has_its_real_ranks_peak(tmp_path, kinds):
+    for kind, real in whole_job.real_peaks(tmp_path, 4, pipeline_script, kinds).items():
+        played = whole_job.played_peaks(tmp_path, 4, pipeline_script, kind)
+        expected = {rank: real[rank] for rank in ((0, 2) if "fsdp" in kind else real)}
+        assert played == pytest.approx(expected, rel=0.01), kind
 
 
 def test_watch_under_torchrun_shows_the_worst_rank_once(tmp_path):
