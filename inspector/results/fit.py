@@ -7,10 +7,10 @@ import json
 from typing import TYPE_CHECKING
 
 from inspector.results.files import csv_files, json_text
-from inspector.results.fit_schema import FitDocument, GpuRow, LayoutRow, PipelineRow, RemedyRow
+from inspector.results.fit_schema import FitDocument, GpuRow, LayoutRow, RemedyRow
 from inspector.results.frames import frame_of
 from inspector.results.result import MeasuredResult
-from inspector.results.schema import Moment, StepTime
+from inspector.results.schema import Moment, PipelineRow, StepTime
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -96,7 +96,7 @@ class Fit(MeasuredResult[FitDocument]):
 
     @functools.cached_property
     def stages(self) -> pd.DataFrame:
-        """A row per stage of a target's pipeline."""
+        """A row per stage of a pipeline."""
         return frame_of(self._document["stages"], PipelineRow)
 
     def _as_json(self) -> FitDocument:

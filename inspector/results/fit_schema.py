@@ -12,6 +12,7 @@ from inspector.results.schema import (
     ListOrEmpty,
     Moment,
     OrNone,
+    PipelineRow,
     StepTime,
     Unreached,
     WithNotices,
@@ -114,18 +115,6 @@ class GpuRow(TypedDict):
     ran_out: bool | None  # it fits only by going on after a request for memory has failed
     doubt: str | None  # why `fit` cannot tell
     error: str | None  # why the job fails there, if not for lack of memory
-
-
-class PipelineRow(TypedDict):
-    """A rank of a target's pipeline. What it lacks if it ran out of memory is missing."""
-
-    stage: Int64
-    rank: Int64
-    blocks: str | None  # as ranges, such as "0-9, 40-49"
-    needed_bytes: Bytes | None
-    allocated_bytes: Bytes | None
-    reserved_bytes: Bytes | None
-    work_seconds: float | None  # of a step, without its waiting for the other stages
 
 
 class JobRecord(TypedDict):

@@ -129,6 +129,7 @@ def _document_of(
     rows = (rank_row(each.document) for each in played if each.rank not in unfinished)
     document["ranks"] = sorted(rows, key=lambda row: row["rank"])
     document["lines"] = {k: v for each in played for k, v in each.document["lines"].items()}
+    document["environment"] = document["environment"].copy()
     document["script"] = script = document["script"].copy()
     script["name"] = first["name"]
     if "batches" in first:

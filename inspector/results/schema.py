@@ -512,6 +512,18 @@ class GrowthRecord(TypedDict):
     out_of_memory_step: NonNegativeInt | None  # on a GPU, through all of the job's growth
 
 
+class PipelineRow(TypedDict):
+    """A rank of a pipeline. What it lacks if it ran out of memory is missing."""
+
+    stage: Int64
+    rank: Int64
+    blocks: str | None  # as ranges, such as "0-9, 40-49"
+    needed_bytes: Bytes | None
+    allocated_bytes: Bytes | None
+    reserved_bytes: Bytes | None
+    work_seconds: float | None  # of a step, without its waiting for the other stages
+
+
 class ScriptRecord(TypedDict):
     name: str
     ending: Ending
@@ -525,6 +537,7 @@ class ScriptRecord(TypedDict):
     backwards_per_step: NotRequired[NonNegativeInt]  # in the first
     setup: NotRequired[SetupRecord]  # if it was run for a verdict
     ranks_are_alike: NotRequired[bool]  # by the script's text, and by rank 1's first steps
+    stages: NotRequired[list[PipelineRow]]  # of a pipeline on GPUs
     loop: NotRequired[LoopRecord]  # if it was run by `fit`
     searched_host: NotRequired[bool]  # for leaks, beside a GPU
     failed_check: NotRequired[str]  # the line of a check that failed on made-up values

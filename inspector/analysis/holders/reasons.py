@@ -152,9 +152,9 @@ def held_by_text(moment: ExplainedMoment, numbers: list[int], reason: Reason) ->
         is_optimizers = call and call.source in moment.update_lines
         return f"scratch space of {moment.optimizer_name if is_optimizers else 'the update'}"
     if kind == "exchange":
-        return (
-            "kept by FSDP or ZeRO" if moment.settings.get("is_sharded") else "kept for other ranks"
-        )
+        is_stage = "stage" in moment.document["environment"]  # its messages are among these
+        is_fsdps = moment.settings.get("is_sharded") and not is_stage
+        return "kept by FSDP or ZeRO" if is_fsdps else "kept for other ranks"
     if kind == "model":
         is_plain = variables and not re.search(
             r"\._|\.\.\.\w", variables[0].name

@@ -43,10 +43,9 @@ def hand_over(
 ) -> NoReturn:
     if meeting := current_meeting():
         result = _result_of(run, session)
-        is_stage = bool(session.peers and session.peers.is_stage)
         if not session.has_stopped_script:
             result = _with_error(result, error)
-        elif extent.steps and extent.looks_ahead and not (is_stage or result.is_bystander):
+        elif extent.steps and extent.looks_ahead and not (result.is_stage or result.is_bystander):
             result = result._replace(ending=CUT)
         meeting.deliver(result, result.ending)
     exit_unwatched(0)  # any other status could make a script end its other ranks
@@ -58,6 +57,7 @@ def _result_of(run: Run | None, session: Session) -> RankResult:
     return RankResult(
         played,
         played.document["script"]["ending"] if played else "stopped",
+        is_stage=bool(peers and peers.is_stage),
         is_bystander=bool(peers and peers.is_aside),
         has_unplayed_peers=bool(peers and peers.has_unplayed_peers and not peers.is_aside),
         steps=session.stage_steps,
@@ -125,7 +125,7 @@ def _read(meeting: Meeting, rank: int) -> RankResult:
         if not meeting.has_left(rank):
             return RankResult(None, "interrupted", "it was still running")
         output = meeting.read(meeting.path(rank, "output")).decode(errors="replace").strip()
-        reason = output.rpartition("\n")[2][-_LAST_LINE_BYTES:] or "no result"
+        reason = output.rpartition("\n")[2][-_LAST_LINE_BYTES:]
         return RankResult(None, "raised", reason, output)
     result = RankResult(*fields)
     steps = {int(step): each for step, each in result.steps.items()}

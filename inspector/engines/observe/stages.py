@@ -6,19 +6,24 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, get_args
 
+import torch
+
 from inspector.emulation.timing.stopwatch import weighted_mean
+from inspector.engines.observe.gap import gap_between, read_system
 from inspector.engines.observe.watching import WatchOutcome
 from inspector.jobs.launching.meeting import Meeting
+from inspector.jobs.launching.other_ranks import FIRST_STEPS
 from inspector.results import schema
 from inspector.results.errors import InspectorError
 from inspector.results.notices import add_notices, notice
 from inspector.results.other_ranks import PlayedRank, combined_stages
 from inspector.results.provenance import is_emulated
 from inspector.results.rank_tables import has_stages, runs_of
-from inspector.results.verdict import lacked_host_memory
+from inspector.results.verdict import lacked_host_memory, verdict_of
 from inspector.simulation.pipeline import OWN_GPU, StageSteps, with_bubbles
 
 ENDED_WELL = ("finished", "stopped", "out_of_memory")
+_EXIT_SECONDS = 2
 _MAX_TRACEBACK = 20_000  # characters
 
 
@@ -30,6 +35,7 @@ class RankResult(NamedTuple):
     error: str | None = None
     traceback: str | None = None  # unless the error is Inspector's own
     notes: Sequence[str] = ()
+    is_stage: bool = False  # it has exchanged messages
     is_bystander: bool = False  # it was waiting for a rank that is not played
     has_unplayed_peers: bool = False
     steps: Mapping[int, StageSteps] = {}
@@ -39,6 +45,7 @@ def pipeline_run(
     results: Mapping[int, RankResult], meeting: Meeting, per_node: int, chosen: int | None
 ) -> tuple[schema.RunDocument, WatchOutcome | None]:
     """The job's run, and its outcome if a stage has failed. The watched rank comes first."""
+    _leave_out_each_others_memory(results, meeting)
     stages, has_rank_1 = meeting.stages, meeting.early_ranks[:2] == [0, 1]
     failed = next((rank for rank in stages if results[rank].ending == "raised"), None)
     played = [each.played for each in results.values() if each.played]
@@ -50,7 +57,12 @@ def pipeline_run(
         for row in document["ranks"]:
             row["stage"] = None
     rows = [each.document for each in played if each.rank not in unfinished]
-    _add_bubbles(document, [results[rank] for rank in stages])
+    _add_bubbles(document, [each for each in results.values() if each.is_stage])
+    if has_stages(document) and document["reserved_bytes"] is not None:
+        listed = (
+            _row(results[row["rank"]]) for row in document["ranks"] if row["stage"] is not None
+        )
+        document["script"]["stages"] = sorted(listed, key=lambda row: (row["stage"], row["rank"]))
     unseen = {kind for each in rows for kind in each["not_reached"]}
     ranks = int(document["environment"]["ranks"] or 0)
     if not _has_seen_all_ranks(results, stages, ranks, has_rank_1):
@@ -67,6 +79,38 @@ def pipeline_run(
         return document, _failure(failed, results[failed])
     error = _why_incomplete(results, stages, chosen)
     return document, WatchOutcome(None, InspectorError(error)) if error else None
+
+
+def _leave_out_each_others_memory(results: Mapping[int, RankResult], meeting: Meeting) -> None:
+    """On a real GPU a stage has counted the others as other programs, so read it again alone."""
+    documents = [each.played.document for each in results.values() if each.played]
+    device = torch.device(str(documents[0]["environment"]["device"]))
+    if device.type != "cuda" or is_emulated(documents[0]["environment"]):
+        return
+    meeting.wait(lambda: not any(map(meeting.lives, meeting.others)), _EXIT_SECONDS)
+    meeting.wait(bool, _EXIT_SECONDS)  # the driver takes a moment to free a process's memory
+    alone = gap_between(0, read_system(device))
+    for gap in (each["gap"] for each in documents):
+        if gap["system_bytes"] and gap["rest_bytes"] and (rest := alone["rest_bytes"]):
+            gap["system_bytes"] += rest - gap["rest_bytes"]
+            gap["rest_bytes"], gap["other_process_bytes"] = rest, alone["other_process_bytes"]
+
+
+def _row(result: RankResult) -> schema.PipelineRow:
+    assert result.played
+    document = result.played.document
+    verdict, time = verdict_of(document), document.get("step_time")
+    # A stage that was stopped in its first steps, as another ran out of memory, may need more.
+    is_known = verdict and verdict.is_complete and len(document["steps"]) >= FIRST_STEPS
+    return schema.PipelineRow(
+        stage=int(document["environment"]["stage"] or 0),
+        rank=result.played.rank,
+        blocks=None,
+        needed_bytes=verdict.needed_bytes if verdict and is_known else None,
+        allocated_bytes=document["allocated_bytes"] if is_known else None,
+        reserved_bytes=document["reserved_bytes"] if is_known else None,
+        work_seconds=time["seconds"] if time else None,
+    )
 
 
 def _has_seen_all_ranks(
@@ -98,9 +142,16 @@ def _add_bubbles(document: schema.RunDocument, stages: Sequence[RankResult]) -> 
 def _failure(rank: int, result: RankResult) -> WatchOutcome:
     if result.traceback is None:
         return WatchOutcome(None, InspectorError(result.error or ""))
-    print(f"Rank {rank}: {result.traceback.rstrip()[-_MAX_TRACEBACK:]}", file=sys.stderr)
-    error = InspectorError(f"Rank {rank} has failed with {(result.error or '').rstrip('.')}.")
-    return WatchOutcome(None, error, notes=tuple(result.notes))
+    if output := result.traceback.rstrip()[-_MAX_TRACEBACK:]:
+        print(f"Rank {rank}: {output}", file=sys.stderr)
+    if result.played:
+        text = f"Rank {rank} has failed with {(result.error or '').rstrip('.')}."
+    else:
+        text = (
+            f"Rank {rank} has ended without a result. If its output shows no error, it may have "
+            f"been killed for lack of RAM. Watch it with --rank {rank}."
+        )
+    return WatchOutcome(None, InspectorError(text), notes=tuple(result.notes))
 
 
 def _why_incomplete(

@@ -6,10 +6,10 @@ from inspector.present.screen import text
 from inspector.present.screen.script import PAGED_MEANING, routing_rows
 from inspector.present.screen.step_time import duration_text, fit_time_text, remedy_time_text
 from inspector.present.screen.text import Cells, Numeric
-from inspector.results.fit_schema import FitDocument, PipelineRow, RemedyRow
+from inspector.results.fit_schema import FitDocument, RemedyRow
 from inspector.results.gpu_rows import doubts, remedies_at_home
 from inspector.results.provenance import device_text, is_emulated, rank_text
-from inspector.results.schema import Environment
+from inspector.results.schema import Environment, PipelineRow
 from inspector.results.sizes import format_size
 
 _NAMES = {"batch": "largest batch", "seq": "longest sequence"}
@@ -70,8 +70,7 @@ def _stage_cells(row: PipelineRow) -> Cells:
         Numeric("rank"): str(row["rank"]),
         Numeric("needs"): _size(row["needed_bytes"]),
         Numeric("works for"): duration_text(seconds) if seconds else "",
-        "blocks": row["blocks"] or "",
-    }
+    } | ({"blocks": row["blocks"]} if row["blocks"] else {})
 
 
 def outside_meaning(environment: Environment) -> str:

@@ -65,11 +65,13 @@ def _time_text(subject: str, time: StepTime | None, steps: int | None, job: floa
     if not time:
         return ""
     seconds, lenders = time["seconds"], time["borrowed_from"]
+    bubble = time.get("bubble_seconds", 0)
     parts = {
         "computation": time["computation_seconds"],
         "memory traffic": time["memory_seconds"],
         "waiting for the host": time["host_seconds"],
-        "communication and copies": time["communication_seconds"],
+        "communication and copies": time["communication_seconds"] - bubble,
+        "waiting for other stages": bubble,
     }
     shares = (
         f"{percent}% {name}"

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from inspector.emulation import caveats, emulated_at
+from inspector.emulation import caveats, emulated_at, untimed
 from inspector.emulation.values.reading import is_true
 from inspector.jobs.launching.meeting import Meeting
 from inspector.torch_compat.dispatcher import unobserved
@@ -49,7 +49,7 @@ def share_tensor(meeting: Meeting, group: Any, source: int, tensor: Tensor) -> N
 def _values_of(tensor: Tensor) -> Any:
     if emulated_at(tensor.device) and not is_true(tensor.untyped_storage()):
         return None
-    with unobserved():
+    with unobserved(), untimed():
         return tensor.numel(), tensor.dtype, tensor.tolist()
 
 

@@ -21,7 +21,8 @@ from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective
 from inspector.torch_compat.source_lines import current_line
 
-_PIPELINES = ("torch.distributed.pipelining", "deepspeed.runtime.pipe", "megatron.core.pipeline_")
+TORCH_PIPELINES = "torch.distributed.pipelining"
+_PIPELINES = (TORCH_PIPELINES, "deepspeed.runtime.pipe", "megatron.core.pipeline_")
 _PASSING_ON = ("inspector.", "torch.", "deepspeed.comm.", "deepspeed.utils.", "contextlib")
 _MAX_ECHOED = 256  # integers of a message, which may be a size
 
@@ -117,11 +118,11 @@ class Twins:
         tensor.zero_() if echo is None else tensor.copy_(torch.tensor(echo, device="cpu"))
 
 
-def is_in_pipeline() -> bool:
+def is_in_pipeline(libraries: str | tuple[str, ...] = _PIPELINES) -> bool:
     """Whether a library's pipeline is calling, and not a model inside it, which may be a ring."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     callers = (n for n in modules if n.startswith(_PIPELINES) or not n.startswith(_PASSING_ON))
-    return next(callers, "").startswith(_PIPELINES)
+    return next(callers, "").startswith(libraries)
 
 
 def refuse_to_wait(placement: Placement, what: str) -> NoReturn:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inspector.results.fit_schema import JobRecord, PipelineRow
+from inspector.results.fit_schema import JobRecord
 from inspector.results.notices import Notice, missing_bytes
 from inspector.results.run import Run
-from inspector.results.schema import Environment, StepTime
+from inspector.results.schema import Environment, PipelineRow, StepTime
 from inspector.simulation.pipeline import StageSteps
 
 MAX_STEPS = 6

@@ -7,9 +7,8 @@ from concurrent.futures import Executor
 
 from inspector.jobs.job import Job
 from inspector.jobs.layout import Layout
-from inspector.results.fit_schema import PipelineRow
 from inspector.results.result import document_of
-from inspector.results.schema import RankRow
+from inspector.results.schema import PipelineRow, RankRow
 from inspector.simulation.pipeline import OWN_GPU, with_bubbles
 from inspector.studies.fit.job import Conditions, JobOutcome
 

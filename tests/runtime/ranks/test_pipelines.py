@@ -1,5 +1,6 @@
 """A script's pipeline, with a process for each stage."""
 
+import json
 import os
 import signal
 import subprocess
@@ -256,3 +257,25 @@ def test_ctrl_c_leaves_no_stage_behind(tmp_path):
                 if each.status() == psutil.STATUS_ZOMBIE:
                     raise psutil.NoSuchProcess(each.pid)
                 time.sleep(0.05)
+
+
+@pytest.mark.starts_emulation
+@pytest.mark.timeout(600)
+def test_fit_judges_a_size_on_every_stage(tmp_path):
+    source = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--gib", type=int)
+        join()
+        nbytes = parser.parse_args().gib * 2**30 * (1 + rank)
+        kept = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        for _ in range(3):
+            step()
+    """
+    flags = "--gpu-memory", "9GiB", "--ranks", 2, "--vary", "gib", "--json"
+    done = emulated(tmp_path, source, *flags, "--", "train.py", "--gib", 4, command="fit")
+    fit = json.loads(done.stdout)
+    # CUDA and NCCL take about 2 GiB, and the second stage keeps twice as much as the first.
+    assert (done.status, fit["fits"], fit["largest"]) == (1, False, 3)
+    first, second = (row["needed_bytes"] for row in fit["stages"])
+    assert second == fit["needed_bytes"] == pytest.approx(first + 4 * 2**30, rel=0.01)

@@ -24,7 +24,13 @@ from inspector.jobs.launching.deadlocks import Wait
 from inspector.jobs.launching.meeting import STAGE_PATIENCE_SECONDS, Meeting, current_meeting
 from inspector.jobs.placement import Placement
 from inspector.results.errors import InspectorError
-from inspector.runtime.ranks.messages import Message, Twins, is_in_pipeline, refuse_to_wait
+from inspector.runtime.ranks.messages import (
+    TORCH_PIPELINES,
+    Message,
+    Twins,
+    is_in_pipeline,
+    refuse_to_wait,
+)
 from inspector.runtime.ranks.peers import payloads
 from inspector.runtime.ranks.peers.rings import Rings, Route
 from inspector.torch_compat.dispatcher import unobserved
@@ -207,7 +213,7 @@ class PlayedPeers:
         if message.peer in self._linked:
             return
         group = message.group
-        is_pipeline = group is not dist.group.WORLD or is_in_pipeline()
+        is_pipeline = group is not dist.group.WORLD or is_in_pipeline(TORCH_PIPELINES)
         if message.peer is None or (is_pipeline and group.size() <= other_ranks.MAX_STAGES):
             self.summon(dist.get_process_group_ranks(group))
         else:
@@ -233,11 +239,12 @@ class PlayedPeers:
         path, wanted = self._path(message), self._path(message, "wanted")
         if not _is_on_gloo(message) and message.tensor.nbytes <= _NCCL_BUFFER_BYTES:
             route, _, number = message.name.rpartition(".")
-            path = wanted = path.with_name(f"{route}.{int(number) - _MAX_BUFFERED}.message")
-            self._block(lambda: not path.exists(), [message.peer], "{} to receive its message")
-        else:  # the receiver removes the message before its request
-            is_taken = lambda: wanted.exists() or not path.exists()  # noqa: E731
-            self._block(is_taken, [message.peer], "{} to receive its message")
+            path = path.with_name(f"{route}.{int(number) - _MAX_BUFFERED}.message")
+        self._block(  # the receiver removes the message before its request
+            lambda: wanted.exists() or not path.exists(),
+            [message.peer],
+            "{} to receive its message",
+        )
 
     def _receive(self, message: Message) -> None:
         if message.peer is None:

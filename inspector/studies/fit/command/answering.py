@@ -55,7 +55,7 @@ class CommandFitting:
             moment=verdict.moment,
             ran_out=verdict.ran_out,
             at_least_bytes=verdict.at_least_bytes,
-            stages=[],
+            stages=run["script"].get("stages", []),
             step_seconds=first.step_seconds,
             step_time=run.get("step_time"),
             planned_steps=run["script"].get("planned_steps") or None,
