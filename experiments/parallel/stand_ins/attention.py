@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from experiments.parallel.stand_ins import kernels
 
@@ -44,8 +43,8 @@ class DotProductAttention(nn.Module):
 def _fused(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     """cuDNN's attention, which Transformer Engine prefers from Hopper on."""
     q, k, v = (each.permute(1, 2, 0, 3) for each in (q, k, v))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        out = F.scaled_dot_product_attention(q, k, v, None, dropout, True, enable_gqa=True)
+    # By its operator, since torch would decline it in deterministic mode.
+    out, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, dropout, True)
     return out.permute(2, 0, 1, 3)
 
 
