@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from inspector.jobs.launching.meeting import current_meeting
 from inspector.jobs.placement import Placement
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -26,7 +27,8 @@ class TwinFiles:
         self._placement, self._since = placement, time.time() - _CLOCK_SECONDS
 
     def supply(self, path: str) -> None:
-        if os.path.lexists(path):
+        meeting = current_meeting()  # its files are named by rank too, and must stay missing
+        if os.path.lexists(path) or (meeting and path.startswith(f"{meeting.folder}{os.sep}")):
             return
         for own in own_paths(path, self._placement):
             with contextlib.suppress(OSError):

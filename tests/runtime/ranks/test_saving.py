@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from inspector.emulation.pretrained.holes import is_hole
+from inspector.jobs.launching.meeting import Meeting
 from inspector.jobs.placement import Placement
+from inspector.runtime.ranks import twin_files
 from inspector.runtime.ranks.twin_files import TwinFiles, own_paths
 from tests.support import saving_script, script_oracle
 from tests.support.rank_script import WEIGHT_BYTES
@@ -76,3 +78,12 @@ def test_a_hole_is_told_from_data(tmp_path):
         assert is_hole(file.fileno(), 10, 2**21) and is_hole(file.fileno(), 2**21 + 1, 2**22)
         assert not is_hole(file.fileno(), 9, 2**21) and not is_hole(file.fileno(), 10, 2**21 + 1)
         assert file.tell() == 5
+
+
+def test_the_files_by_which_played_ranks_meet_get_no_twins(tmp_path, monkeypatch):
+    """A copy would say that another rank waits, or has ended, when only this one has."""
+    meeting, files = Meeting(str(tmp_path), 0, [0, 2]), TwinFiles(Placement(0, 4, 4))
+    monkeypatch.setattr(twin_files, "current_meeting", lambda: meeting)
+    meeting.write(meeting.path(0, "waiting"))
+    files.supply(str(meeting.path(2, "waiting")))
+    assert not meeting.path(2, "waiting").exists()
