@@ -87,8 +87,13 @@ class Collective:
         return self._named.get("async_op", True)
 
     @property
+    def reduction(self) -> str:
+        """As `ReduceOp` names it, such as "SUM"."""
+        return dist.ReduceOp.RedOpType(self._named["reduce_op"].op()).name
+
+    @property
     def is_sum(self) -> bool:
-        return self._named["reduce_op"].op() == dist.ReduceOp.SUM.value
+        return self.reduction == "SUM"
 
     @property
     def device(self) -> torch.device:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 WIDTH, HIDDEN, EXPERTS, CHOICES, LAYERS, TOKENS = 64, 256, 16, 2, 2, 1536
@@ -28,6 +29,11 @@ class Layer(nn.Module):
         self.down = nn.Parameter(torch.randn(self.own, HIDDEN, WIDTH) / 16)
 
     def forward(self, x):
+        if "checkpoint" in self.kinds:
+            return checkpoint(self.route, x, use_reentrant=False)
+        return self.route(x)
+
+    def route(self, x):
         weights, chosen = self.router(x).softmax(-1).topk(CHOICES)
         if "turns" in self.kinds:  # expert 1 is on rank 1
             chosen = chosen % self.ranks * self.own + chosen // self.ranks
@@ -80,17 +86,16 @@ def exchange(rows, received=None, sent=None):
 
 def build(kind, device):
     kinds = set(kind.split("+"))
-    torch.manual_seed(0)
+    torch.manual_seed(dist.get_rank())
     model = nn.Sequential(*(Layer(kinds) for _ in range(LAYERS))).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0, foreach=False)
-    torch.manual_seed(1 + dist.get_rank())
+    experts = [name for name, _ in model.named_parameters() if "router" not in name]
+    DDP._set_params_and_buffers_to_ignore_for_model(model, experts)
+    model = DDP(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, foreach=False)
     tokens = torch.randn(TOKENS, WIDTH, device=device)
 
     def step():
-        if "checkpoint" in kinds:
-            checkpoint(model, tokens, use_reentrant=False).square().mean().backward()
-        else:
-            model(tokens).square().mean().backward()
+        model(tokens).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 

@@ -32,7 +32,9 @@ from inspector.runtime.interception.patches import other_ranks_replaced, rendezv
 from inspector.runtime.ranks import broadcasts, fake_collectives, spawned, twin_files
 from inspector.runtime.ranks.contexts import GpuVisits
 from inspector.runtime.ranks.messages import Messages, Peers, Twins, is_in_pipeline, refuse_to_wait
+from inspector.runtime.ranks.peers import PlayedPeers
 from inspector.runtime.ranks.routing import Routing
+from inspector.runtime.ranks.true_collectives import TrueCollectives
 from inspector.torch_compat import distributed
 from inspector.torch_compat.dispatcher import unobserved
 from inspector.torch_compat.distributed import Collective
@@ -102,6 +104,7 @@ class SimulatedRank:
         self._bound_gpu: int | None = None  # by `init_process_group`, which a fake group forgets
         self._is_sending_objects = False
         self.routing = Routing()
+        self._true = TrueCollectives(peers) if isinstance(peers, PlayedPeers) else None
         self.twin_files = twin_files.TwinFiles(placement)
         self.visits, self.closing = GpuVisits(), contextlib.ExitStack()
         if (meeting := current_meeting()) and not meeting.is_first:
@@ -189,7 +192,8 @@ class SimulatedRank:
             self._allow_for_nccl(group.group_name, call.device)
         with unobserved(), emulation.untimed():
             scratch = fake_collectives.backends_scratch(call, is_gloo)
-            fake_collectives.fill_outputs(call)
+            if not (self._true and self._true.fill_outputs(call)):
+                fake_collectives.fill_outputs(call)
             self.routing.note_collective(call)
         messages = self.messages.post(call) if is_message else []
         is_between_stages = any(each.is_between_stages for each in messages)

@@ -1,0 +1,20 @@
+"""Experts on real processes of torchrun's, on gloo."""
+
+import pytest
+
+from tests.support import expert_script, rank_job
+from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("ranks", "kind"), [(4, "plain"), (2, "gathered+checkpoint")])
+def test_each_played_rank_needs_what_the_real_one_does(tmp_path, ranks, kind):
+    real, played = rank_job.real_and_played(tmp_path, ranks, expert_script.__file__, kind)
+    assert played == pytest.approx(real, rel=0.001)
+    assert max(real) > 1.05 * min(real)  # so twins would not do
+
+
+def test_a_targets_split_experts_compute_what_whole_ones_do(tmp_path):
+    done = rank_job.torchrun(tmp_path, 2, ROOT / "tests/support/split_experts_job.py")
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,33 @@
+"""Scripts that split their sequence among ranks, against arithmetic on what they keep."""
+
+import pytest
+
+from tests.support import sequence_script, watching
+from tests.support.sequence_script import HIDDEN, LAYERS, TOKENS, WIDTH, WORDS
+
+pytestmark = [pytest.mark.cuda, pytest.mark.emulated]
+
+RANKS = 4
+# For a token: a block keeps eight tensors of its width and two of its MLP's, and the head its
+# input and the logits' softmax.
+KEPT = LAYERS * (8 * WIDTH + 2 * HIDDEN) + WIDTH + WORDS
+
+
+@pytest.mark.parametrize(
+    ("kind", "elements"),
+    [
+        ("allgather", KEPT / RANKS),
+        ("alltoall", KEPT / RANKS),
+        # Attention keeps all ranks' keys and values.
+        ("ring", KEPT / RANKS + LAYERS * 2 * WIDTH * (1 - 1 / RANKS)),
+        # Attention's output is kept before its all-to-all, and after it.
+        ("ulysses", (KEPT + LAYERS * WIDTH) / RANKS),
+        # The layers that are split by column keep their gathered input.
+        ("sequence", KEPT / RANKS + (2 * LAYERS + 1) * WIDTH * (1 - 1 / RANKS)),
+    ],
+)
+def test_a_rank_keeps_its_share(tmp_path, kind, elements):
+    flags = "--ranks", RANKS, "--out", "out"
+    timeline = watching.command(tmp_path, *flags, sequence_script.__file__, kind).run.timeline
+    kept = timeline.query("phase == 'backward'")["activation"].iloc[0]
+    assert kept == pytest.approx(2 * TOKENS * elements, rel=0.05)
