@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist

@@ -16,12 +16,12 @@ KEPT = LAYERS * (8 * WIDTH + 2 * HIDDEN) + WIDTH + WORDS
 @pytest.mark.parametrize(
     ("kind", "elements"),
     [
-        ("allgather", KEPT / RANKS),
-        ("alltoall", KEPT / RANKS),
+        # Attention's output is kept twice, because joining its heads copies it.
+        ("allgather", (KEPT + LAYERS * WIDTH) / RANKS),
+        ("alltoall", (KEPT + LAYERS * WIDTH) / RANKS),
+        ("ulysses", (KEPT + LAYERS * WIDTH) / RANKS),
         # Attention keeps all ranks' keys and values.
         ("ring", KEPT / RANKS + LAYERS * 2 * WIDTH * (1 - 1 / RANKS)),
-        # Attention's output is kept before its all-to-all, and after it.
-        ("ulysses", (KEPT + LAYERS * WIDTH) / RANKS),
         # The layers that are split by column keep their gathered input.
         ("sequence", KEPT / RANKS + (2 * LAYERS + 1) * WIDTH * (1 - 1 / RANKS)),
     ],
@@ -30,4 +30,4 @@ def test_a_rank_keeps_its_share(tmp_path, kind, elements):
     flags = "--ranks", RANKS, "--out", "out"
     timeline = watching.command(tmp_path, *flags, sequence_script.__file__, kind).run.timeline
     kept = timeline.query("phase == 'backward'")["activation"].iloc[0]
-    assert kept == pytest.approx(2 * TOKENS * elements, rel=0.05)
+    assert kept == pytest.approx(2 * TOKENS * elements, rel=0.02)
