@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from experiments.common import write_table
-from tests.support import pipeline_script, rank_job, rank_script, whole_job
+from tests.support import expert_script, pipeline_script, rank_job, rank_script, whole_job
 
 KINDS = {
     2: ("ddp", "fsdp", "fsdp2", "tp"),
@@ -19,8 +19,9 @@ PIPELINES = (
     "GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble", "GPipe+traced",
     "by_hand", "1F1B+fsdp",
 )  # fmt: skip
+EXPERTS = ("experts", "experts+gathered+checkpoint", "experts+padded", "experts+fixed")
 # On four ranks. These are compared over a whole job, from before the model is built.
-WHOLE_JOBS = {pipeline_script: PIPELINES}
+WHOLE_JOBS = {pipeline_script: PIPELINES, expert_script: EXPERTS}
 
 
 def row_of(kind: str, ranks: int, rank: int, real: int, played: int, **step: int) -> dict[str, Any]:

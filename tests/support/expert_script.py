@@ -1,6 +1,6 @@
 """An ordinary script with experts across ranks: `expert_script.py KIND [STEPS]`.
 
-`KIND` is like "gathered+checkpoint", and says how the tokens reach their experts.
+`KIND` is like "experts+gathered+checkpoint", and says how the tokens reach their experts.
 """
 
 import os

@@ -48,6 +48,11 @@ def split_experts(model: nn.Module, group: dist.ProcessGroup) -> list[nn.Module]
             f"ep={ranks} does not divide the model's {count} experts. Give ep "
             f"{listed(fitting, 'or')}."
         )
+    if any(getattr(module, "base_layer", None) in layers for module in model.modules()):
+        raise InspectorError(
+            "--shard ep cannot split experts that have LoRA adapters. Use --shard fsdp, or leave "
+            "--lora out."
+        )
     for layer in layers:
         whole = _experts_in(layer)
         for name, weight in list(layer.named_parameters(recurse=False)):

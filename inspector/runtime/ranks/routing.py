@@ -68,7 +68,7 @@ class Routing:
         self.imbalance = DEFAULT_IMBALANCE
         self.is_uneven = False  # the running step
         self.even_peak_bytes: int | None = None  # of a steady step
-        self._selections: list[Selection] = []  # since the latest tokens were sent
+        self._selections: dict[int, Selection] = {}  # since tokens were sent, by their options
         self._has_counted = self._has_splits = False
         self._routers: dict[int, tuple[int, int]] = {}  # by its options: our rank, and how many
         self._placing, self._wanted = _Placing.IN_BLOCKS, 1.0
@@ -94,7 +94,7 @@ class Routing:
         return has_several and len(self._uneven) == 1 and self._factor() < _SHORT * self._wanted
 
     def begin_step(self, is_uneven: bool) -> None:
-        self._selections, self._has_counted, self._lasting_bytes = [], False, None
+        self._selections, self._has_counted, self._lasting_bytes = {}, False, None
         self.is_uneven = is_uneven and self.has_experts
         if self.is_uneven and not self._uneven:
             torch.cuda.empty_cache()  # these blocks are too small from now on, and would add up
@@ -114,9 +114,7 @@ class Routing:
     def favour_for(self, selection: Selection) -> Favour | None:
         if selection.options > _MAX_EXPERTS or selection.rows == 1:
             return None
-        if selection not in self._selections[-8:]:
-            self._selections = [*self._selections[-8:], selection]
-        self._has_counted = False
+        self._selections[selection.options], self._has_counted = selection, False
         if not (self.is_uneven and selection.options in self._routers):
             return None
         rank, ranks = self._routers[selection.options]
@@ -133,7 +131,7 @@ class Routing:
         if is_count_exchange(call):
             self._has_counted = True
         elif carries_tokens(call):
-            selections, self._selections = self._selections, []
+            selections, self._selections = self._selections.values(), {}
             routers = [each for each in selections if each.options % call.group.size() == 0]
             if routers and self._has_counted:
                 self._note_tokens(call, routers)

@@ -254,7 +254,21 @@ def _fully_shard(
     if offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
     for unit in units:
-        fsdp.fully_shard(unit, mesh=mesh, **options)
+        for each in (*_in_other_dtypes(unit), unit):
+            fsdp.fully_shard(each, mesh=mesh, **options)
+
+
+def _in_other_dtypes(unit: Module) -> list[Module]:
+    """FSDP trains one dtype in a unit, so a router that stays in float32 needs its own."""
+    trained = {
+        module: [weight for weight in module.parameters(recurse=False) if weight.requires_grad]
+        for module in unit.modules()
+        if not distributed.is_inside_fsdp(module)
+    }
+    weights = [weight for each in trained.values() for weight in each]
+    usual = max(weights, key=Tensor.numel).dtype if weights else None
+    others = (module for module, each in trained.items() if each and each[0].dtype != usual)
+    return [module for module in others if module is not unit][::-1]
 
 
 def repeated_blocks(model: Module) -> list[Module]:

@@ -47,6 +47,18 @@ def test_a_rank_has_its_share_of_the_experts(shard, weights):
     assert state == pytest.approx(2 * 4 * weights, abs=100)  # and Adam's counts of steps
 
 
+def test_a_router_in_float32_is_sharded_beside_the_other_weights():
+    def factory(**_):
+        with step_of(Job(MIXTRAL, SIZES | {"batch": 1, "seq": 16}, dtype="bfloat16")) as (step, _):
+            for layer in step.model.model.layers:
+                layer.mlp.gate.float().register_forward_pre_hook(lambda _, args: args[0].float())
+            return step.model, step.args, step.kwargs
+
+    state = tracked("fsdp=2,ep=2", 4, "mine.py:factory", factory).at_peak["optimizer_state"]
+    routers = LAYERS * EXPERTS * WIDTH
+    assert state == pytest.approx(2 * 2 * (IN_EXPERTS + OTHERS + routers) / 4, abs=100)
+
+
 def test_the_search_can_ask_which_weights_are_experts():
     with step_of(Job(MIXTRAL, SIZES, meta=True)) as (step, _):
         assert expert_count(step.model) == EXPERTS
