@@ -113,3 +113,26 @@ def test_from_pretrained_needs_no_weights_for_a_model_that_is_built_in_shards(tm
     command = [sys.executable, "-m", "inspector", "watch", *flags, "load.py"]
     done = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
     assert f"shard of {512 * 64 // 4}\n" in done.stdout
+
+
+def test_a_pipeline_module(tmp_path):
+    source = """
+import itertools, torch, deepspeed
+from torch import nn
+
+deepspeed.init_distributed()
+layers = [nn.Linear(512, 512, bias=False) for _ in range(8)]
+model = deepspeed.pipe.PipelineModule(layers, num_stages=2, loss_fn=nn.MSELoss())
+config = {"train_micro_batch_size_per_gpu": 8, "gradient_accumulation_steps": 4}
+optimizer = torch.optim.AdamW(model.parameters())
+engine, *_ = deepspeed.initialize(model=model, config=config, optimizer=optimizer)
+for _ in range(4):
+    engine.train_batch(itertools.repeat((torch.ones(8, 512), torch.ones(8, 512))))
+"""
+    (tmp_path / "train.py").write_text(source)
+    flags = "--steps", "3", "--gpu", "h100", "--ranks", "4", "--out", "out"
+    command = [sys.executable, "-m", "inspector", "watch", *flags, "train.py"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    ranks = inspector.load(tmp_path / "out").ranks
+    assert (list(ranks["rank"]), list(ranks["stage"])) == ([0, 2], [0, 1])
+    assert list(ranks["optimizer_state"]) == [2 * 4 * WEIGHTS // 2] * 2

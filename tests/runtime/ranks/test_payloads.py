@@ -40,3 +40,6 @@ def test_what_weights_have_touched_stays_made_up(tmp_path):
     assert is_true(received.untyped_storage())
     carry(tmp_path, torch.nn.Linear(4, 4, device="cuda")(labels).detach(), received)
     assert not is_true(received.untyped_storage())
+    shape = torch.empty(256, dtype=torch.int32, device="cuda")
+    shape[:2] = torch.tensor([8, 512])
+    assert carry(tmp_path, shape, torch.empty_like(shape))[:2].tolist() == [8, 512]

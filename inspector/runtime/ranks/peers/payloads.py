@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inspector import emulation
-from inspector.emulation.values.contents import forget
+from inspector.emulation.values.contents import contents_of, forget
 from inspector.emulation.values.reading import is_true
 from inspector.emulation.values.uploads import is_blank, note_blank
 
@@ -44,8 +44,10 @@ def packed(
 def _has_values(tensor: Tensor) -> bool:
     if not emulation.emulated_at(tensor.device):
         return not is_blank(tensor)
-    is_large = tensor.is_floating_point() and tensor.nbytes > _MAX_COMPUTED_BYTES
-    return not is_large and is_true(tensor.untyped_storage())
+    if tensor.is_floating_point():
+        return tensor.nbytes <= _MAX_COMPUTED_BYTES and is_true(tensor.untyped_storage())
+    # A shape is often sent in an empty buffer, of which only the start has been written.
+    return bool((contents := contents_of(tensor)) and not contents.computation.origin)
 
 
 def _in_memory_order(like: Tensor, flat: Tensor) -> Tensor:
