@@ -374,10 +374,11 @@ def against_a_bare_script(
     unit: str,
     most: tuple[float, float],
     rounds: int = 3,
+    cores: int | None = None,
 ) -> list[Row]:
     """`most` has the targets for the ratio of the times, and for the GiB."""
     ours = ("-m", "inspector", *command)
-    pairs = [(whole_process("-c", *bare), whole_process(*ours)) for _ in range(rounds)]
+    pairs = [(whole_process("-c", *bare), whole_process(*ours, cores=cores)) for _ in range(rounds)]
     plain, times = ([each[0] for each in side] for side in zip(*pairs, strict=True))
     memory = max(pair[1][1] for pair in pairs) / 2**30
     return [
@@ -440,11 +441,35 @@ def cost_of_an_emulated_step() -> list[Row]:
     ]
 
 
+_RANKS_SCRIPT = ("examples/fsdp_llama.py", "examples/llama-70b", "--seq", "8192", "--steps", "2")
+
+
 def cost_of_a_rank() -> list[Row]:
-    script = ("examples/fsdp_llama.py", "examples/llama-70b", "--seq", "8192", "--steps", "2")
+    script = _RANKS_SCRIPT
     command = ("watch", "--gpu", "h100", "--ranks", "64", "--steps", "3", *script)
     name = "watch Llama 70B with FSDP2, as one of 64 emulated H100s"
     return against_a_bare_script(name, [_BARE_RANK, *script], command, "bare scripts", (2, 2))
+
+
+def cost_of_a_search() -> list[Row]:
+    job = "hf:examples/llama-70b --gpu h100 --dtype bfloat16 --ranks 64 --seq 8192"
+    command = ("fit", *job.split(), "--global-batch", "256", "--shard", "auto")
+    name = "fit Llama 70B with --shard auto on 64 emulated H100s, on two cores"
+    bare = [_BARE_RANK, *_RANKS_SCRIPT]
+    return against_a_bare_script(name, bare, command, "bare scripts", (20, 4), cores=2)
+
+
+def cost_of_a_thousand_ranks() -> list[Row]:
+    job = "hf:examples/llama-405b --gpu h100 --dtype bfloat16 --ranks 1024 --seq 8192"
+    layout = "--shard fsdp=8,tp=8,pp=16 --batch 1 --accumulate 16 --shard-set checkpoint=true"
+    options = "--shard-set sequence_parallel=true --shard-set loss_parallel=true"
+    command = ("-m", "inspector", "fit", *f"{job} {layout} {options}".split())
+    elapsed, memory = whole_process(*command, cores=2)
+    name = "fit Llama 405B with fsdp=8,tp=8,pp=16 on 1,024 emulated H100s, on two cores"
+    return [
+        row(name, elapsed, "seconds"),
+        row(f"{name}: all processes", memory / 2**30, "GiB", "<= 4"),
+    ]
 
 
 _BARE_TRAINING = f"""{_BARE_RUNTIME}
@@ -513,6 +538,8 @@ PARTS: dict[str, Callable[[], list[Row]]] = {
     "emulation": cost_of_emulation,
     "emulated-step": cost_of_an_emulated_step,
     "rank": cost_of_a_rank,
+    "search": cost_of_a_search,
+    "405b": cost_of_a_thousand_ranks,
     "fit": cost_of_a_verdict,
     "remedies": cost_of_remedies,
     "command": cost_of_fitting_a_command,

@@ -24,6 +24,11 @@ class LayoutCandidate(NamedTuple):
         return self.layout.pp * self.stages_per_rank
 
     @property
+    def splits_backward(self) -> bool:
+        """Torch then runs a checkpointed block again for each weight, and keeps all of it."""
+        return self.layout.pp > 1 and self.schedule.startswith("zero-bubble")
+
+    @property
     def plain(self) -> LayoutCandidate:
         return self._replace(checkpointed=0)
 

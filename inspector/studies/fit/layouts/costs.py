@@ -22,7 +22,7 @@ class ModelCosts(NamedTuple):
     first: PartCosts  # before the blocks: the embedding
     block: PartCosts  # the mean of them
     last: PartCosts  # after them: the head and the loss
-    hidden_bytes: float  # what one block hands to the next
+    hidden_bytes: float  # what one block hands to the next, on average
     output_bytes: float  # what the model returns, and a loop keeps through the next forward
 
 

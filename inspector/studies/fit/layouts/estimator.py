@@ -190,6 +190,7 @@ class LayoutEstimator:
             state_copies=widening * state,
             scratch_copies=widening * scratch,
             update_passes=widening * passes,
+            imbalance=self._job.imbalance,
             is_offloaded=bool(self._given.get("offload")),
         )
         return self._trainings[ranks]

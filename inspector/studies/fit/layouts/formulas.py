@@ -16,6 +16,7 @@ from inspector.emulation.timing.work import NcclCall
 from inspector.studies.fit.layouts.candidate import LayoutCandidate, uses_ddp
 from inspector.studies.fit.layouts.costs import ModelCosts, PartCosts
 
+_WEIGHTS_IN_A_BLOCK = 9
 _CACHED = 0.04  # the allocator's usual share beyond the tensors
 _ZERO_BUBBLE = 0.4  # the share of the bubble that a split backward leaves
 
@@ -37,6 +38,7 @@ class Training(NamedTuple):
     scratch_copies: float
     update_passes: float  # how many copies the optimizer reads and writes
     is_offloaded: bool
+    imbalance: float
 
 
 class _Group(NamedTuple):
@@ -114,7 +116,7 @@ class _Formulas:
         message = _collective("send", self._costs.hidden_bytes, 2, nodes, self._training.gpu)
         times = [sum(self._passes(share)) + chunks * message for share in shares]
         bubble = (sum(times) - max(times) + (ranks - 1) * chunks * message) / chunks
-        if candidate.schedule.startswith("zero-bubble"):
+        if candidate.splits_backward:
             bubble *= _ZERO_BUBBLE
         ends = max(self._exposed_in_pipeline(each) + self._update_seconds(each) for each in shares)
         needs = (self._need_in_pipeline(rank, share) for rank, share in enumerate(shares))
@@ -149,6 +151,7 @@ class _Formulas:
     def _passes(self, share: _Share) -> tuple[float, float]:
         """A micro-batch's forward and backward, with nothing of data parallelism."""
         again = share.checkpointed * self._costs.block.forward_seconds
+        again *= _WEIGHTS_IN_A_BLOCK if self._candidate.splits_backward else 1
         forward = self._of_parts(share, "forward_seconds")
         return forward, self._of_parts(share, "backward_seconds") + again
 
@@ -205,6 +208,9 @@ class _Formulas:
     def _activation_bytes(self, share: _Share, in_flight: float) -> float:
         """At the worse of two moments: in the head, or in the backward of the last block."""
         first, block, last, hidden, output = self._costs
+        # The probes route evenly. About half of a block's tensors are of its experts' tokens.
+        busiest = (1 + min(self._training.imbalance, self._layout.ep)) / 2
+        block = block._replace(saved_bytes=busiest * block.saved_bytes)
         kept = (share.blocks - share.checkpointed) * block.saved_bytes
         kept += share.checkpointed * min(hidden, block.saved_bytes)
         kept += first.saved_bytes if share.has_first else 0
@@ -212,8 +218,11 @@ class _Formulas:
         in_block += block.saved_bytes if share.checkpointed == share.blocks else 0
         if not share.has_last:
             return in_flight * kept + in_block
-        heads = in_flight if self._candidate.schedule == "gpipe" else 1
-        in_head = heads * last.saved_bytes + max(last.scratch_bytes, output)
+        in_head = last.saved_bytes + max(last.scratch_bytes, output)
+        if self._candidate.splits_backward:
+            in_head += last.saved_bytes
+        elif self._candidate.schedule == "gpipe":
+            in_head += (in_flight - 1) * max(last.saved_bytes - output, 0)
         return in_flight * kept + max(in_head, in_block + output + last.trained_bytes)
 
     def _in_flight(self, rank: int) -> float:
@@ -225,7 +234,10 @@ class _Formulas:
             "1f1b": ranks - rank,
             "interleaved": ((chunks - 1) * ranks + 2 * (ranks - rank) - 1) / chunks,
         }
-        return min(most.get(candidate.schedule, ranks), candidate.accumulate)
+        if candidate.schedule in most:
+            return min(most[candidate.schedule], candidate.accumulate)
+        # A split backward keeps a layer's gradient too, until it gets to the layer's weights.
+        return min(ranks, candidate.accumulate) + (rank + 1) / (2 * chunks)
 
     def _need_in_pipeline(self, rank: int, share: _Share) -> float:
         candidate = self._candidate

@@ -161,7 +161,8 @@ def _costs_of(step: Step, stand_ins: list[str], narrowing: float) -> ModelCosts:
         (passes := _Passes(device)).run(step, blocks)
     parts = {name: passes.costs_of(name, weights[name]) for name in (_FIRST, _LAST, *blocks)}
     mean = PartCosts(*map(statistics.fmean, zip(*map(parts.get, stand_ins), strict=True)))
-    return ModelCosts(parts[_FIRST], mean, parts[_LAST], passes.hidden_bytes, output_bytes)
+    hidden = sum(passes.output_bytes.get(path, 0) for path in stand_ins) / max(len(stand_ins), 1)
+    return ModelCosts(parts[_FIRST], mean, parts[_LAST], hidden, output_bytes)
 
 
 def _without_data_parallelism(step: Step) -> contextlib.AbstractContextManager[object]:
@@ -215,7 +216,7 @@ class _Passes:
         self._device, self._stopwatch = device, Stopwatch(emulation.clock())
         self._stretches: list[_Stretch] = []
         self._is_backward = False
-        self.hidden_bytes = 0
+        self.output_bytes: dict[str, int] = {}  # by block
 
     def run(self, step: Step, blocks: dict[str, nn.Module]) -> None:
         with contextlib.ExitStack() as stack:
@@ -249,7 +250,7 @@ class _Passes:
         if not self._is_backward:
             self._start(_LAST)
             self._start_in_backward(path, output)
-            self.hidden_bytes = max(map(_local_bytes, find_tensors(output)), default=0)
+            self.output_bytes[path] = max(map(_local_bytes, find_tensors(output)), default=0)
 
     def _start_in_backward(self, part: str, tensors: Any) -> None:
         if flowing := [each for each in find_tensors(tensors) if each.requires_grad]:

@@ -24,6 +24,7 @@ _NEED_ERROR = 0.08  # a candidate that is estimated this far over the limit may 
 _NEED_SPARE = 0.015  # aimed for below the limit, since a miss costs a trial
 _TIME_ERROR = 0.03  # a mesh that is estimated this much slower than the first may still win
 _WORTH_A_TRIAL = 0.02  # the least gain for which a mesh that fits is run in another way
+_SAME_SCHEDULE, _SAME_KINDS = 2, 3  # degrees of `_likeness`
 
 
 class Estimates(Protocol):
@@ -134,7 +135,7 @@ class LayoutSearch:
     def _counts(self, plain: LayoutCandidate) -> range:
         most = self._estimates.most_checkpointed(plain)
         if self._checkpointed is None:
-            return range(most + 1)
+            return range(1 if plain.splits_backward else most + 1)  # checkpoints would not help
         return range(min(self._checkpointed, most), min(self._checkpointed, most) + 1)
 
     def _leanest(self, plain: LayoutCandidate) -> LayoutCandidate:
@@ -171,7 +172,8 @@ class LayoutSearch:
         like = max(
             reversed(self.tried), key=lambda t: _likeness(candidate, t.candidate), default=None
         )
-        if not (like and like.needed_bytes and _likeness(candidate, like.candidate)):
+        likeness = _likeness(candidate, like.candidate) if like else 0
+        if not (like and like.needed_bytes) or likeness < _SAME_SCHEDULE:
             return LayoutEstimate(need, seconds)
         known = self._estimates.estimate(like.candidate)
         if like.candidate.plain == candidate.plain:
@@ -203,9 +205,6 @@ def quickest_by_mesh(tried: Sequence[TriedLayout]) -> list[TriedLayout]:
     for each in sorted(tried, key=lambda each: (each.seconds, each.needed_bytes)):
         best.setdefault(each.candidate.layout, each)
     return list(best.values())
-
-
-_SAME_KINDS = 3
 
 
 def _likeness(a: LayoutCandidate, b: LayoutCandidate) -> int:
