@@ -24,7 +24,7 @@ def layout_parts(fit: FitDocument) -> text.Parts:
         {table_title(fit): layout_cells(fit)},
         "\n".join(layout_remarks(fit)),
         fit_time_text(fit) if fit["layouts"] else "",
-        text.Code("\n".join(["To run one alone, give these in place of --shard auto:", *flags])),
+        text.Code("\n".join(["To run one alone, give these flags for the layout:", *flags])),
         text.Code(search["code"]) if search["code"] else "",
         text.notes(fit, but=doubts(fit)),
     ]
@@ -109,10 +109,11 @@ def _cells(number: int, row: LayoutRow) -> Cells:
     seconds, bubble = row["step_seconds"], row["bubble_seconds"]
     waiting = (row["communication_seconds"] or 0) - (bubble or 0)
     is_kept = row["shard_set"].get("reshard_after_forward") is False
+    how = " (no_sync)" if row["shard_set"].get("no_sync") else " (no resharding)" if is_kept else ""
     remedy = row["remedy"] or ""
     return {
         "": str(number),
-        "layout": row["shard"] + (" (no resharding)" if is_kept else ""),
+        "layout": row["shard"] + how,
         Numeric("batch"): f"{row['batch']:,}" if row["batch"] else "",
         Numeric("accumulate"): f"{row['accumulate']:,}",
         Numeric("needs"): _size(row["needed_bytes"]),

@@ -125,13 +125,19 @@ class LayoutFitting:
         """The kinds of splitting that never worked, and any other trial that failed."""
         estimator, search = self._estimator, self._search
         reasons = {"fsdp": estimator.fsdp_obstacle} if estimator.fsdp_obstacle else {}
+        if self._wishes.ranks > 1:
+            facts = estimator.facts
+            if not facts.blocks:
+                reasons["pp"] = "The model has no repeated blocks to make stages of."
+            if not any(self._wishes.ranks % n == 0 for n in facts.tensor_ranks[1:]):
+                reasons["tp"] = "No number that divides --ranks divides the model's heads."
         for inner, reason in sorted(estimator.obstacles.items(), key=lambda pair: pair[0].ranks):
             keys = _keys_of(inner)
             never = [k for k in keys if not any(k in _keys_of(c.layout) for c in search.candidates)]
             if not reasons.keys() & {*never}:
                 reasons[never[0] if len(keys) == 1 and never else str(inner)] = reason
         worked = {trait for each in search.tried for trait in traits_of(each.candidate)}
-        for candidate, reason in search.failures.items():
+        for candidate, reason in sorted(search.failures.items(), key=_by_traits):
             suspects = [trait for trait in traits_of(candidate) if trait not in worked]
             if not reasons.keys() & {*suspects}:
                 reasons[" with ".join(suspects) or str(candidate.layout)] = reason
@@ -171,20 +177,25 @@ def _wishes_of(given: Job, spelled_out: Job, global_batch: int | None) -> Wishes
         raise InspectorError(f"{given.target} has no batch to share out. {no_size_remedy('batch')}")
     if not (batch is None or (type(batch) is int and batch > 0)):
         raise InspectorError(f"batch cannot be {batch!r}. Give a whole number from 1 up.")
-    reshards = given.shard_keywords.get("reshard_after_forward")
+    chosen = {name: bool(value) for name, value in given.shard_keywords.items()}
     return Wishes(
         ranks=given.ranks,
         global_batch=global_batch or given.ranks * (batch or 1) * given.accumulate,
         batch=given.keywords.get("batch") if batch else 1,
         accumulate=given.accumulate if global_batch and given.accumulate > 1 else None,
         schedule=given.schedule,
-        reshards=None if reshards is None else bool(reshards),
-        needs_fsdp=any(map(given.shard_keywords.get, _ONLY_WITH_FSDP)),
+        reshards=None if chosen.get("no_sync") else chosen.get("reshard_after_forward"),
+        no_sync=chosen.get("no_sync"),
+        needs_fsdp=any(map(chosen.get, _ONLY_WITH_FSDP)),
     )
 
 
 def _keys_of(layout: Layout) -> list[str]:
     return [key for key, size in layout._asdict().items() if size > 1]
+
+
+def _by_traits(failure: tuple[LayoutCandidate, str]) -> tuple[int, int]:
+    return len(traits_of(failure[0])), failure[0].stages
 
 
 def _need_of(tried: TriedLayout) -> float:

@@ -14,6 +14,7 @@ class LayoutCandidate(NamedTuple):
     schedule: str = DEFAULT_SCHEDULE  # it counts only in a pipeline
     checkpointed: int = 0  # the first so many blocks of each stage
     reshards: bool = True  # FSDP's `reshard_after_forward`, which a pipeline does without
+    no_sync: bool = False  # FSDP gathers and reduces once in a step, as it does in a pipeline
 
     @property
     def stages_per_rank(self) -> int:

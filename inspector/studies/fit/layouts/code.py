@@ -60,8 +60,10 @@ def _for_torchtitan(
     fields = [f"{name}_degree={size}" for name, size in degrees.items() if size > 1]
     if layout.tp > 1:
         fields.append(f"enable_sequence_parallel={bool(options.get('sequence_parallel'))}")
-    if options.get("reshard_after_forward") is False:
+    if not options.get("reshard_after_forward", not options.get("no_sync")):
         fields.append('fsdp_reshard_after_forward="never"')
+    if _defers_reducing(job, layout):
+        fields.append("fsdp_defer_gradient_reduction=True")
     if options.get("offload"):
         fields.append("fsdp_enable_cpu_offloading=True")
     lines = [
@@ -152,7 +154,18 @@ def _for_plain_torch(job: Job, layout: Layout, facts: ModelFacts, cuts: Sequence
     if job.accumulate > 1 and layout.pp == 1:
         without = ", all but the last under model.no_sync()" if uses_ddp(layout) else ""
         lines.append(f"# Run {job.accumulate} micro-batches for each optimizer step{without}.")
+    if is_sharded and _defers_reducing(job, layout):
+        lines += [
+            "# Before each one, call model.set_requires_gradient_sync(is_last) and",
+            "# model.set_reshard_after_backward(is_last).",
+        ]
     return lines
+
+
+def _defers_reducing(job: Job, layout: Layout) -> bool:
+    """Whether the gradients are reduced once in a step, other than by a pipeline's schedule."""
+    is_once = job.shard_keywords.get("no_sync", layout.fsdp == 1 and layout.batches > 1)
+    return bool(is_once) and job.accumulate > 1 and layout.pp == 1
 
 
 def _left_to_the_user(job: Job, layout: Layout, stage_starts: Sequence[str]) -> list[str]:
@@ -175,7 +188,7 @@ def _left_to_the_user(job: Job, layout: Layout, stage_starts: Sequence[str]) -> 
 
 def _fsdp_keywords(job: Job) -> str:
     options, keywords = job.shard_keywords, []
-    if "reshard_after_forward" in options or job.schedule:
+    if "reshard_after_forward" in options or options.get("no_sync") or job.schedule:
         keywords.append(f"reshard_after_forward={options.get('reshard_after_forward', False)}")
     names = [name for name in ("param_dtype", "reduce_dtype") if options.get(name)]
     if dtypes := ", ".join(f"{name}=torch.{dtype_name(options[name])}" for name in names):

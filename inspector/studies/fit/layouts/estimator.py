@@ -94,7 +94,9 @@ class LayoutEstimator:
     def job_of(self, candidate: LayoutCandidate) -> Job:
         layout, options = candidate.layout, self._options_for(candidate.layout)
         options |= self._added_options.get(inner_layout(layout), {})
-        if not candidate.reshards:
+        if candidate.no_sync:
+            options["no_sync"] = True
+        elif not candidate.reshards:
             options.setdefault("reshard_after_forward", False)
         if count := candidate.checkpointed:
             count = True if count >= self.most_checkpointed(candidate) else count

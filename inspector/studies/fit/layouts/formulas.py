@@ -90,7 +90,8 @@ class _Formulas:
         candidate, (first, block, last, *_) = self._candidate, self._costs
         share = _Share(self._training.blocks, candidate.checkpointed, True, True)
         if self._uses_fsdp:
-            synced = candidate.accumulate if self._layout.fsdp > 1 else 1  # replicas reduce once
+            is_once = candidate.no_sync or self._layout.fsdp == 1  # replicas reduce once
+            synced = 1 if is_once else candidate.accumulate
             seconds = synced * self._seconds_under_fsdp(share)
             seconds += (candidate.accumulate - synced) * sum(self._passes(share))
         else:
@@ -102,6 +103,8 @@ class _Formulas:
             whole = share.blocks + 1 if is_kept else 2
             gathered = first.weight_bytes + last.weight_bytes + whole * block.weight_bytes
             root_gradients = first.trained_bytes + last.trained_bytes
+            if candidate.no_sync:
+                gathered += self._of_parts(share, "trained_bytes") * self._training.reduced_copies
         passes = max(
             self._activation_bytes(share, 1) + (gradients if candidate.accumulate > 1 else 0),
             gradients + root_gradients + first.scratch_bytes + self._costs.output_bytes,

@@ -16,7 +16,7 @@ from inspector.studies.fit.layouts.formulas import LayoutEstimate
 
 LISTED = 5
 _MAX_TRIALS = 12
-_MAX_FAILURES = 8
+_MAX_FAILURES = 16
 _MAX_HOPELESS = 2  # trials of the smallest need, where the formulas expect nothing to fit
 # So many trials run side by side on any machine, so that all machines choose the same ones.
 _UNDER_WAY = 2
@@ -187,7 +187,12 @@ class LayoutSearch:
         worked = {trait for each in self.tried for trait in traits_of(each.candidate)}
         for failed in self.failures:
             suspects = set(traits_of(failed)) - worked
-            if suspects <= set(traits_of(plain)) if suspects else failed.layout == plain.layout:
+            if not suspects:
+                is_alike = failed.layout == plain.layout
+            else:  # a model that cannot be cut so often may still be cut less often
+                is_shorter = "pp" in suspects and plain.stages < failed.stages
+                is_alike = suspects <= set(traits_of(plain)) and not is_shorter
+            if is_alike:
                 return True
         return False
 
@@ -215,7 +220,7 @@ def _likeness(a: LayoutCandidate, b: LayoutCandidate) -> int:
         a.schedule == b.schedule,
         (x.fsdp > 1, x.tp > 1, x.cp > 1, x.ep > 1) == (y.fsdp > 1, y.tp > 1, y.cp > 1, y.ep > 1),
         (x.tp, x.cp, x.ep, x.pp) == (y.tp, y.cp, y.ep, y.pp),
-        (a.batch, a.reshards) == (b.batch, b.reshards),
+        (a.batch, a.reshards, a.no_sync) == (b.batch, b.reshards, b.no_sync),
         x == y,
     )
     return (*sames, False).index(False)

@@ -26,6 +26,7 @@ class Wishes(NamedTuple):
     accumulate: int | None = None
     schedule: str | None = None
     reshards: bool | None = None
+    no_sync: bool | None = None
     needs_fsdp: bool = False
 
 
@@ -86,8 +87,10 @@ def _variants(plain: LayoutCandidate, wishes: Wishes, blocks: int) -> Iterator[L
         scheduled = (plain._replace(schedule=name) for name in names)
         yield from (each for each in scheduled if can_be_scheduled(each, blocks))
     elif layout.fsdp > 1:
-        choices = (True, False) if wishes.reshards is None else (wishes.reshards,)
-        yield from (plain._replace(reshards=each) for each in choices)
+        for reshards, no_sync in ((True, False), (False, False), (False, True)):
+            is_wished = wishes.reshards in (None, reshards) and wishes.no_sync in (None, no_sync)
+            if is_wished and (not no_sync or plain.accumulate > 1 or wishes.no_sync):
+                yield plain._replace(reshards=reshards, no_sync=no_sync)
     else:
         yield plain
 
