@@ -45,7 +45,7 @@ def hand_over(
         result = _result_of(run, session)
         if not session.has_stopped_script:
             result = _with_error(result, error)
-        elif extent.steps and extent.looks_ahead and not (result.is_stage or result.is_bystander):
+        elif extent.steps and extent.looks_ahead and not result.is_stage:
             result = result._replace(ending=CUT)
         meeting.deliver(result, result.ending)
     exit_unwatched(0)  # any other status could make a script end its other ranks
@@ -144,7 +144,7 @@ def _alike_run(results: Mapping[int, RankResult], per_node: int) -> schema.RunDo
         if not each.played or each.ending not in (*stages.ENDED_WELL, CUT)
     ]
     add_notices(document, failed)
-    cut_short = {rank for rank, each in results.items() if each.ending == CUT}
+    cut_short = {rank for rank, each in results.items() if each.ending == CUT} - bystanders
     shown = document["environment"].get("rank")
     is_clean = shown == 0 and "other_ranks_bytes" not in document["environment"]
     document["script"]["ranks_are_alike"] = is_clean and cut_short == {*results} - {0}

@@ -20,6 +20,7 @@ from inspector.results.other_ranks import PlayedRank, combined_stages
 from inspector.results.provenance import is_emulated
 from inspector.results.rank_tables import has_stages, runs_of
 from inspector.results.verdict import lacked_host_memory, verdict_of
+from inspector.runtime.ranks.peers import CUT
 from inspector.simulation.pipeline import OWN_GPU, StageSteps, with_bubbles
 
 ENDED_WELL = ("finished", "stopped", "out_of_memory")
@@ -49,14 +50,17 @@ def pipeline_run(
     stages, has_rank_1 = meeting.stages, meeting.early_ranks[:2] == [0, 1]
     failed = next((rank for rank in stages if results[rank].ending == "raised"), None)
     played = [each.played for each in results.values() if each.played]
-    unfinished = {r for r, e in results.items() if r not in stages and e.ending not in ENDED_WELL}
-    unfinished |= {rank for rank, each in results.items() if each.is_bystander}
+    unfinished = {
+        rank
+        for rank, each in results.items()
+        if each.is_bystander or (rank not in stages and each.ending not in (*ENDED_WELL, CUT))
+    }
     document = combined_stages(played, per_node, unfinished, failed if chosen is None else chosen)
     if not has_stages(document):  # they only swap tensors, as experts do
         document["environment"].pop("stage", None)
         for row in document["ranks"]:
             row["stage"] = None
-    rows = [each.document for each in played if each.rank not in unfinished]
+    rows = [each.document for each in played if each.rank in stages]
     _add_bubbles(document, [each for each in results.values() if each.is_stage])
     if has_stages(document) and document["reserved_bytes"] is not None:
         listed = (
@@ -121,11 +125,12 @@ def _has_seen_all_ranks(
         return False
     if len(stages) == ranks:
         return True
-    others = {rank: each for rank, each in results.items() if rank not in stages}
-    # The script's text has singled out any but rank 1.
-    if any(e.ending not in ENDED_WELL or (e.is_bystander and r != 1) for r, e in others.items()):
-        return False
-    return has_rank_1
+    others = [each for rank, each in results.items() if rank not in stages]
+    # A rank is cut short only if the script's text gives no reason why it should differ later.
+    return has_rank_1 and all(
+        each.ending == CUT or (each.ending in ENDED_WELL and not each.is_bystander)
+        for each in others
+    )
 
 
 def _add_bubbles(document: schema.RunDocument, stages: Sequence[RankResult]) -> None:

@@ -123,6 +123,7 @@ def test_a_chosen_rank_is_shown_and_hears_from_any_rank(tmp_path):
         ("dist.recv(torch.ones(2), 1)", "dist.barrier()", "wait for each other"),
         ("dist.send(torch.ones(3), 1)", "dist.recv(torch.ones(2), 0)", "has sent float32 [3]"),
     ],
+    ids=["receives", "sends", "barrier", "sizes"],
 )
 def test_stages_that_would_hang_get_an_error_with_both_lines(tmp_path, first, second, words):
     done = play(tmp_path, f"if rank == 0:\n    {first}\nelse:\n    {second}")
@@ -171,7 +172,6 @@ def test_one_pipeline_of_a_mesh_runs_to_its_evaluation_and_has_bubbles(tmp_path)
         join()
         model = torch.nn.Sequential(model, *(torch.nn.Linear(*n) for n in [(64, 8192), (8192, 64)]))
         model.to(device)
-        torch.empty(1, device="cuda:0")
         first, last = rank % 2, rank % 2 + 2
         lengths = torch.tensor([5, 6], device=device) * (rank == first)
         (dist.send if rank == first else dist.recv)(lengths, first + last - rank)
@@ -186,7 +186,8 @@ def test_one_pipeline_of_a_mesh_runs_to_its_evaluation_and_has_bubbles(tmp_path)
     done = emulated(tmp_path, source, *launcher, "train.py")
     assert done.status == 0, done.stderr
     run = done.run
-    assert rows_of(run, "stage") == {0: 0, 2: 1} and run.not_reached == []
+    assert rows_of(run, "stage") == {0: 0, 2: 1}
+    assert run.not_reached == ["other_ranks"]  # the script tests for ranks, so 1 and 3 could differ
     assert run.environment["rank"] == 2 and "in evaluation" in done.stdout
     assert run.peak_bytes // 2**30 == 30 * 2**14 * 8192 * 4 // 2**30
     # With one micro-batch, each of two equal stages works while the other waits.

@@ -52,7 +52,7 @@ def _has_values(tensor: Tensor) -> bool:
 
 def _in_memory_order(like: Tensor, flat: Tensor) -> Tensor:
     """A backend sends a tensor's bytes as they lie, as of one that is `channels_last`."""
-    order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+    order = sorted(range(like.dim()), key=lambda dim: -like.stride()[dim])
     return flat.view([like.size(dim) for dim in order]).permute([*map(order.index, sorted(order))])
 
 
