@@ -101,9 +101,10 @@ def test_a_row_typed_back_gives_its_figures(user, answer):
 
 
 def test_the_printed_lines_do_what_was_measured(user):
-    options = "--batch 1 --shard-set reduce_dtype=float32 --shard-set no_sync=false"
+    options = "--batch 1 --accumulate 2 --shard-set reduce_dtype=float32 --shard-set no_sync=false"
     answer = answer_of(user, f"{JOB} --shard auto {options}")
-    (row,) = answer["layouts"]
+    row = answer["layouts"][0]
+    assert all(each["shard_set"]["reduce_dtype"] == "float32" for each in answer["layouts"])
     user.has({"train.py": SCRIPT.format(code=answer["layout_search"]["code"], **row)})
     script = answer_of(user, "--gpu h100 --ranks 2 --steps 3 --no-remedies train.py")
     assert (row["shard"], row["accumulate"]) == ("fsdp=2", 2) and row["remedy"]

@@ -43,7 +43,10 @@ def shown_rows(fit: FitDocument) -> list[LayoutRow]:
 def layouts_headline(fit: FitDocument) -> str:
     first, ranks = shown_rows(fit)[0], int(fit["environment"].get("ranks") or 1)
     where = f"{plural(ranks, 'rank')} of {device_text(fit['environment'])}"
-    job = f"{fit['model']} at a global batch of {search_of(fit)['global_batch']:,}"
+    examples = search_of(fit)["global_batch"]
+    job = f"{fit['model']} at a global batch of {examples:,}"
+    if first["batch"] is None:
+        job = f"{fit['model']} with {examples:,} of its batches in a step"
     need = f"{_size(first['needed_bytes'])} of {format_size(fit['capacity_bytes'])}"
     if fit["fits"] is None:
         return f"CANNOT TELL whether {job} fits on {where}. {first['shard']} needs at least {need}."

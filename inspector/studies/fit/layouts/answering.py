@@ -26,8 +26,6 @@ from inspector.studies.fit.layouts.space import Wishes, candidates_for
 from inspector.studies.fit.sizes import no_size_remedy
 from inspector.studies.fit.trials import Trials
 
-_ONLY_WITH_FSDP = {"param_dtype", "reduce_dtype", "offload"}  # without them it is another job
-
 
 class LayoutFitting:
     def __init__(
@@ -186,7 +184,6 @@ def _wishes_of(given: Job, spelled_out: Job, global_batch: int | None) -> Wishes
         schedule=given.schedule,
         reshards=None if chosen.get("no_sync") else chosen.get("reshard_after_forward"),
         no_sync=chosen.get("no_sync"),
-        needs_fsdp=any(map(chosen.get, _ONLY_WITH_FSDP)),
     )
 
 

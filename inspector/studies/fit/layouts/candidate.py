@@ -42,3 +42,8 @@ def inner_layout(layout: Layout) -> Layout:
 def uses_ddp(layout: Layout) -> bool:
     """Whether `DistributedDataParallel` keeps the replicas. It cannot take split weights."""
     return layout.ddp * layout.cp > 1 and layout.fsdp * layout.tp * layout.ep == 1
+
+
+def uses_fsdp(layout: Layout) -> bool:
+    """Whether FSDP shards the weights, or keeps the replicas in DDP's place."""
+    return layout.batches * layout.cp > 1 and not uses_ddp(layout)

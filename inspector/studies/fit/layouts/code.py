@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 
 from inspector.jobs.job import Job, dtype_name
-from inspector.jobs.layout import SCHEDULES, Layout, layout_of, options_of
+from inspector.jobs.layout import SCHEDULES, Layout, layout_of, options_of, sizes_in
 from inspector.remedies.edits import for_each
 from inspector.studies.fit.job import JobOutcome
-from inspector.studies.fit.layouts.candidate import uses_ddp
+from inspector.studies.fit.layouts.candidate import uses_ddp, uses_fsdp
 from inspector.studies.fit.layouts.costs import ModelFacts
 
 # By `model_type`, the models of transformers that torchtitan has too.
@@ -117,7 +117,7 @@ def _numbers_text(numbers: list[int]) -> str:
 
 def _for_plain_torch(job: Job, layout: Layout, facts: ModelFacts, cuts: Sequence[int]) -> list[str]:
     options, checkpointed = job.shard_keywords, _checkpointed(job, cuts)
-    is_sharded = layout.batches * layout.cp > 1 and not uses_ddp(layout)
+    is_sharded = uses_fsdp(layout) or "fsdp" in sizes_in(str(job.shard))
     sizes = {key: size for key, size in layout._asdict().items() if size > 1}
     if is_sharded:  # FSDP keeps the replicas of split weights, as shards of one rank
         sizes = {key: size for key, size in layout._asdict().items() if key in {*sizes, "fsdp"}}
@@ -152,7 +152,8 @@ def _for_plain_torch(job: Job, layout: Layout, facts: ModelFacts, cuts: Sequence
             ")",
         ]
     if job.accumulate > 1 and layout.pp == 1:
-        without = ", all but the last under model.no_sync()" if uses_ddp(layout) else ""
+        is_wrapped = uses_ddp(layout) and not is_sharded
+        without = ", all but the last under model.no_sync()" if is_wrapped else ""
         lines.append(f"# Run {job.accumulate} micro-batches for each optimizer step{without}.")
     if is_sharded and _defers_reducing(job, layout):
         lines += [
@@ -176,7 +177,7 @@ def _left_to_the_user(job: Job, layout: Layout, stage_starts: Sequence[str]) -> 
         if job.shard_keywords[name]
     )
     hints = {
-        "pp": f"Begin a stage at each of {', '.join(stage_starts)}, and go on with this rank's.\n"
+        "pp": f"Begin new stages at {[*stage_starts]}, and go on with this rank's.\n"
         f"# Run them with torch.distributed.pipelining.{SCHEDULES[job.schedule or '1f1b'][0]}"
         f'(..., n_microbatches={job.accumulate}) on mesh["pp"].',
         "tp": f'Split the linear layers with parallelize_module(model, mesh["tp"], plan){extras}.',

@@ -14,7 +14,12 @@ from inspector.jobs.runner import Runner
 from inspector.jobs.tasks import Task
 from inspector.results.errors import InspectorError
 from inspector.results.optimizers import Weight, find_optimizer
-from inspector.studies.fit.layouts.candidate import LayoutCandidate, inner_layout, uses_ddp
+from inspector.studies.fit.layouts.candidate import (
+    LayoutCandidate,
+    inner_layout,
+    uses_ddp,
+    uses_fsdp,
+)
 from inspector.studies.fit.layouts.costs import ModelCosts, Probe
 from inspector.studies.fit.layouts.formulas import (
     LayoutEstimate,
@@ -26,6 +31,7 @@ from inspector.studies.fit.trials import Trials
 
 _WHOLE = Layout()
 _WITH_TP = ("sequence_parallel", "loss_parallel")
+_ONLY_WITH_FSDP = ("param_dtype", "reduce_dtype", "offload")  # without them it is another job
 _SIDE = 4096  # of a typical weight
 _ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -49,6 +55,7 @@ class LayoutEstimator:
             )
         self.gpu, self._threads = gpu, runner.threads(runner.workers)
         self._given = dict(home.shard_keywords)
+        self._needs_fsdp = any(map(self._given.get, _ONLY_WITH_FSDP))
         self._batches = (home.keywords["batch"],) * 2 if "batch" in home.keywords else None
         self._probes: dict[Layout, Probe] = {}
         self._added_options: dict[Layout, dict[str, bool]] = {}
@@ -72,7 +79,7 @@ class LayoutEstimator:
     def _is_usable(self, candidate: LayoutCandidate) -> bool:
         layout = candidate.layout
         probe = self._probes.get(inner_layout(layout))
-        if self.fsdp_obstacle and layout.batches * layout.cp > 1 and not uses_ddp(layout):
+        if self.fsdp_obstacle and uses_fsdp(layout):
             return False
         return probe is not None and candidate.batch >= min(probe.costs)
 
@@ -94,8 +101,9 @@ class LayoutEstimator:
     def job_of(self, candidate: LayoutCandidate) -> Job:
         layout, options = candidate.layout, self._options_for(candidate.layout)
         options |= self._added_options.get(inner_layout(layout), {})
-        if candidate.no_sync:
-            options["no_sync"] = True
+        is_named = self._needs_fsdp and layout.fsdp == 1
+        if candidate.no_sync or (is_named and layout.pp == 1 and candidate.accumulate > 1):
+            options.setdefault("no_sync", True)
         elif not candidate.reshards:
             options.setdefault("reshard_after_forward", False)
         if count := candidate.checkpointed:
@@ -105,7 +113,7 @@ class LayoutEstimator:
         return (job.with_keywords(batch=candidate.batch) if self.has_batch else job).changed(
             ranks=layout.ranks,
             rank=0,
-            shard=str(layout),
+            shard=f"fsdp=1,{layout}" if is_named else str(layout),
             shard_keywords=options,
             accumulate=candidate.accumulate,
             schedule=candidate.schedule if layout.pp > 1 else None,
@@ -118,7 +126,8 @@ class LayoutEstimator:
     def _options_for(self, layout: Layout) -> dict[str, Any]:
         """Those of the user's --shard-set that this layout takes."""
         keys = [key for key, size in layout._asdict().items() if size > 1]
-        keys = [key for key in keys if key != "ddp" or uses_ddp(layout)]
+        keys = [key for key in keys if key != "ddp" or (uses_ddp(layout) and not self._needs_fsdp)]
+        keys += ["fsdp"] if self._needs_fsdp else []
         return {name: self._given[name] for key in keys for name in options_of(key, self._given)}
 
     def _first_probe(self, trials: Trials, most_batch: int) -> Probe:
@@ -135,6 +144,8 @@ class LayoutEstimator:
                 raise
             self._job = self._job.with_keywords(**dict.fromkeys(ours, False))
             return self._first_probe(trials, most_batch)
+        if self._needs_fsdp:
+            raise failure
         self.fsdp_obstacle = str(failure)
         return probe
 
@@ -145,7 +156,8 @@ class LayoutEstimator:
     def _probe_split(self, inner: Layout, most_batch: int) -> None:
         """Splitting the tokens and the logits too saves memory, so it is done if it works."""
         shard = f"fsdp=1,{inner}" if self._precision else str(inner)
-        options = self._precision | self._options_for(inner)
+        given = options_of("tp", self._given) if inner.tp > 1 else []
+        options = self._precision | {name: self._given[name] for name in given}
         names = [name for name in _WITH_TP if inner.tp > 1 and name not in options]
         for chosen in itertools.product((True, False), repeat=len(names)):
             added = dict.fromkeys(itertools.compress(names, chosen), True)
@@ -193,6 +205,7 @@ class LayoutEstimator:
             scratch_copies=widening * scratch,
             update_passes=widening * passes,
             imbalance=self._job.imbalance,
+            needs_fsdp=self._needs_fsdp,
             is_offloaded=bool(self._given.get("offload")),
         )
         return self._trainings[ranks]

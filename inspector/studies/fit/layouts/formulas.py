@@ -13,7 +13,7 @@ from inspector.emulation.catalogue import NCCL_GROUP_BYTES, GpuSpec
 from inspector.emulation.timing.links import collective_seconds
 from inspector.emulation.timing.rates import rates_of
 from inspector.emulation.timing.work import NcclCall
-from inspector.studies.fit.layouts.candidate import LayoutCandidate, uses_ddp
+from inspector.studies.fit.layouts.candidate import LayoutCandidate, uses_ddp, uses_fsdp
 from inspector.studies.fit.layouts.costs import ModelCosts, PartCosts
 
 _WEIGHTS_IN_A_BLOCK = 9
@@ -37,6 +37,7 @@ class Training(NamedTuple):
     state_copies: float  # of the optimizer
     scratch_copies: float
     update_passes: float  # how many copies the optimizer reads and writes
+    needs_fsdp: bool  # for its mixed precision or its offloading, also over one rank
     is_offloaded: bool
     imbalance: float
 
@@ -80,8 +81,8 @@ class _Formulas:
         self._candidate, self._costs, self._training = candidate, costs, training
         self._layout = layout = candidate.layout
         self._rates = rates_of(training.gpu)
-        self._uses_ddp = uses_ddp(layout)
-        self._uses_fsdp = layout.batches * layout.cp > 1 and not self._uses_ddp
+        self._uses_ddp = uses_ddp(layout) and not training.needs_fsdp
+        self._uses_fsdp = uses_fsdp(layout) or training.needs_fsdp
         self._first, self._block, self._last = (
             _traffic_of(part, candidate._replace(checkpointed=0), training) for part in costs[:3]
         )
@@ -103,7 +104,7 @@ class _Formulas:
             whole = share.blocks + 1 if is_kept else 2
             gathered = first.weight_bytes + last.weight_bytes + whole * block.weight_bytes
             root_gradients = first.trained_bytes + last.trained_bytes
-            if candidate.no_sync:
+            if candidate.no_sync or (is_once and self._training.needs_fsdp):
                 gathered += self._of_parts(share, "trained_bytes") * self._training.reduced_copies
         passes = max(
             self._activation_bytes(share, 1) + (gradients if candidate.accumulate > 1 else 0),

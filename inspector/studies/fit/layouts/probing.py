@@ -94,7 +94,9 @@ def _measured(
         except Exception as error:
             if not survey.has_shortened:
                 where = f"{describe(error)}, at {line_of(error)}"
-                raise InspectorError(f"The step raised {where}.") from error
+                raise InspectorError(
+                    f"The step raised {where}. Check that the model trains on these inputs."
+                ) from error
     return _measured(job, function, shortens=False)  # its forward may count on all of its blocks
 
 

@@ -27,7 +27,6 @@ class Wishes(NamedTuple):
     schedule: str | None = None
     reshards: bool | None = None
     no_sync: bool | None = None
-    needs_fsdp: bool = False
 
 
 def divisors(number: int) -> list[int]:
@@ -65,7 +64,7 @@ def _layouts(wishes: Wishes, facts: ModelFacts, is_wide: bool) -> Iterator[Layou
             layout = Layout(pp, ddp, data // ddp, ep, cp, tp)
             # A hybrid is for keeping the gathers within nodes, so its shards fill at least one.
             is_useful = 1 in (ddp, layout.fsdp) or layout.ranks // (pp * ddp) >= per_node
-            if is_useful and (layout.fsdp > 1 or not wishes.needs_fsdp):
+            if is_useful:
                 yield layout
 
 
