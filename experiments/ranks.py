@@ -19,7 +19,13 @@ PIPELINES = (
     "GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble", "GPipe+traced",
     "by_hand", "1F1B+fsdp",
 )  # fmt: skip
-EXPERTS = ("experts", "experts+gathered+checkpoint", "experts+padded", "experts+fixed")
+EXPERTS = (
+    "experts",
+    "experts+gathered+checkpoint",
+    "experts+padded",
+    "experts+fixed",
+    "experts+fsdp",
+)
 # On four ranks. These are compared over a whole job, from before the model is built.
 WHOLE_JOBS = {pipeline_script: PIPELINES, expert_script: EXPERTS}
 

@@ -11,6 +11,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
@@ -88,9 +90,14 @@ def build(kind, device):
     kinds = set(kind.split("+"))
     torch.manual_seed(dist.get_rank())
     model = nn.Sequential(*(Layer(kinds) for _ in range(LAYERS))).to(device)
-    experts = [name for name, _ in model.named_parameters() if "router" not in name]
-    DDP._set_params_and_buffers_to_ignore_for_model(model, experts)
-    model = DDP(model)
+    experts = {name: w for name, w in model.named_parameters() if "router" not in name}
+    if "fsdp" in kinds:
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        for unit in (*model, model):
+            fully_shard(unit, mesh=mesh, ignored_params={*experts.values()})
+    else:
+        DDP._set_params_and_buffers_to_ignore_for_model(model, [*experts])
+        model = DDP(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, foreach=False)
     tokens = torch.randn(TOKENS, WIDTH, device=device)
 

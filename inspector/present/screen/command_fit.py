@@ -7,7 +7,7 @@ from inspector.present.screen.command_remedies import remedy_parts
 from inspector.present.screen.fit import largest_text, outside_meaning
 from inspector.present.screen.holders import holders_table
 from inspector.present.screen.peak import category_cells, line_cells
-from inspector.present.screen.script import PAGED_MEANING, shown_moment
+from inspector.present.screen.script import PAGED_MEANING, routing_rows, shown_moment
 from inspector.present.screen.step_time import fit_time_text
 from inspector.present.screen.verdict import fit_headline, moment_cells
 from inspector.results.fit_schema import FitDocument
@@ -57,6 +57,7 @@ def figure_rows(document: FitDocument) -> list[text.Row]:
     ]
     rows: list[text.Row] = [capacity, ("needs", format_size(needed), "at its worst:")]
     rows += (text.Term(name, format_size(size), meaning) for name, size, meaning in terms if size)
+    rows += routing_rows(document["environment"])
     if paged := document["environment"].get("paged_bytes"):
         rows.append(("paged", format_size(int(paged)), PAGED_MEANING))
     return rows

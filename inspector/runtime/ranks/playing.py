@@ -104,7 +104,9 @@ class SimulatedRank:
         self._bound_gpu: int | None = None  # by `init_process_group`, which a fake group forgets
         self._is_sending_objects = False
         self.routing = Routing()
-        self._true = TrueCollectives(peers) if isinstance(peers, PlayedPeers) else None
+        self._true = (
+            TrueCollectives(peers, placement.ranks) if isinstance(peers, PlayedPeers) else None
+        )
         self.twin_files = twin_files.TwinFiles(placement)
         self.visits, self.closing = GpuVisits(), contextlib.ExitStack()
         if (meeting := current_meeting()) and not meeting.is_first:
@@ -130,6 +132,8 @@ class SimulatedRank:
         if not self._has_joined:
             return [notice("no_process_group", ranks=self.placement.ranks)]
         lacking = [notice("unreceived", source=self._unreceived)] if self._unreceived else []
+        if self._true and self._true.has_no_twins:
+            return lacking
         return [*lacking, *self.routing.notices(), notice("played_rank")]
 
     def on_rendezvous(self, original: Function, args: Args, kwargs: Kwargs) -> Any:

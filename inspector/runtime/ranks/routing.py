@@ -39,7 +39,7 @@ class _Load(NamedTuple):
     rows: int = 0
 
     def joined(self, other: _Load) -> _Load:
-        return _Load(*map(max, self, other))
+        return _Load._make(map(max, self, other))
 
 
 def is_count_exchange(call: Collective) -> bool:
@@ -74,6 +74,7 @@ class Routing:
         self._placing, self._wanted = _Placing.IN_BLOCKS, 1.0
         self._even, self._uneven = _Load(), dict[_Placing, _Load]()
         self._lasting_bytes: int | None = None  # beside the step's first tokens
+        self._steady_rows = 0  # of a script's second even step, whose batch may be another
         self._passing_bytes = 0  # the most that an even step has added to those
 
     @property
@@ -147,6 +148,7 @@ class Routing:
             self._uneven[self._placing] = load.joined(self._uneven.get(self._placing, _Load()))
             return
         self._even = load.joined(self._even)
+        self._steady_rows = max(self._steady_rows, rows) if self._uneven else 0
         passing = allocated - self._lasting_bytes + _COPIES * call.written()[0].nbytes
         self._passing_bytes = max(self._passing_bytes, passing)
         for each in routers:
@@ -165,7 +167,9 @@ class Routing:
     def facts(self) -> Environment:
         if (factor := self._factor()) < min(_SAME, self._wanted) or factor <= 1:
             return {}
-        peak = {"even_peak_bytes": self.even_peak_bytes} if self.even_peak_bytes else {}
+        rows = sorted([self._steady_rows, self._best().rows])
+        is_comparable = self.even_peak_bytes and (rows[1] <= _SAME * rows[0] or not all(rows))
+        peak = {"even_peak_bytes": self.even_peak_bytes} if is_comparable else {}
         return {"imbalance": round(factor, 2), **peak}
 
     def notices(self) -> list[Notice]:

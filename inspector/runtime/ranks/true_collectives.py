@@ -1,28 +1,31 @@
 """Collectives that really pass between played ranks, for a script with experts on the CPU.
 
-Its values are real, so its router is uneven in a way that no twin can tell. The first exchange of
-token counts therefore summons the other ranks, as long as they are few.
+Its values are real, so its router is uneven in a way that no twin can tell. A model that names
+experts, or else the first exchange of token counts, summons the other ranks, if they are few.
 """
 
 from __future__ import annotations
 
-import collections
+import re
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from inspector.emulation import emulated_gpu
-from inspector.jobs.launching.meeting import current_meeting
 from inspector.results.errors import InspectorError
 from inspector.runtime.ranks.peers import PlayedPeers
 from inspector.runtime.ranks.routing import is_count_exchange
+from inspector.torch_compat.autograd import next_sequence_number
 from inspector.torch_compat.distributed import Collective
 
 _MAX_RANKS = 8
-_MAX_WEIGHTS, _MAX_WEIGHT_BYTES = 256, 2**24  # every script with DDP pays for keeping them
+_EXPERTS = re.compile("expert|moe|router", re.IGNORECASE)
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "SUM": torch.add,
     "AVG": torch.add,
@@ -33,12 +36,17 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class TrueCollectives:
-    def __init__(self, peers: PlayedPeers) -> None:
-        self._peers = peers
+    def __init__(self, peers: PlayedPeers, ranks: int) -> None:
+        self._peers, self._ranks = peers, ranks
         self._experts: set[int] = set()  # the ranks that share them with this one
         self._played: set[int] = set()
         self._has_messages = self._has_failed = False
-        self._weight_bytes: collections.Counter[str] = collections.Counter()
+        self._first_node = next_sequence_number()  # of autograd's
+        self._searched: set[int] = set()  # ids of models
+
+    @property
+    def has_no_twins(self) -> bool:
+        return bool(self._experts) and len(self._answering()) == self._ranks
 
     def fill_outputs(self, call: Collective) -> bool:
         """Says whether it has. Otherwise the other ranks are to be this one's twins."""
@@ -50,47 +58,56 @@ class TrueCollectives:
         if not all(each.layout is torch.strided for each in call.read()):
             return False
         members = dist.get_process_group_ranks(group)
-        if call.kind == "broadcast" and not self._played:
-            self._share_weights(call, members)
-        if not (self._experts or self._has_failed) and _counts_tokens(call):
-            self._summon(members)
-        # Another stage of a pipeline may have no experts, and would not answer.
-        if not {*members} <= (self._experts if self._has_messages else self._played):
+        if not (self._experts or self._has_failed):
+            self._summon_if_needed(call, members)
+        if not {*members} <= self._answering():
             return False
         with torch.no_grad():
             return self._run(call, members)
 
-    def _share_weights(self, call: Collective, members: list[int]) -> None:
-        """DDP gives every rank the weights of rank 0, long before any is summoned."""
-        if not (meeting := current_meeting()) or call.peer is None or members[call.peer]:
-            return
-        route = f"{call.group.group_name}.weights"
-        for tensor in call.outputs:
-            cost = max(tensor.nbytes, _MAX_WEIGHT_BYTES // _MAX_WEIGHTS)
-            is_weight = tensor.is_floating_point() and tensor.is_contiguous() and tensor.numel()
-            if not is_weight or self._weight_bytes[route] + cost > _MAX_WEIGHT_BYTES:
-                continue
-            self._weight_bytes[route] += cost
-            own = tensor.detach().view(-1).view(torch.uint8)
-            if meeting.rank == 0:
-                meeting.send(own.numpy().tobytes, route, members)
-            elif len(values := meeting.receive(0, route)) == len(own):
-                own.copy_(torch.frombuffer(bytearray(values), dtype=torch.uint8))
+    def _answering(self) -> set[int]:
+        """The ranks that surely take part. A pipeline's other stages may have no experts."""
+        if self._has_messages:
+            return self._experts
+        return (
+            self._played
+            if self._experts or (self._played and _calling_model()[0] is not None)
+            else set()
+        )
 
-    def _summon(self, members: list[int]) -> None:
-        """In a small world all ranks are played, so that their weights also learn as real ones."""
-        ranks = range(world) if (world := dist.get_world_size()) <= _MAX_RANKS else members
+    def _summon_if_needed(self, call: Collective, members: list[int]) -> None:
+        (model, is_in_forward), world = _calling_model(), self._ranks
+        is_training = call.kind == "all_to_all" and next_sequence_number() > self._first_node
+        # Outside a model, integers that are gathered are objects' sizes or an evaluation's results.
+        is_count = is_count_exchange(call) and (is_in_forward or is_training)
+        # DDP and FSDP send weights before any count, and those decide the routing.
+        is_early = not self._played and world <= _MAX_RANKS and self._names_experts(model)
+        if not (is_count or is_early):
+            return
+        # In a small world all ranks are played, so that their weights also learn as real ones do.
+        ranks = range(world) if world <= _MAX_RANKS else members
         try:
             self._peers.summon(ranks)
         except InspectorError:  # as for lack of RAM. Twins still give an answer
             self._has_failed = True
         else:
-            self._experts, self._played = {*members}, {*ranks}
+            self._played = {*ranks}
+            self._experts = {*members} if is_count else set()
+
+    def _names_experts(self, model: Module | None) -> bool:
+        if model is None or id(model) in self._searched:
+            return False
+        self._searched.add(id(model))
+        names = [name for name, _ in model.named_parameters()]
+        names += (type(each).__name__ for each in model.modules())
+        return any(map(_EXPERTS.search, names))
 
     def _run(self, call: Collective, members: list[int]) -> bool:
         if call.kind == "all_to_all":
             self._exchange(call, members, call.sent_shares(), call.received_shares())
             return True
+        if call.kind == "broadcast":
+            return self._broadcast(call, members)
         is_reduction = call.kind in ("all_reduce", "reduce_scatter")
         if not (call.reduction in _REDUCTIONS if is_reduction else call.kind == "all_gather"):
             return False
@@ -108,6 +125,18 @@ class TrueCollectives:
                 output.div_(len(members))
         return True
 
+    def _broadcast(self, call: Collective, members: list[int]) -> bool:
+        """Only of floats. Objects go another way, in which the receivers call no collective."""
+        if call.peer is None or not all(each.is_floating_point() for each in call.outputs):
+            return False
+        source = members[call.peer]
+        for tensor in call.outputs:
+            if source == dist.get_rank():
+                self._peers.exchange(call.group, {r: tensor for r in members if r != source}, {})
+            else:
+                self._peers.exchange(call.group, {}, {source: tensor})
+        return True
+
     def _exchange(
         self, call: Collective, ranks: list[int], sent: Sequence[Tensor], received: Sequence[Tensor]
     ) -> None:
@@ -117,13 +146,15 @@ class TrueCollectives:
         target.copy_(source.reshape(target.shape))
 
 
-def _counts_tokens(call: Collective) -> bool:
-    """Outside a model, integers that are gathered are objects' sizes or an evaluation's results."""
-    if not is_count_exchange(call):
-        return False
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    callers = (frame.f_globals.get("__name__") for frame in frames)
-    return call.kind == "all_to_all" or torch.nn.Module.__module__ in callers
+def _calling_model() -> tuple[Module | None, bool]:
+    """The outermost module that is running or that DDP is wrapping, and whether it is running."""
+    # With this frame among them, `frame` would make a cycle that keeps the callers' tensors.
+    for frame, _ in reversed([*traceback.walk_stack(sys._getframe(1))]):
+        owner = frame.f_globals.get("__name__")
+        is_ours = owner in (Module.__module__, DistributedDataParallel.__module__)
+        if is_ours and isinstance(model := frame.f_locals.get("self"), Module):
+            return model, owner == Module.__module__
+    return None, False
 
 
 def _by_rank(operand: Tensor | list[Tensor], ranks: int) -> Sequence[Tensor]:

@@ -13,7 +13,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize(("ranks", "kind"), [(4, "plain"), (2, "gathered+checkpoint")])
+@pytest.mark.parametrize(("ranks", "kind"), [(4, "fsdp"), (2, "gathered+checkpoint")])
 def test_each_played_rank_needs_what_the_real_one_does(tmp_path, ranks, kind):
     real = whole_job.real_peaks(tmp_path, ranks, expert_script, [kind])[kind]
     played = whole_job.played_peaks(tmp_path, ranks, expert_script, kind)

@@ -66,15 +66,16 @@ def test_the_busiest_rank_is_shown(tmp_path, kind, flags, factor):
     run = watched(tmp_path, kind, flags=flags).run
     assert run.environment.get("imbalance") == factor and "even_routing" not in codes(run)
     assert ("uneven_routing" in codes(run)) == bool(factor)
-    assert hidden_bytes(run) == pytest.approx((factor or CAPACITY) * EVEN_BYTES, rel=0.01)
+    even = EVEN_BYTES / LAYERS if "checkpoint" in kind else EVEN_BYTES
+    assert hidden_bytes(run) == pytest.approx((factor or CAPACITY) * even, rel=0.01)
 
 
 @pytest.mark.cuda
 @pytest.mark.emulated
 def test_one_run_also_has_the_peak_and_the_time_of_even_routing(tmp_path):
-    even = watched(tmp_path, "plain", flags=("--imbalance", 1)).run
+    even = watched(tmp_path, "fsdp", flags=("--imbalance", 1)).run
     assert "imbalance" not in even.environment and hidden_bytes(even) == EVEN_BYTES
-    shown = watched(tmp_path, "plain")
+    shown = watched(tmp_path, "fsdp")
     assert shown.run.environment["even_peak_bytes"] == even.peak_bytes < shown.run.peak_bytes
     assert shown.run.step_seconds == pytest.approx(even.step_seconds, rel=0.001)
     assert "with even routing. The other figures have an imbalance of 1.5" in shown.stdout
@@ -85,6 +86,26 @@ def test_one_run_also_has_the_peak_and_the_time_of_even_routing(tmp_path):
 def test_a_script_of_one_step_gets_an_allowance(tmp_path):
     fields = codes(watched(tmp_path, "plain", 1).run)["even_routing"]
     assert fields["missing_bytes"] > 2 * 0.5 * EVEN_BYTES  # before GELU, and after it
+
+
+VARYING = """
+import torch
+from tests.support.expert_script import WIDTH, Layer
+torch.distributed.init_process_group("nccl")
+model = Layer({"plain"}).cuda()
+optimizer = torch.optim.SGD(model.parameters())
+for length in 512, 512, 2048, 512:
+    model(torch.ones(length, WIDTH, device="cuda")).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_a_longest_batch_in_the_even_step_gets_an_allowance(tmp_path):
+    run = watching.watch(tmp_path, VARYING, "--ranks", 4, "--steps", 4, prelude="").run
+    assert codes(run)["even_routing"]["missing_bytes"] > 2 * 0.5 * 2048 * CHOICES * HIDDEN * 4
+    assert "even_peak_bytes" not in run.environment  # it is of another batch
 
 
 @pytest.mark.slow
