@@ -188,8 +188,10 @@ class Session:
             self._lookahead.keep_order(lambda: len(meeting.stages))
 
     def _stop_with_peer(self) -> NoReturn:
+        if self.has_stopped_script:  # it has caught `Stopped`, and waits again
+            self._abort()
         self._stop()
-        raise Stopped  # again, in a `finally` block
+        raise Stopped
 
     def on_first_call(self) -> None:
         self.is_waiting, self._visible = False, os.environ.get(_VISIBLE)

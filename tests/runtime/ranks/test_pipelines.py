@@ -137,6 +137,18 @@ def test_a_stage_that_finishes_without_sending(tmp_path):
     assert done.line("dist.send((y") in done.stderr and "Traceback" not in done.stderr
 
 
+def test_a_stage_that_catches_everything_is_still_stopped(tmp_path):
+    source = """
+        while True:
+            try:
+                step()
+            except BaseException:
+                pass
+    """
+    done = play(tmp_path, source, "--rank", 1, "--steps", 2)
+    assert done.status == 0 and len(done.run.steps) == 2
+
+
 def test_a_stages_own_error_is_the_jobs(tmp_path):
     source = """
         try:
