@@ -44,11 +44,12 @@ def emulate(run: RealRun, megatron: Path, out: Path) -> None:
     if run.degree("ep") > 1:
         watch += ["--imbalance", "1"]
     path = os.pathsep.join([str(_PRETRAIN.parents[2]), os.environ.get("PYTHONPATH", "")])
+    own = {"PYTHONPATH": path, "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # workers are slow to start
     with out.with_suffix(".log").open("w") as log:
         subprocess.run(
             [*watch, "--out", str(out), *launch_line(run)],
             cwd=megatron,
-            env=os.environ | run.environment | {"PYTHONPATH": path},
+            env=os.environ | run.environment | own,
             stdout=log,
             stderr=log,
             check=False,
