@@ -99,7 +99,7 @@ _CUDA_LIBRARY = re.compile(r"\blib(?:cu|nv|nccl)[\w-]*\.so")
 # Megatron imports without both, and fails later, in whichever layer first misses one.
 _EITHER = r"\b(?:TE|(?i:transformer.?engine|apex))\b"
 _MEGATRONS_LACK = re.compile(
-    r"name 'TE[A-Z]\w+' is not defined|only supported by TE|not supported by torch LayerNorm"
+    r"name '(?:TE[A-Z]|te_)\w+' is not defined|only supported by TE|supported by torch LayerNorm"
     rf"|scaled_\w*softmax_cuda|(?:install|needs|require).*{_EITHER}|{_EITHER}.*(?:install|require)"
 )
 _MEGATRONS_NOTE = (
@@ -107,7 +107,8 @@ _MEGATRONS_NOTE = (
     "for them. Megatron runs on its own layers with --transformer-impl local "
     "--no-persist-layer-norm --no-gradient-accumulation-fusion --no-masked-softmax-fusion "
     "--no-rope-fusion, and without FP8, sequence parallelism or context parallelism. Those layers "
-    "keep attention's scores, so the real job can need much less."
+    "keep attention's scores, so the real job can need much less. In 0.16, experts also need "
+    "megatron.core.transformer.moe.moe_utils.te_general_gemm = None."
 )
 _ANY_REMEDY = (
     "Install a build for this release of torch, or switch the script to its plain torch code, "

@@ -67,6 +67,7 @@ def raised_in(module, error):
     "error",
     [
         NameError("name 'TESpecProvider' is not defined"),
+        NameError("name 'te_general_gemm' is not defined"),
         AssertionError("sequence parallel not supported by torch LayerNorm"),
         AssertionError("Context parallelism is only supported by TEDotProductAttention!"),
         ValueError("apply_rope_fusion is not available. Please install TE >= 1.4."),
