@@ -73,6 +73,11 @@ def test_an_all_reduce_moves_twice_an_all_gathers_bytes_and_is_slower_between_no
     assert seconds(reduce, "h100-pcie") > 3 * seconds(reduce, "h100")
 
 
+def test_only_an_all_to_alls_share_for_other_nodes_goes_through_the_port():
+    halves, sent = NcclCall("all_to_all", 2**31, 16, 2), NcclCall("send", 2**30, 2, 2)
+    assert seconds(halves, "h100") == pytest.approx(seconds(sent, "h100"), rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("gpu", "lenders"),
     [("h100", []), ("rtx4090", []), ("rtx4080", ["rtx4090"]), ("a40", ["a6000"])],
