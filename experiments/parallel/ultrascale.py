@@ -5,14 +5,16 @@
 The file has a row for each of the Playbook's tries, with its model, nodes, mbs, grad_acc, dp, pp,
 tp, zero, tokens_per_s and gpu_memory_gb. The last two are empty if it failed.
 
-The ranking is the search's: its formulas order all layouts, and trials decide among the first few.
-A Llama of transformers stands in for nanotron's model, with float32 master weights and gradients,
-sequence and loss parallelism, and 1F1B. FSDP that reduces once in a step stands in for ZeRO 1.
+`--shard auto`'s search runs twice for each model and size: among the tries that have figures, and
+among all. A Llama of transformers stands in for nanotron's model, with float32 master weights and
+gradients, sequence and loss parallelism, 1F1B and no checkpoints. FSDP that reduces once in a step
+stands in for ZeRO 1.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from inspector.jobs.layout import Layout
 from inspector.jobs.runner import Runner
 from inspector.studies.fit.layouts.candidate import LayoutCandidate
 from inspector.studies.fit.layouts.estimator import LayoutEstimator
+from inspector.studies.fit.layouts.search import LayoutSearch
 from inspector.studies.fit.trials import Trials
 
 LLAMA = f"hf:{Path(__file__).parents[2]}/examples/llama-8b"
@@ -38,75 +41,77 @@ MODELS = {
     },
     "8B": {},
 }
-NODES, GPUS_PER_NODE, TRIALS = (1, 2, 4, 8, 16), 8, 4
+PRECISION = {"param_dtype": "bfloat16", "reduce_dtype": "float32"}
+NODES, GPUS_PER_NODE, GLOBAL_BATCH, MARGIN = (1, 2, 4, 8, 16), 8, 256, 0.05
 
 
 def candidate_of(run: Any) -> LayoutCandidate:
-    """The formulas know no ZeRO 1, whose traffic is that of DDP."""
-    schedule = "1f1b" if run.grad_acc >= run.pp else "gpipe"  # torch's 1F1B refuses fewer
-    layout = Layout(pp=run.pp, ddp=run.dp, tp=run.tp)
-    return LayoutCandidate(layout, run.mbs, run.grad_acc, schedule)
+    count = GLOBAL_BATCH // (run.dp * run.mbs)  # a few rows' grad_acc does not give their batch
+    schedule = "1f1b" if count >= run.pp else "gpipe"  # torch's 1F1B refuses fewer
+    layout = Layout(pp=run.pp, tp=run.tp, **{"fsdp" if run.zero else "ddp": run.dp})
+    no_sync = layout.fsdp > 1 and run.pp == 1
+    return LayoutCandidate(layout, run.mbs, count, schedule, reshards=not no_sync, no_sync=no_sync)
 
 
-def job_of(run: Any, job: Job) -> Job:
-    candidate = candidate_of(run)
-    options = {"param_dtype": "bfloat16", "reduce_dtype": "float32", "no_sync": True}
-    if run.tp > 1:
-        options |= {"sequence_parallel": True, "loss_parallel": True}
-    data = f"fsdp={run.dp}" if run.zero else f"ddp={run.dp},fsdp=1"
-    return job.with_keywords(batch=run.mbs).changed(
-        dtype="float32",
-        optimizer="adamw-fused",
-        ranks=candidate.layout.ranks,
-        shard=data + "".join(f",{k}={n}" for k, n in (("tp", run.tp), ("pp", run.pp)) if n > 1),
-        shard_keywords=options,
-        accumulate=run.grad_acc,
-        schedule=candidate.schedule if run.pp > 1 else None,
-    )
+def job_of(candidate: LayoutCandidate, estimator: LayoutEstimator) -> Job:
+    """Only FSDP has master weights, so it keeps plain replicas too."""
+    job = estimator.job_of(candidate)
+    shard = job.shard if candidate.layout.fsdp > 1 else f"{job.shard},fsdp=1"
+    options = {**job.shard_keywords, **PRECISION, "no_sync": True}
+    return job.changed(shard=shard, shard_keywords=options)
 
 
 def rows_for(model: str, runs: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    home = Job(LLAMA, SHARED | MODELS[model], "bfloat16", gpu="h100", ranks=GPUS_PER_NODE)
+    home = Job(LLAMA, SHARED | MODELS[model], "float32", optimizer="adamw-fused", gpu="h100")
+    home = home.changed(ranks=GPUS_PER_NODE, shard_keywords=PRECISION)
     with Runner(home.changed(device="cuda")) as runner:
-        trials = Trials(runner, home, None, margin=0.05)
+        trials, threads = Trials(runner, home, None, MARGIN), runner.threads(runner.workers)
         estimator = LayoutEstimator(runner, trials, home)
-        for nodes in NODES:
-            tried = list(runs[runs["nodes"] == nodes].itertuples())
-            usable = estimator.usable(map(candidate_of, tried))
-            blocks = len(estimator.facts.blocks)
-            ranked = [r for r in tried if candidate_of(r) in usable and r.pp <= blocks]
-            ranked.sort(key=lambda r: (estimator.estimate(candidate_of(r)).seconds, -r.zero))
-            first = ranked[:TRIALS]
-            jobs = [job_of(each, trials.job) for each in first]
-            outcomes = runner.threads(runner.workers).map(trials.measure, jobs)
-            results = sorted(zip(first, outcomes, strict=True), key=lambda pair: pair[1].seconds)
-            best = max(each.tokens_per_s for each in tried)
-            for place, (run, outcome) in enumerate(results, 1):
-                seconds = run.gbs * SHARED["seq"] / run.tokens_per_s
-                yield {
-                    "model": model,
-                    "gpus": nodes * GPUS_PER_NODE,
-                    "layouts": len(tried),
-                    "our_place": place,
-                    **{name: getattr(run, name) for name in ("dp", "tp", "pp", "mbs", "zero")},
-                    "percent_of_best": round(100 * run.tokens_per_s / best, 1),
-                    "time_error_percent": round(100 * (outcome.seconds / seconds - 1), 1),
-                    "reserved_error_percent": round(
-                        100 * (outcome.reserved_bytes / 2**30 / run.gpu_memory_gb - 1), 1
-                    ),
-                }
+        for nodes, among in itertools.product(NODES, ("measured", "all")):
+            own = runs[runs["nodes"] == nodes].sort_values("tokens_per_s", na_position="first")
+            own = own.dropna(subset="tokens_per_s") if among == "measured" else own
+            is_possible = (own.pp <= len(estimator.facts.blocks)) & (
+                own.dp * own.mbs <= GLOBAL_BATCH
+            )
+            tried = {candidate_of(each): each for each in own[is_possible].itertuples()}
+            search = LayoutSearch(
+                estimator,
+                lambda each: trials.measure(job_of(each, estimator)),
+                (1 - MARGIN) * estimator.gpu.memory_bytes,
+                checkpointed=0,
+            )
+            search.candidates = estimator.usable(tried)
+            search.run(threads)
+            case = {"model": model, "gpus": nodes * GPUS_PER_NODE, "among": among}
+            for place, (candidate, outcome, _) in enumerate(search.ranked(), 1):
+                figures = figures_of(tried[candidate], outcome, own["tokens_per_s"].max())
+                yield case | {"layouts": len(tried), "our_place": place} | figures
+
+
+def figures_of(run: Any, outcome: Any, best: float) -> dict[str, Any]:
+    """Those of a try that failed are missing."""
+    seconds = GLOBAL_BATCH * SHARED["seq"] / run.tokens_per_s
+    reserved = outcome.reserved_bytes / 2**30
+    return {name: getattr(run, name) for name in ("dp", "tp", "pp", "mbs", "zero")} | {
+        "percent_of_best": round(100 * run.tokens_per_s / best, 1),
+        "time_error_percent": round(100 * (outcome.seconds / seconds - 1), 1),
+        "reserved_error_percent": round(100 * (reserved / run.gpu_memory_gb - 1), 1),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path)
-    runs = pd.read_csv(parser.parse_args().runs).dropna(subset="tokens_per_s")
+    runs = pd.read_csv(parser.parse_args().runs)
     rows = [row for model in MODELS for row in rows_for(model, runs[runs["model"] == model])]
     from experiments.common import write_table  # it imports torch, which the runner's may not
 
     write_table("ultrascale", rows, device="emulated H100")
-    firsts = [row["percent_of_best"] for row in rows if row["our_place"] == 1]
-    print(f"First choices at 90% of the best: {sum(x >= 90 for x in firsts)} of {len(firsts)}")
+    table = pd.DataFrame(rows)
+    firsts = table[table["our_place"] == 1].groupby("among")["percent_of_best"]
+    print("First choices that reached 90% of the best:", firsts.agg(lambda x: sum(x >= 90)))
+    errors = table[table["among"] == "measured"].filter(like="error")
+    print("Median errors:", errors.abs().median())
 
 
 if __name__ == "__main__":
