@@ -157,7 +157,7 @@ class _EnteredEngine(_C._ImperativeEngine):
     """Sends code that calls the engine itself, as Megatron's schedules do, through its entry."""
 
     @property
-    def run_backward(self) -> Callable[..., Any]:  # type: ignore[override]
+    def run_backward(self) -> Callable[..., Any]:
         is_entry = sys._getframe(1).f_globals is ENGINE_ENTRY.__globals__
         return super().run_backward if is_entry else _enter_engine
 
