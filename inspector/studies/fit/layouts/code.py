@@ -48,7 +48,7 @@ def _checkpointed(job: Job, cuts: Sequence[int]) -> list[int]:
 def _for_torchtitan(
     job: Job, layout: Layout, length: int, dtype: str, cuts: Sequence[int]
 ) -> list[str]:
-    options, tokens = job.shard_keywords, job.keywords["batch"] * length
+    options, batch = job.shard_keywords, job.keywords["batch"]
     degrees = {
         "data_parallel_replicate": layout.ddp,
         "data_parallel_shard": layout.fsdp * layout.ep,  # its experts borrow these ranks
@@ -57,62 +57,36 @@ def _for_torchtitan(
         "expert_parallel": layout.ep,
         "pipeline_parallel": layout.pp,
     }
-    fields = [f"{name}_degree={size}" for name, size in degrees.items() if size > 1]
-    if layout.tp > 1:
-        fields.append(f"enable_sequence_parallel={bool(options.get('sequence_parallel'))}")
+    flags = [f"parallelism.{name}_degree {size}" for name, size in degrees.items() if size > 1]
     if not options.get("reshard_after_forward", not options.get("no_sync")):
-        fields.append('fsdp_reshard_after_forward="never"')
-    if _defers_reducing(job, layout):
-        fields.append("fsdp_defer_gradient_reduction=True")
-    if options.get("offload"):
-        fields.append("fsdp_enable_cpu_offloading=True")
-    lines = [
-        "# Layout 1 in a recipe of torchtitan 0.5. Its model and its loss are its own, so its",
-        "# figures can differ. To see them: inspector fit --gpu NAME -- torchrun ...",
-    ]
+        flags.append("parallelism.fsdp_reshard_after_forward never")
     if job.schedule:
-        lines += [
-            f"cuts = {[*cuts]}",
-            'stages = [[f"layers.{n}" for n in range(a, b)] for a, b in zip(cuts, cuts[1:])]',
-            'stages[0].insert(0, "tok_embeddings")',
-            'stages[-1] += ["norm", "lm_head"]',
-        ]
-        fields += [
-            f'pipeline_parallel_schedule="{SCHEDULES[job.schedule][0].removeprefix("Schedule")}"',
-            "pipeline_parallel_module_fqns_per_model_part=stages",
-            f"num_pp_microbatches={job.accumulate}",
-        ]
-    lines += [
-        "config.parallelism = ParallelismConfig(",
-        *(f"    {field}," for field in fields),
-        f")  # build_model_config takes it too, with seq_len={length}",
-        f"config.training.num_tokens_per_microbatch_per_dp_rank = {tokens}",
-        f"config.training.num_tokens_per_train_step = {tokens * job.accumulate * layout.batches}",
-        "config.training.disable_accelerator_graphs = True",
+        name = SCHEDULES[job.schedule][0].removeprefix("Schedule")
+        flags.append(f"parallelism.pipeline_parallel_schedule {name}")
+        flags.append(f"parallelism.pipeline_parallel_microbatch_size {batch}")
+    flags += [
+        f"training.seq_len {length}",
+        f"training.local_batch_size {batch * job.accumulate if job.schedule else batch}",
+        f"training.global_batch_size {batch * job.accumulate * layout.batches}",
+        "training.disable_cuda_graphs",
+        *(["training.enable_cpu_offload"] if options.get("offload") else []),
     ]
     computed = dtype_name(options.get("param_dtype") or job.autocast or dtype)
-    reduced = dtype_name(options.get("reduce_dtype") or options.get("param_dtype") or dtype)
-    if {dtype, computed, reduced} <= _TORCHTITAN_DTYPES:
-        dtypes = f'dtype="{dtype}", param_dtype="{computed}", reduce_dtype="{reduced}"'
-        lines.append(f"config.precision = PrecisionConfig({dtypes})")
-    return [*lines, *_rematerialization(_checkpointed(job, cuts), cuts[-1])]
-
-
-def _rematerialization(checkpointed: list[int], blocks: int) -> list[str]:
-    if len(checkpointed) in (0, blocks):
-        policy = "FullActivationRematConfig()" if checkpointed else "None"
-        return [f"config.activation_remat = {policy}"]
+    if {dtype, computed} <= _TORCHTITAN_DTYPES:
+        flags += [f"training.dtype {dtype}", f"training.mixed_precision_param {computed}"]
+    checkpointed = len(_checkpointed(job, cuts))
+    differences = {
+        "It checkpoints all blocks or none.": 0 < checkpointed < cuts[-1],
+        "It reduces the gradients in each micro-batch.": _defers_reducing(job, layout),
+        f"It makes its own cuts. Ours are before the layers {[*cuts[1:-1]]}.": layout.pp > 1,
+    }
     return [
-        f'recomputed = [f"layers.{{n}}" for n in {_numbers_text(checkpointed)}]',
-        "config.activation_remat = ActivationRematConfig(",
-        '    save_regions=["*"], block_overrides=[BlockRematOverride(blocks=recomputed, '
-        "save_regions=[])]",
-        ")",
+        "# Layout 1 as flags of torchtitan 0.3. Its model and its loss are its own, so its figures",
+        "# can differ. To see them: inspector fit --gpu NAME -- torchrun ...",
+        *(f"# {text}" for text, applies in differences.items() if applies),
+        *(f"--{flag} \\" for flag in flags),
+        f"activation-checkpoint:{'full' if checkpointed else 'none'}",
     ]
-
-
-def _numbers_text(numbers: list[int]) -> str:
-    return f"range({len(numbers)})" if numbers[-1] == len(numbers) - 1 else str(numbers)
 
 
 def _for_plain_torch(job: Job, layout: Layout, facts: ModelFacts, cuts: Sequence[int]) -> list[str]:
