@@ -16,6 +16,7 @@ from inspector.emulation.timing.timeline import ClockReading, LaunchLog
 from inspector.emulation.timing.trust import (
     expected_error,
     has_unknown_links,
+    host_error,
     lenders_for,
     sampling_error,
 )
@@ -103,6 +104,7 @@ def _mean_time(
     computation, memory, idle = (x * min(mean.seconds / (sum(parts) or 1), 1) for x in parts)
     waiting = min(max(mean.seconds - sum(parts), 0), mean.communication_work)
     errors = [expected_error(works), sampling_error([each.seconds for each in steps])]
+    errors.append(host_error(works, idle / mean.seconds))
     if has_unknown_links(works, rates := rates_of(gpu)):
         errors.append(mean.communication_work / mean.seconds)
     return GpuStepTime(

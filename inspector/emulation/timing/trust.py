@@ -16,6 +16,7 @@ from inspector.emulation.timing.rates import ANY_GPU, Rates
 from inspector.emulation.timing.work import Convolution, Matmul, NcclCall, Streaming, Work
 
 ERRORS_FILE = Path(__file__).with_name("errors.json")
+_SHORTEST_ON_THE_HOST = 0.68  # of the runs in results/parallel_runs.csv that are bound by it
 
 
 @functools.cache
@@ -31,6 +32,11 @@ def expected_error(works: Sequence[Work]) -> float:
     if any(isinstance(each, Streaming) and each.operator.startswith("triton") for each in works):
         kinds.append("compiled")
     return max(_errors()[kind] for kind in kinds)
+
+
+def host_error(works: Sequence[Work], host_share: float) -> float:
+    """A trainer for many GPUs runs much Python between two kernels, which is not timed."""
+    return _SHORTEST_ON_THE_HOST * host_share if _has_collectives(works) else 0
 
 
 def sampling_error(seconds: Sequence[float]) -> float:

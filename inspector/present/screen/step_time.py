@@ -80,7 +80,7 @@ def _time_text(subject: str, time: StepTime | None, steps: int | None, job: floa
     )
     within = f"Nine in ten real runs are within {time['error_percent']:.0f}%."
     if time["error_percent"] > _ROUGH_PERCENT:
-        within = "This is rough: the steps that were timed differ much, or the links are unknown."
+        within = "This is rough: the timed steps differ much, or the links or the host are unknown."
     lines = [
         f"{subject} takes about {duration_text(seconds)}{_job_text(steps, job)}. {within}",
         f"That is {listed(shares, 'and')}. {counted_text(seconds, steps, job)}",

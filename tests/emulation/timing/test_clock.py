@@ -189,3 +189,19 @@ def test_multiplying_without_tensor_cores_is_named():
     with inspector.track(nn.Linear(2, 2, device="cuda")) as run:
         multiplying()()
     assert run.step_time["slow_precision"] == "float32"
+
+
+def test_a_rank_that_waits_for_its_host_states_a_larger_error():
+    def error_of(work):
+        stopwatch = Stopwatch(emulation.clock())
+        with stopwatch.running():
+            start, _, _, end = stopwatch.mark(), dist.all_reduce(x), work(), stopwatch.mark()
+        return stopwatch.estimate([[Lap(start, end)]])["error_percent"]
+
+    x, compute = matrix(8), multiplying()
+    with playing(Placement(0, 8, 8)):
+        dist.init_process_group("nccl", rank=0, world_size=8)
+        try:
+            assert error_of(compute) < 30 < 50 < error_of(lambda: [x.neg_() for _ in range(99)])
+        finally:
+            dist.destroy_process_group()
