@@ -9,7 +9,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from inspector.results.errors import listed
+from inspector.results.errors import InspectorError, listed
 
 _IS_COMMAND = "inspector.fit.is_command"
 _ONLY_COMMANDS = {"--gpu-count", "--rank", "--steps"}
@@ -28,6 +28,12 @@ class FitCommand(TyperCommand):
 
     # The types are click's, which some releases of typer import and others bundle.
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return self._parse(ctx, args)
+        except InspectorError as error:  # an option's own check. Status 1 would be a verdict
+            return ctx.fail(str(error))
+
+    def _parse(self, ctx: Any, args: list[str]) -> list[str]:
         known = {
             name: not getattr(each, "is_flag", False)
             for each in self.get_params(ctx)

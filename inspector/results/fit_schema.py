@@ -131,6 +131,8 @@ class JobRecord(TypedDict):
     lora: NonNegativeInt | None
     quantize: str | None
     generate: NonNegativeInt | None
+    shard: OrNone[str]
+    schedule: OrNone[str]
 
 
 class FitDocument(WithNotices):

@@ -36,7 +36,7 @@ SENTENCES = {
     "on this machine, so zeros were supplied. If its results decide a size, the figures are wrong. "
     "Download that model first, with `hf download`.",
     "supplied_values": "A size or a branch at {sources} depends on weights, so made-up values were "
-    "supplied: floats lie between 0 and 1, and experts are chosen evenly or by --imbalance. A "
+    "supplied: floats lie between 0 and 1, and experts are chosen evenly unless noted. A "
     "real step can differ.",
     "flash_attn_stand_in": "flash_attn is not installed here, or does not load, so torch's own "
     "flash attention kernel stood in for it. It keeps the same tensors. The real job needs the "
@@ -209,6 +209,9 @@ SENTENCES = {
     "their even share of the tokens (--imbalance). A step's time is that of even routing.",
     "even_routing": "The largest batch ran only with even routing, which is the best case for "
     "experts. With {factor:g} times its share of the tokens, a rank may need {missing_bytes} more.",
+    "uneven_ring": "The time is that of one rank of a ring. If attention is causal and the ring "
+    "does not balance it, later ranks have more to do, and the step can take twice as long. See "
+    "the last with --rank {rank}.",
     "no_process_group": "No process group was made, so this is one process by itself and not one "
     "of {ranks} ranks. Check that the script calls init_process_group.",
     "unreceived": "{source} expects an object from another rank, and got None. If the script "

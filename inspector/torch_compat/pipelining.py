@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -22,6 +23,17 @@ def stage_with_actions_through(around: Callable[[str, int], AbstractContextManag
         return action
 
     return type(PipelineStage.__name__, (PipelineStage,), {name: method(name) for name in _ACTIONS})
+
+
+def is_amid_schedule() -> bool:
+    """Whether a schedule is running, and has more of a stage's backwards to come."""
+    frames = [
+        frame
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining")
+    ]
+    passes = (each for each in frames if each.f_code.co_name == "backward_maybe_with_nosync")
+    return bool(frames) and not any(each.f_locals["last_backward"] for each in passes)
 
 
 def run_schedule(schedule: Any, *args: Any, **kwargs: Any) -> None:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from inspector.engines.observe.session import Session
 
 _LAST_LINE_BYTES = 300
+_SAME_PACE = 1.05  # ranks with other batches differ by this much
 
 
 def is_beside_another() -> bool:
@@ -61,7 +62,12 @@ def _result_of(run: Run | None, session: Session) -> RankResult:
         is_bystander=bool(peers and peers.is_aside),
         has_unplayed_peers=bool(peers and peers.has_unplayed_peers and not peers.is_aside),
         steps=session.stage_steps,
+        collectives=session.played.collectives.among(_stages()) if session.played else {},
     )
+
+
+def _stages() -> list[int]:
+    return meeting.stages if (meeting := current_meeting()) else []
 
 
 def _with_error(result: RankResult, error: BaseException | None) -> RankResult:
@@ -92,12 +98,15 @@ def with_other_ranks(
         own = _result_of(run, session)
         is_joined = meeting and (meeting.stages or (meeting.rank == 0 and meeting.others))
         if not (meeting and is_joined and session.played and own.ending in stages.ENDED_WELL):
+            _doubt_ring(document, session, [int(document["environment"].get("rank") or 0)])
             return Run(_not_reached(document)), None
         results, per_node = _gathered(meeting, own), session.played.placement.per_node
         if meeting.stages:
             whole, failure = stages.pipeline_run(results, meeting, per_node, chosen)
         else:
             whole, failure = _alike_run(results, per_node), None
+        timed = [] if meeting.stages else _take_slowest(whole, results)
+        _doubt_ring(whole, session, timed)
         whole["lines"] |= texts_at(each["source"] for each in whole["script"].get("moments", ()))
         return Run(whole), failure
     finally:
@@ -156,6 +165,29 @@ def _alike_run(results: Mapping[int, RankResult], per_node: int) -> schema.RunDo
     # A rank that needs more in its first steps may also do so later.
     is_open = failed or bystanders or shown in cut_short or results[0].has_unplayed_peers
     return _not_reached(document) if is_open else document
+
+
+def _take_slowest(document: schema.RunDocument, results: Mapping[int, RankResult]) -> list[int]:
+    """Ranks wait for each other in every step. It returns those whose times were compared."""
+    times = {
+        rank: each.played.document["step_time"]
+        for rank, each in results.items()
+        if each.played and each.ending in stages.ENDED_WELL and not each.is_bystander
+        if "step_time" in each.played.document
+    }
+    if times and "step_time" in document:
+        slowest = max(times.values(), key=lambda each: each["seconds"])
+        if slowest["seconds"] > _SAME_PACE * document["step_time"]["seconds"]:
+            document["step_time"] = slowest
+    return list(times)
+
+
+def _doubt_ring(document: schema.RunDocument, session: Session, timed: list[int]) -> None:
+    """The world's last rank is also the last of its ring."""
+    last = int(document["environment"].get("ranks") or 1) - 1
+    is_in_ring = session.peers and session.peers.is_in_ring
+    if is_in_ring and "step_time" in document and last not in timed:
+        add_notices(document, [notice("uneven_ring", rank=last)])
 
 
 def _played(document: schema.RunDocument, played: SimulatedRank) -> PlayedRank:

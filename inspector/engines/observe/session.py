@@ -67,6 +67,7 @@ from inspector.runtime.source_text import texts_at
 from inspector.simulation.pipeline import StageSteps
 from inspector.torch_compat.calls import COMPILER
 from inspector.torch_compat.gpu_questions import note_gpu_questions
+from inspector.torch_compat.pipelining import is_amid_schedule
 
 _SAVINGS_IN_DETAIL = 2
 _BY_HAND = 0  # stands for the optimizer of a script that has none, and so ends a step by backward
@@ -239,7 +240,7 @@ class Session:
             return run()
         with self._lookahead.backward(args, kwargs):
             result = run()
-        if not (self._has_optimizer or self._recording.owners.optimizers):
+        if not (self._has_optimizer or self._recording.owners.optimizers or is_amid_schedule()):
             self._on_updates({_BY_HAND})
         return result
 
@@ -421,6 +422,7 @@ class Session:
         if self.peers and len(self._steps.rows) == 1:
             release_parked()
         if played:
+            played.collectives.end_step()
             self._route(played.routing)
         self._leaks.note_step(self._live, self._steps.rows[-1], self._recording.watcher.serials)
         self._host_leaks.note_step(self._live_on_host, None, self._recording.watcher.serials)
@@ -542,7 +544,8 @@ class Session:
         if "step_time" in document:
             add_notices(document, self._caveats.time_notices())
         if self.peers and self.peers.is_stage:
-            self.stage_steps = self._times.stage_steps(self._following.extent.also_on)
+            if self._has_optimizer:  # or else its backwards have counted as steps
+                self.stage_steps = self._times.stage_steps(self._following.extent.also_on)
             if self.peers.stage is not None:
                 document["environment"]["stage"] = self.peers.stage
         return document

@@ -20,6 +20,7 @@ from inspector.results.other_ranks import PlayedRank, combined_stages
 from inspector.results.provenance import is_emulated
 from inspector.results.rank_tables import has_stages, runs_of
 from inspector.results.verdict import lacked_host_memory, verdict_of
+from inspector.runtime.ranks.matching import GroupCalls, unmatched_collective
 from inspector.runtime.ranks.peers import CUT
 from inspector.simulation.pipeline import OWN_GPU, StageSteps, with_bubbles
 
@@ -40,6 +41,7 @@ class RankResult(NamedTuple):
     is_bystander: bool = False  # it was waiting for a rank that is not played
     has_unplayed_peers: bool = False
     steps: Mapping[int, StageSteps] = {}
+    collectives: Mapping[str, GroupCalls] = {}  # by the group's name
 
 
 def pipeline_run(
@@ -81,7 +83,9 @@ def pipeline_run(
             add_notices(document, [notice("other_rank_failed", rank=rank, reason=reason)])
     if failed is not None:
         return document, _failure(failed, results[failed])
-    error = _why_incomplete(results, stages, chosen)
+    calls = {r: results[r].collectives for r in stages if results[r].ending in ENDED_WELL}
+    steps = {each.rank: len(each.document["steps"]) for each in played}
+    error = _why_incomplete(results, stages, chosen) or unmatched_collective(calls, steps)
     return document, WatchOutcome(None, InspectorError(error)) if error else None
 
 

@@ -32,6 +32,8 @@ def differences_in(words: Sequence[str], ranks: int) -> Differences:
     numbers = {n for test in tests for n in map(_integer, ast.walk(test)) if n is not None}
     if any(_LAST.search(_name(n)) or (tests and _is_last(n)) for n in nodes):
         numbers.add(ranks - 1)
+    if any(map(_orders_ranks, tests)):
+        numbers.add(ranks - 1)
     singled_out = frozenset(number for number in numbers if 1 < number < ranks)
     sets_device = any(_name(each) == "set_device" for each in nodes)
     may_come_late = (
@@ -117,6 +119,12 @@ def _is_last(node: ast.AST) -> bool:
         return False
     is_count = any(_COUNT.search(_name(each)) for each in ast.walk(node.left))
     return is_count and _integer(node.right) == 1 and not isinstance(node.left, ast.BinOp)
+
+
+def _orders_ranks(test: ast.Compare) -> bool:
+    """As in `step <= rank`, by which a causal ring gives its last rank the most to do."""
+    is_order = isinstance(test.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+    return is_order and all(_name(each) for each in (test.left, *test.comparators))
 
 
 def _is_for_rank_0(test: ast.Compare) -> bool:

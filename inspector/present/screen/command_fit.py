@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from inspector.present.screen import text
 from inspector.present.screen.command_remedies import remedy_parts
-from inspector.present.screen.fit import largest_text, outside_meaning
+from inspector.present.screen.fit import largest_text, outside_meaning, stages_table
 from inspector.present.screen.holders import holders_table
 from inspector.present.screen.peak import category_cells, line_cells
 from inspector.present.screen.script import PAGED_MEANING, routing_rows, shown_moment
@@ -23,7 +23,7 @@ def verdict_parts(document: FitDocument, run: Run | None = None) -> text.Parts:
         text.warnings(document),
         *text.notes_among(document, doubts(document)),
     ]
-    tables = {"The peak of each moment": moment_cells(document["moments"])}
+    tables = stages_table(document) | {"The peak of each moment": moment_cells(document["moments"])}
     if run is None:
         sizes = sorted((document["at_peak"] or {}).items(), key=lambda pair: -pair[1])
         total = sum(size for _, size in sizes)

@@ -59,8 +59,12 @@ def verdict_parts(document: FitDocument) -> text.Parts:
     return [
         text.Figures(heading, rows, preface=preface),
         fit_time_text(document),
-        {"Stages": [*map(_stage_cells, document["stages"])], "Tensors at the peak": cells},
+        stages_table(document) | {"Tensors at the peak": cells},
     ]
+
+
+def stages_table(document: FitDocument) -> text.Tables:
+    return {"Stages": [*map(_stage_cells, document["stages"])]}
 
 
 def _stage_cells(row: PipelineRow) -> Cells:
@@ -91,6 +95,8 @@ def job_lines(document: FitDocument) -> list[str]:
         job["seq"] and f"length {job['seq']:,}",
         job["accumulate"] > 1 and f"accumulation over {job['accumulate']:,}",
         job["generate"] and f"generating {job['generate']:,} tokens",
+        job["shard"] and f"--shard {job['shard']}",
+        job["schedule"] and f"the {job['schedule']} schedule",
         job["optimizer"],
         job["loss"] and _LOSSES[job["loss"]].format(classes=job["classes"]),
     ]

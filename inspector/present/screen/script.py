@@ -87,7 +87,7 @@ def routing_rows(environment: Environment) -> list[tuple[str, str, str]]:
     if not (peak := environment.get("even_peak_bytes")):
         return []
     factor = environment["imbalance"]
-    meaning = f"a step's peak with even routing. The other figures have an imbalance of {factor:g}"
+    meaning = f"of tensors at the peak, with even routing. The rest has an imbalance of {factor:g}"
     return [("even", format_size(int(peak)), meaning)]
 
 

@@ -31,6 +31,7 @@ from inspector.runtime.interception.arguments import Args, Function, Kwargs
 from inspector.runtime.interception.patches import other_ranks_replaced, rendezvous_replaced
 from inspector.runtime.ranks import broadcasts, fake_collectives, spawned, twin_files
 from inspector.runtime.ranks.contexts import GpuVisits
+from inspector.runtime.ranks.matching import CollectiveCounts
 from inspector.runtime.ranks.messages import Messages, Peers, Twins, is_in_pipeline, refuse_to_wait
 from inspector.runtime.ranks.peers import PlayedPeers
 from inspector.runtime.ranks.routing import Routing
@@ -103,7 +104,7 @@ class SimulatedRank:
         self._slept: tuple[str, float] = ("", 0)  # at which line since the last collective
         self._bound_gpu: int | None = None  # by `init_process_group`, which a fake group forgets
         self._is_sending_objects = False
-        self.routing = Routing()
+        self.routing, self.collectives = Routing(), CollectiveCounts()
         self._true = (
             TrueCollectives(peers, placement.ranks) if isinstance(peers, PlayedPeers) else None
         )
@@ -199,6 +200,7 @@ class SimulatedRank:
             if not (self._true and self._true.fill_outputs(call)):
                 fake_collectives.fill_outputs(call)
             self.routing.note_collective(call)
+        self.collectives.note(call)
         messages = self.messages.post(call) if is_message else []
         is_between_stages = any(each.is_between_stages for each in messages)
         if not (is_gloo or is_between_stages) and emulation.emulated_at(call.device):

@@ -7,6 +7,7 @@ import collections
 import torch
 
 from inspector.jobs.job import Job
+from inspector.jobs.layout import layout_of
 from inspector.results.fit_schema import JobRecord
 from inspector.results.notices import Notice, notice
 from inspector.results.optimizers import find_optimizer
@@ -32,6 +33,8 @@ def record_of(job: Job, step: Step) -> JobRecord:
         lora=sizes.get("lora") if is_hf else None,
         quantize=job.keywords.get("quantize") if is_hf else None,
         generate=job.generate,
+        shard=str(layout) if (layout := layout_of(job)) else None,
+        schedule=step.pipeline.plan.schedule if step.pipeline else None,
     )
 
 

@@ -137,6 +137,51 @@ def test_a_stage_that_finishes_without_sending(tmp_path):
     assert done.line("dist.send((y") in done.stderr and "Traceback" not in done.stderr
 
 
+def test_a_reduction_that_only_one_stage_calls(tmp_path):
+    source = """
+        for _ in range(3):
+            dist.all_reduce(torch.ones(1))
+            step()
+            for _ in range(3 * rank): dist.all_reduce(torch.ones(2))
+    """
+    done = play(tmp_path, source)
+    assert done.status == 1 and f"calls all_reduce at {done.line('3 * rank')} " in done.stderr
+    assert "(3 of 5), so the job would hang" in done.stderr
+
+
+def test_a_schedule_without_an_optimizer_makes_one_step(tmp_path):
+    source = """
+        from torch.distributed import pipelining
+        del optimizer
+        stage = pipelining.PipelineStage(model, rank, 2, torch.device("cpu"))
+        schedule = pipelining.ScheduleGPipe(stage, 4, torch.nn.functional.mse_loss)
+        schedule.step(*[torch.ones(8, 64)][rank:], target=torch.ones(8, 64))
+    """
+    prelude = PRELUDE.replace("torch.optim.SGD(model.parameters())", "None") + "join()\n"
+    done = watching.watch(tmp_path, source, "--ranks", 2, prelude=prelude)
+    assert done.status == 0 and len(done.run.steps) <= 1, done.stderr
+
+
+def test_a_causal_ring_has_the_pace_of_its_last_rank(tmp_path):
+    source = """
+        join()
+        x, got = (torch.ones(8192, 8192, device=device, dtype=torch.bfloat16) for _ in "ab")
+        for _ in range(3):
+            for turn in range(4):
+                ends = (dist.isend, x[0], (rank + 1) % 4), (dist.irecv, got[0], (rank - 1) % 4)
+                for work in dist.batch_isend_irecv([dist.P2POp(*each) for each in ends]):
+                    work.wait()
+                if turn <= rank:
+                    for _ in range(10): x @ got
+            model(torch.ones(64, device=device)).sum().backward()
+            optimizer.step()
+    """
+    run = emulated(tmp_path, source, "--ranks", 4, "train.py").run
+    # Forty products, at less than the H100's peak of 989 TFLOPS.
+    assert run.step_seconds > 40 * 2 * 8192**3 / 989e12
+    assert not any("ring" in each for each in run.notices)
+
+
 def test_a_stage_that_catches_everything_is_still_stopped(tmp_path):
     source = """
         while True:

@@ -76,6 +76,10 @@ class PlayedPeers:
         """Whether it has sent to a rank that is neither a stage nor its twin."""
         return any(self._unsent.values())
 
+    @property
+    def is_in_ring(self) -> bool:
+        return any(self._rings.is_ring.values())
+
     def _refuse_echo(self, what: str) -> NoReturn:
         if not self.are_stages:
             refuse_to_wait(self._placement, what)
