@@ -63,7 +63,7 @@ def verdict_parts(document: FitDocument) -> text.Parts:
     ]
 
 
-def stages_table(document: FitDocument) -> text.Tables:
+def stages_table(document: FitDocument) -> dict[str, list[Cells]]:
     return {"Stages": [*map(_stage_cells, document["stages"])]}
 
 
