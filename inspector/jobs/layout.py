@@ -139,6 +139,11 @@ def in_flight(place: int, pp: int, schedule: str, micro_batches: int) -> int:
     return min(pp - place if SCHEDULES[schedule][1] == 1 else 2 * pp, micro_batches)
 
 
+def schedule_of(job: Job, layout: Layout) -> str:
+    """Torch's 1F1B refuses fewer micro-batches than stages."""
+    return job.schedule or (DEFAULT_SCHEDULE if job.accumulate >= layout.pp else "gpipe")
+
+
 def check_pipeline(job: Job) -> None:
     """Refuse what torch's schedules would."""
     if not ((layout := layout_of(job)) and layout.pp > 1):
@@ -147,7 +152,7 @@ def check_pipeline(job: Job) -> None:
         return
     if job.generate:
         raise InspectorError("A pipeline's schedules are for training. Leave --generate out.")
-    schedule, count, pp = job.schedule or DEFAULT_SCHEDULE, job.accumulate, layout.pp
+    schedule, count, pp = schedule_of(job, layout), job.accumulate, layout.pp
     if schedule == "1f1b" and count < pp:
         raise InspectorError(
             f"1F1B needs a micro-batch for each of its {pp} stages, and --accumulate is {count}. "

@@ -11,6 +11,7 @@ from inspector.jobs.layout import (
     check_pipeline,
     find_schedule,
     parse_layout,
+    schedule_of,
     stages_on,
 )
 from inspector.results.errors import InspectorError
@@ -50,6 +51,11 @@ def test_a_bad_mesh_is_named(text, words):
         parse_layout(text, 64)
 
 
+def test_the_default_schedule_takes_any_number_of_micro_batches():
+    jobs = [Job(ranks=4, shard="pp", accumulate=count) for count in (1, 3, 4, 9)]
+    assert [schedule_of(each, Layout(pp=4)) for each in jobs] == ["gpipe", "gpipe", "1f1b", "1f1b"]
+
+
 def test_a_schedule_may_have_torchs_or_torchtitans_name():
     typed = "1F1B", "GPipe", "Interleaved1F1B", "ScheduleInterleavedZeroBubble", "ZBVZeroBubble"
     names = "1f1b", "gpipe", "interleaved", "zero-bubble", "zero-bubble-v"
@@ -65,7 +71,7 @@ def test_each_stage_is_on_one_rank(pp, schedule):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"accumulate": 3}, "Give --accumulate 4 or more"),
+        ({"accumulate": 3, "schedule": "1f1b"}, "Give --accumulate 4 or more"),
         ({"accumulate": 9, "schedule": "interleaved"}, "a multiple of 4"),
         ({"accumulate": 4, "generate": 8}, "Leave --generate out"),
         ({"shard": "fsdp", "schedule": "gpipe"}, "has no pipeline"),

@@ -20,11 +20,11 @@ from torch.nn.parallel import DistributedDataParallel
 from inspector.emulation import emulated_at
 from inspector.jobs.job import Job
 from inspector.jobs.layout import (
-    DEFAULT_SCHEDULE,
     Layout,
     check_options,
     options_of,
     parse_layout,
+    schedule_of,
     sizes_in,
 )
 from inspector.results.errors import InspectorError, describe
@@ -114,7 +114,7 @@ class Sharding:
         step = cutting.with_inputs_in(step, dtype)
         switch_caches_off(step.model)  # a stage's would keep its keys and values for nothing
         forward = probe_forward(step, repeated_blocks(step.model), device, dtype)
-        schedule, place = job.schedule or DEFAULT_SCHEDULE, layout.stage_of(dist.get_rank())
+        schedule, place = schedule_of(job, layout), layout.stage_of(dist.get_rank())
         plan = plan_stages(forward, schedule, job.accumulate, layout.pp, place)
         if layout.cp > 1:
             length = sequence_length(step)
