@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import traceback
 from collections.abc import Callable
@@ -34,7 +33,7 @@ class Message:
     kind: Literal["send", "receive"]
     tensor: Tensor
     peer: int | None  # its rank in the world. None receives from any
-    name: str  # the same at both ends
+    name: str  # `Peers` gives it one, which is the same at both ends
     work: NcclCall
     group: Any = None
     tag: int | str = 0
@@ -56,23 +55,18 @@ class Peers(Protocol):
 class Messages:
     def __init__(self, placement: Placement, peers: Peers) -> None:
         self._placement, self.peers = placement, peers
-        self._counts: collections.Counter[str] = collections.Counter()
         self.listeners: list[Callable[[Action, str, NcclCall], None]] = []
 
     def post(self, call: Collective) -> list[Message]:
         own, _, per_node = self._placement
         peer = None if call.peer is None else dist.get_global_rank(call.group, call.peer)
         kind: Any = call.kind
-        source, target = (own, peer) if kind == "send" else (peer, own)
         nodes = len({rank // per_node for rank in (own, own if peer is None else peer)})
-        route, messages = f"{call.group.group_name}.{source}.{target}.{call.tag}", []
+        messages = []
         for tensor in call.inputs or call.outputs:
-            self._counts[route] += 1
             work = NcclCall(kind, tensor.nbytes, 2, nodes)
-            name, are_stages = f"{route}.{self._counts[route]}", self.peers.are_stages
-            messages.append(
-                Message(kind, tensor, peer, name, work, call.group, call.tag, are_stages)
-            )
+            are_stages = self.peers.are_stages
+            messages.append(Message(kind, tensor, peer, "", work, call.group, call.tag, are_stages))
             with unobserved(), emulation.untimed():
                 self.peers.post(messages[-1])
             self._announce(kind, messages[-1])

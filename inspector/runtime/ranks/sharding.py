@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -33,6 +31,7 @@ from inspector.runtime.devices import is_sharded
 from inspector.runtime.headroom import is_out_of_memory
 from inspector.runtime.ranks.context_parallel import sequence_length, sequence_split
 from inspector.runtime.ranks.expert_parallel import expert_layers, split_experts
+from inspector.runtime.ranks.fsdp import fsdp_mesh, shard_units, unsynced
 from inspector.runtime.ranks.mesh import Mesh
 from inspector.runtime.ranks.sequence_parallel import check_tokens
 from inspector.runtime.ranks.stages import cutting
@@ -54,6 +53,9 @@ class Sharding:
 
     def __post_init__(self) -> None:
         check_options(self._shard, self.job.shard_keywords)
+        for name in ("loss_parallel", "no_sync", "sequence_parallel"):
+            if (value := self.job.shard_keywords.get(name, False)) not in (True, False):
+                raise InspectorError(f"Cannot read --shard-set {name}={value}. Give true or false.")
 
     @property
     def _shard(self) -> str:
@@ -103,7 +105,7 @@ class Sharding:
         no_sync = wrapper.no_sync if wrapper else None
         # Replicas have nothing to gain from reducing each micro-batch.
         if self._uses_fsdp(layout) and options.get("no_sync", "fsdp" not in keys):
-            no_sync = functools.partial(_unsynced, step.model)
+            no_sync = functools.partial(unsynced, step.model)
         return dataclasses.replace(step, wrapper=wrapper, no_sync=no_sync), notices
 
     def _staged(
@@ -163,9 +165,9 @@ class Sharding:
             notices += split_layers(model, mesh.of("tp"), blocks, ends, **self._options_of("tp"))
         if layout.ep > 1 and (layout.pp == 1 or expert_layers(model)):
             experts = split_experts(model, mesh.of("ep").get_group())
-            _fully_shard(experts, _fsdp_mesh(mesh, ("cp",)), device, **for_fsdp)
+            shard_units(experts, fsdp_mesh(mesh, ("cp",)), device, **for_fsdp)
         if uses_fsdp:
-            _fully_shard([*blocks, model], _fsdp_mesh(mesh, ("ep", "cp")), device, **for_fsdp)
+            shard_units([*blocks, model], fsdp_mesh(mesh, ("ep", "cp")), device, **for_fsdp)
         _materialize(model, torch.device("cpu") if options.get("offload") else device)
         # FSDP's hooks break the graph around each block, and equal blocks can share one.
         by_block = uses_fsdp or layout.pp > 1
@@ -214,61 +216,6 @@ def switch_caches_off(model: Module) -> None:
     for module in model.modules():
         if getattr(config := getattr(module, "config", None), "use_cache", False):
             config.use_cache = False  # type: ignore[union-attr]
-
-
-@contextlib.contextmanager
-def _unsynced(model: Any) -> Iterator[None]:
-    """FSDP keeps the weights gathered and the gradients whole, as a pipeline's schedule has it."""
-    switches = model.set_requires_gradient_sync, model.set_reshard_after_backward
-    try:
-        for switch in switches:
-            switch(False)
-        yield
-    finally:
-        for switch in switches:
-            switch(True)
-
-
-def _fsdp_mesh(mesh: Mesh, others: tuple[str, ...]) -> DeviceMesh:
-    """The ranks of the `others` share the weights too, or without `fsdp` replicate them."""
-    layout = mesh.layout
-    if layout.fsdp == 1 and any(getattr(layout, key) > 1 for key in ("ddp", *others)):
-        return mesh.of(("ddp", *others), "fsdp")
-    return mesh.of("ddp", ("fsdp", *others)) if layout.ddp > 1 else mesh.of(("fsdp", *others))
-
-
-def _fully_shard(
-    units: list[Module],
-    mesh: DeviceMesh,
-    device: torch.device,
-    offload: bool = False,
-    param_dtype: str | None = None,
-    reduce_dtype: str | None = None,
-    **options: Any,
-) -> None:
-    from torch.distributed import fsdp
-
-    options["mp_policy"] = fsdp.MixedPrecisionPolicy(
-        parse_dtype(param_dtype), parse_dtype(reduce_dtype)
-    )
-    if offload:
-        options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
-    for unit in units:
-        for each in (*_in_other_dtypes(unit), unit):
-            fsdp.fully_shard(each, mesh=mesh, **options)
-
-
-def _in_other_dtypes(unit: Module) -> list[Module]:
-    """FSDP trains one dtype in a unit, so a router that stays in float32 needs its own."""
-    trained = {
-        module: [weight for weight in module.parameters(recurse=False) if weight.requires_grad]
-        for module in unit.modules()
-        if not distributed.is_inside_fsdp(module)
-    }
-    weights = [weight for each in trained.values() for weight in each]
-    usual = max(weights, key=Tensor.numel).dtype if weights else None
-    others = (module for module, each in trained.items() if each and each[0].dtype != usual)
-    return [module for module in others if module is not unit][::-1]
 
 
 def repeated_blocks(model: Module) -> list[Module]:

@@ -103,6 +103,7 @@ def test_weights_that_do_not_fit_get_memory_once_they_are_sharded(track, monkeyp
             ["--ranks", "4", "--shard", "fsdp", "--shard-set", "replicas=3"],
             "cannot form 3 replicas",
         ),
+        (["--ranks", "4", "--shard", "fsdp", "--shard-set", "no_sync=no"], "Give true or false"),
         (["--ranks", "4", "--shard", "ddp", "--shard-set", "offload=true"], "takes no --shard-set"),
     ],
 )
