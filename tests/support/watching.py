@@ -13,6 +13,7 @@ import inspector
 from inspector import cli
 from inspector.emulation import emulated_gpu
 from inspector.sandbox import real_path
+from tests.support.paths import ROOT
 
 PRELUDE = """\
 import torch
@@ -76,7 +77,9 @@ def command(folder, *arguments, looks_ahead=False):
     """The tests are of the first steps also on an emulated GPU, where the default looks ahead."""
     if emulated_gpu() and "--steps" not in arguments and not looks_ahead:
         arguments = "--steps", 3, *arguments
-    given = folder, list(map(str, arguments)), dict(os.environ)
+    # A stage is a new process, and its script may import from `tests` too.
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    given = folder, list(map(str, arguments)), os.environ | {"PYTHONPATH": paths}
     process = _server().Process(target=_command, args=given)
     process.start()
     try:
