@@ -78,7 +78,7 @@ def test_one_run_also_has_the_peak_and_the_time_of_even_routing(tmp_path):
     shown = watched(tmp_path, "fsdp")
     assert shown.run.environment["even_peak_bytes"] == even.peak_bytes < shown.run.peak_bytes
     assert shown.run.step_seconds == pytest.approx(even.step_seconds, rel=0.001)
-    assert "with even routing. The other figures have an imbalance of 1.5" in shown.stdout
+    assert "with even routing. The rest has an imbalance of 1.5" in shown.stdout
 
 
 @pytest.mark.cuda
