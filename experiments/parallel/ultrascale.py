@@ -53,14 +53,6 @@ def candidate_of(run: Any) -> LayoutCandidate:
     return LayoutCandidate(layout, run.mbs, count, schedule, reshards=not no_sync, no_sync=no_sync)
 
 
-def job_of(candidate: LayoutCandidate, estimator: LayoutEstimator) -> Job:
-    """Only FSDP has master weights, so it keeps plain replicas too."""
-    job = estimator.job_of(candidate)
-    shard = job.shard if candidate.layout.fsdp > 1 else f"{job.shard},fsdp=1"
-    options = {**job.shard_keywords, **PRECISION, "no_sync": True}
-    return job.changed(shard=shard, shard_keywords=options)
-
-
 def rows_for(model: str, runs: pd.DataFrame) -> Iterator[dict[str, Any]]:
     home = Job(LLAMA, SHARED | MODELS[model], "float32", optimizer="adamw-fused", gpu="h100")
     home = home.changed(ranks=GPUS_PER_NODE, shard_keywords=PRECISION)
@@ -68,6 +60,7 @@ def rows_for(model: str, runs: pd.DataFrame) -> Iterator[dict[str, Any]]:
         trials, threads = Trials(runner, home, None, MARGIN), runner.threads(runner.workers)
         estimator = LayoutEstimator(runner, trials, home)
         for nodes, among in itertools.product(NODES, ("measured", "all")):
+            # Worst first, so that no tie is broken in our favour.
             own = runs[runs["nodes"] == nodes].sort_values("tokens_per_s", na_position="first")
             own = own.dropna(subset="tokens_per_s") if among == "measured" else own
             is_possible = (own.pp <= len(estimator.facts.blocks)) & (
@@ -76,7 +69,7 @@ def rows_for(model: str, runs: pd.DataFrame) -> Iterator[dict[str, Any]]:
             tried = {candidate_of(each): each for each in own[is_possible].itertuples()}
             search = LayoutSearch(
                 estimator,
-                lambda each: trials.measure(job_of(each, estimator)),
+                lambda each: trials.measure(estimator.job_of(each)),
                 (1 - MARGIN) * estimator.gpu.memory_bytes,
                 checkpointed=0,
             )
